@@ -1,0 +1,24 @@
+"""A config-as-code trainer for models of 3D structure."""
+
+from nnet.lazy import lazy_exports
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "option": "options",
+    "UserError": "errors",
+    "Model": "models.model",
+    "import_checkpoint": "models.importing",
+    "load": "cli.loading",
+    "Callback": "training.callback",
+    "AdamW": "training.optimizers",
+    "WarmupCosine": "training.schedules",
+    "WarmupSteps": "training.schedules",
+    "WarmupExponential": "training.schedules",
+    "Plateau": "training.schedules",
+    "datasets": "datasets",
+    "models": "models",
+    "networks": "networks",
+}
+__all__ = list(_HOMES)
+__getattr__ = lazy_exports(__name__, _HOMES)

@@ -1,0 +1,36 @@
+"""How a checkpoint describes a model: stable names and plain arguments, never module paths."""
+
+from collections.abc import Iterator
+from typing import Any, TypedDict
+
+
+class Blueprint(TypedDict):
+    name: str
+    built_in: bool  # False for a user's class, which only its config can build
+    arguments: dict[str, Any]  # fix the function that the weights compute
+    settings: dict[str, Any]  # may change between two runs on the same weights: dropout, loss weights
+    parts: dict[str, "Blueprint"]  # arguments that are modules themselves
+
+
+def blueprint_of_own_class(instance: object) -> Blueprint:
+    return Blueprint(name=type(instance).__name__, built_in=False, arguments={}, settings={}, parts={})
+
+
+def differences(saved: Blueprint, current: Blueprint) -> Iterator[str]:
+    """Name everything that makes two blueprints different architectures."""
+    if saved["name"] != current["name"]:
+        yield f"it holds {saved['name']}, not {current['name']}"
+        return
+    # An argument that the checkpoint lacks is newer than it, and defaults to the old behaviour.
+    for name, value in saved["arguments"].items():
+        if value != current["arguments"].get(name):
+            yield f"{name} is {value!r} there and {current['arguments'].get(name)!r} here"
+    for name, part in saved["parts"].items():
+        yield from differences(part, current["parts"][name])
+
+
+def all_settings(blueprint: Blueprint) -> dict[str, Any]:
+    settings = dict(blueprint["settings"])
+    for part in blueprint["parts"].values():
+        settings |= all_settings(part)
+    return settings

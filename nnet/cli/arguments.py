@@ -1,0 +1,94 @@
+"""The command line. This module imports nothing slow, so `--help` answers at once."""
+
+import argparse
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from nnet import __version__
+from nnet.errors import UserError, suggestion
+
+MODES = ("training", "evaluation", "pass")
+
+
+@dataclass(frozen=True)
+class Command:
+    config: str | None
+    mode: str
+    flags: dict[str, Any]  # only those that were typed
+    options: dict[str, str]  # name=value
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See --help.")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="nnet",
+        usage="%(prog)s -c CONFIG [--mode MODE] [flags] [name=value ...]",
+        description="Train or score the experiment that a config describes. -c CONFIG --help lists its options.",
+        argument_default=argparse.SUPPRESS,
+        add_help=False,
+        allow_abbrev=False,
+    )
+    switch: dict[str, Any] = {"action": "store_true"}
+    number: dict[str, Any] = {"type": int, "metavar": "N"}
+
+    add = parser.add_argument
+    add("-c", "--config", help="a Python file, or a shipped one such as configs/oc20/equiformer.py")
+    add("-m", "--mode", choices=MODES, help="default: training. pass downloads, prepares and summarises")
+    add("-h", "--help", **switch, help="show this help")
+    add("--version", action="version", version=f"nnet {__version__}")
+
+    add = parser.add_argument_group("checkpoints").add_argument
+    add("--load_last", **switch, help="resume from the last checkpoint, or start fresh if there is none")
+    add("-i", "--checkpoint", metavar="NAME_OR_PATH", help="the checkpoint to resume or score, such as best")
+    add("--no_strict", **switch, help="load the weights that fit, and list the rest")
+    add("--saving_period_step", **number, help="save every N steps (0: never)")
+    add("--saving_period_epoch", **number, help="save every N epochs (default 1)")
+
+    add = parser.add_argument_group("run folder").add_argument
+    add("--callback_path", metavar="DIR", help="default: callbacks/<family>/<name>")
+    add("--callback_tag", metavar="TAG", help="use a folder of this name inside it")
+    add("--datetime_callback", **switch, help="use a dated folder inside it; later commands take the newest")
+
+    add = parser.add_argument_group("processes").add_argument
+    add("--cpu", **switch, help="use no GPU")
+    add("--world_size", **number, help="default: one process per GPU, or 1 on a CPU")
+    add("-d", "--distributed", "--parallel", **switch, help="one process per GPU, which is the default")
+    add("--backend", choices=("nccl", "gloo"), help="default: nccl on GPUs, gloo on a CPU")
+    add("-j", "--num_workers", **number, help="loader workers per process (default: up to 4 on a GPU, 0 on a CPU)")
+
+    add = parser.add_argument_group("loop").add_argument
+    add("--seed", **number, help="default 0")
+    add("--max_steps", **number, help="stop and save after step N; the schedule is unchanged")
+    add("--steps_per_epoch", **number, help="default: one pass over the training set")
+    add("--eval_steps", **number, help="score a fixed subset of N batches")
+    add("--eval_period_step", **number, help="validate every N steps (0: never)")
+    add("--eval_period_epoch", **number, help="validate every N epochs (default 1)")
+    add("--step_log_period", **number, help="log every N steps (default 10)")
+    add("--compile", choices=("auto", "on", "off"), help="default: auto, which compiles long runs")
+    add("--detect_anomaly", **switch, help="find the operation behind a NaN; slow")
+
+    add = parser.add_argument_group("other").add_argument
+    add("--show_dict", **switch, help="print the name and shape of every weight")
+    add("--show_modules", **switch, help="print the tree of modules")
+    return parser
+
+
+def parse(words: Sequence[str]) -> Command:
+    parser = build_parser()
+    parsed, rest = parser.parse_known_args(words)
+    options = {}
+    for word in rest:
+        name, equals, value = word.partition("=")
+        if name.startswith("-"):
+            hint = suggestion(name, parser._option_string_actions)
+            raise UserError(f"unknown flag {name}.{hint} A config's options are written name=value; see --help.")
+        if not equals or not name:
+            raise UserError(f"unexpected '{word}'. Write options as name=value without spaces, and quote any glob.")
+        options[name] = value
+    flags = vars(parsed)
+    return Command(flags.pop("config", None), flags.pop("mode", "training"), flags, options)

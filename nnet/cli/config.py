@@ -1,0 +1,93 @@
+"""Finding and running a config."""
+
+import sys
+import traceback
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import nnet
+from nnet.errors import UserError, suggestion
+from nnet.models.model import Model
+from nnet.options import Options, options_typed
+from nnet.training.randomness import seed_everything
+
+MODULE_NAME = "nnet_config"
+
+
+@dataclass(frozen=True)
+class Config:
+    path: Path
+    source: bytes
+    names: Mapping[str, Any]
+    options: Options
+
+    def get(self, name: str, default: Any = None) -> Any:
+        value = self.names.get(name)
+        return default if value is None else value
+
+    def require(self, name: str) -> Any:
+        if self.names.get(name) is None:
+            raise UserError(f"{self.path} does not define `{name}`. Add a line `{name} = ...`.")
+        return self.names[name]
+
+    @property
+    def model(self) -> Model:
+        model = self.require("model")
+        if not isinstance(model, Model):
+            raise UserError(
+                f"{self.path}: `model` is a {type(model).__name__}. Make it an instance of a subclass of nnet.Model, "
+                "such as nnet.models.ForceField(network)."
+            )
+        return model
+
+
+def find_config(name: str | Path) -> Path:
+    """Return the user's file of that name, or else the shipped config."""
+    path = Path(name).expanduser()
+    if path.is_file():
+        return path
+    package = Path(nnet.__file__).parent
+    shipped = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+    known = {f"configs/{file.relative_to(shipped).as_posix()}": file for file in sorted(shipped.glob("*/*.py"))}
+    if path.as_posix() in known:
+        return known[path.as_posix()]
+    raise UserError(f"{name}: no such config.{suggestion(str(name), known)} The shipped ones: {', '.join(known)}.")
+
+
+def run_config(path: Path, typed: Mapping[str, str], seed: int) -> Config:
+    folder = str(path.resolve().parent)
+    if folder not in sys.path:
+        sys.path.append(folder)  # last, so that a config called `ase.py` or `random.py` hides no library
+    module = ModuleType(MODULE_NAME)
+    module.__file__ = str(path.absolute())
+    sys.modules[MODULE_NAME] = module  # pickle and dataclasses look a class's module up by name
+    seed_everything(seed)
+    with options_typed(typed) as options:
+        try:
+            source = path.read_bytes()
+            exec(compile(source, module.__file__, "exec", dont_inherit=True), vars(module))
+        except (Exception, SystemExit) as error:
+            raise UserError(_explain(error, path)) from None
+    return Config(path, source, vars(module), options)
+
+
+def _explain(error: BaseException, path: Path) -> str:
+    """Show the config's own line, and the line in a file beside it if the error came from there."""
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if frame.filename == str(path.absolute())][-1:]
+    beside = [frame for frame in frames if Path(frame.filename).resolve().parent == path.resolve().parent][-1:]
+    places = [(frame.filename, frame.lineno, frame.line) for frame in own + [f for f in beside if f not in own]]
+    cause = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+    if isinstance(error, SyntaxError) and error.filename:
+        places.append((error.filename, error.lineno, error.text))
+        cause = f"{type(error).__name__}: {error.msg}"
+    if not places:
+        return f"{path}: {cause}"
+    (file, number, line), *deeper = places
+    lines = [f"{path if file == str(path.absolute()) else file}, line {number}: {cause}", f"    {(line or '').strip()}"]
+    for file, number, line in deeper:
+        lines += [f"  in {file}, line {number}:", f"    {(line or '').strip()}"]
+    return "\n".join(lines)

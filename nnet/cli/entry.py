@@ -1,0 +1,43 @@
+"""The `nnet` command: its help, its errors and its exit status."""
+
+import sys
+from collections.abc import Sequence
+
+from nnet.cli.arguments import Command, build_parser, parse
+from nnet.errors import UserError
+
+
+def main(words: Sequence[str] | None = None) -> int:
+    """Run a command line. Return 0 when done, 2 for the user's mistake, and another status for anything else."""
+    try:
+        command = parse(sys.argv[1:] if words is None else words)
+        if command.flags.get("help"):
+            print(_help(command))
+            return 0
+        if command.config is None:
+            raise UserError("no config. Try: nnet -c configs/oc20/equiformer.py, or see --help.")
+        from nnet.cli.launching import launch  # imports torch
+
+        return launch(command)
+    except UserError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("Interrupted. --load_last continues from the last checkpoint.", file=sys.stderr)
+        return 130
+
+
+def _help(command: Command) -> str:
+    text = build_parser().format_help()
+    if command.config is None:
+        return text
+    from nnet.cli.config import find_config, run_config
+
+    config = run_config(find_config(command.config), command.options, seed=0)
+    lines = [text, f"options of {command.config}:"]
+    for name, option in config.options.declared.items():
+        choices = f" ({', '.join(map(str, option.choices))})" if option.choices else ""
+        lines.append(
+            f"  {name + '=' + ('' if option.default is None else str(option.default)):<24} {option.help}{choices}"
+        )
+    return "\n".join(line.rstrip(" ") for line in lines)

@@ -1,0 +1,60 @@
+"""Models and datasets from checkpoints and configs, for use in Python."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nnet.cli.config import Config, find_config, run_config
+from nnet.errors import UserError
+from nnet.models import catalogue
+from nnet.models.model import Model
+from nnet.training.checkpoints import read_checkpoint, restore_weights
+from nnet.training.evaluation import name_datasets
+from nnet.training.run_folder import checkpoint_in
+from nnet.training.task import Dataset
+
+
+def load(path: str | Path, config: str | Path | None = None) -> Model:
+    """Return the model of a checkpoint, or of a run folder's best one: on the CPU, with EMA weights, ready to predict.
+
+    A class of the user's own is built by running `config` with the run's options.
+    """
+    return _load(checkpoint_in(path), config, {})
+
+
+def load_model(config: str | Path, checkpoint: str | Path | None = None, **options: Any) -> Model:
+    """Return a config's model: untrained, or as `nnet.load` gives it if there is a `checkpoint`."""
+    return _run(config, {}, options).model if checkpoint is None else _load(checkpoint_in(checkpoint), config, options)
+
+
+def load_datasets(config: str | Path, **options: Any) -> tuple[Dataset, list[Dataset]]:
+    """Return a config's training set and the list of its evaluation sets."""
+    names = _run(config, {}, options)
+    return names.get("training_dataset"), list(name_datasets(names.get("evaluation_dataset"), "val").values())
+
+
+def _run(config: str | Path, remembered: Mapping[str, Any], options: Mapping[str, Any]) -> Config:
+    typed = remembered.get("options", {}) | {name: str(value) for name, value in options.items()}
+    result = run_config(find_config(config), typed, remembered.get("flags", {}).get("seed", 0))
+    result.options.refuse_unknown(list(options), config)
+    return result
+
+
+def _load(path: Path, config: str | Path | None, options: Mapping[str, Any]) -> Model:
+    checkpoint = read_checkpoint(path)
+    if config is not None:
+        model = _run(config, checkpoint["remembered"], options).model
+    elif own_class := catalogue.missing_class(checkpoint["architecture"]):
+        raise UserError(
+            f"{path} holds a {own_class}, which is not one of nnet's classes. "
+            f"Pass the file that defines it: nnet.load(path, config='{path.with_name('config.py')}')."
+        )
+    else:
+        model = catalogue.build(checkpoint["architecture"])
+        if checkpoint["weights"][next(model.named_parameters())[0]].dtype == torch.float64:
+            model.double()
+    averaged = checkpoint["weights"] | (checkpoint["ema"]["weights"] if checkpoint["ema"] else {})
+    restore_weights(model, checkpoint | {"weights": averaged, "ema": None}, path)
+    return model.set_ema(None).eval()

@@ -1,0 +1,111 @@
+"""What each mode does, on each process."""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+
+from nnet.cli.config import Config
+from nnet.cli.planning import Plan
+from nnet.console import table
+from nnet.errors import UserError
+from nnet.files import make_folder, write_json
+from nnet.training.checkpoints import read_checkpoint, restore_weights
+from nnet.training.evaluation import evaluate, name_datasets, scores_table
+from nnet.training.fitting import fit
+from nnet.training.loaders import describe, size_of
+from nnet.training.logs import text_log
+from nnet.training.processes import Processes
+from nnet.training.resuming import announce_changes
+from nnet.training.run_folder import RunFolder, find_last_checkpoint
+from nnet.training.task import Dataset
+
+log = logging.getLogger(__name__)
+
+
+def datasets_of(mode: str, config: Config) -> dict[str, Dataset]:
+    """Return the datasets that a mode reads, by name."""
+    validation = name_datasets(config.get("evaluation_dataset"), "val")
+    tests = name_datasets(config.get("test_dataset"), "test")
+    if mode == "evaluation":
+        return validation | tests
+    training = config.require("training_dataset") if mode == "training" else config.get("training_dataset")
+    return ({} if training is None else {"train": training}) | validation | (tests if mode == "pass" else {})
+
+
+def training(plan: Plan, config: Config) -> None:
+    if "ema_tau" in config.names:
+        config.model.set_ema(config.get("ema_tau"))
+    fit(
+        config.model,
+        config.require("training_dataset"),
+        name_datasets(config.get("evaluation_dataset"), "val"),
+        plan.settings(config),
+        config.get("callbacks", ()),
+        plan.provenance(config),
+    )
+
+
+def checkpoint_to_score(plan: Plan) -> Path:
+    name = plan.flags.get("checkpoint")
+    path = RunFolder(plan.folder).find(name) if name is not None else find_last_checkpoint(plan.folder)
+    if path is None:
+        raise UserError(f"no checkpoint in {plan.folder}. Train first, or name one with -i or --callback_path.")
+    return path
+
+
+def evaluation(plan: Plan, config: Config) -> None:
+    model, settings, datasets = config.model, plan.settings(config), datasets_of(plan.mode, config)
+    if not datasets:
+        config.require("evaluation_dataset")
+    with text_log() as text:
+        path = checkpoint_to_score(plan)
+        checkpoint = read_checkpoint(path)
+        restore_weights(model, checkpoint, path, strict=not settings.no_strict)
+        log.info("Scoring %s", path)
+        announce_changes(checkpoint["options"], plan.provenance(config).options)
+        results = evaluate(model, datasets, settings)
+        if not Processes.current().is_main:
+            return
+        weights = "ema" if checkpoint["ema"] else "raw"
+        log.info(scores_table(model, results, f"{weights.replace('ema', 'EMA')} weights of step {checkpoint['step']}"))
+        make_folder(plan.folder, "Choose another with --callback_path.")
+        text.write_to(plan.folder / "log.txt")
+        report = {"checkpoint": str(path.absolute()), "step": checkpoint["step"], "weights": weights}
+        write_json(
+            plan.folder / "evaluation.json",
+            report | {"datasets": {name: each.as_dict() for name, each in results.items()}},
+        )
+        log.info("Wrote %s", plan.folder / "evaluation.json")
+
+
+def prepare_only(plan: Plan, config: Config) -> None:
+    """Download, convert and check everything, and write nothing to the run folder."""
+    model, datasets = config.model, datasets_of(plan.mode, config)
+    plan.settings(config)
+    for name, dataset in datasets.items():
+        size = size_of(dataset, f"the dataset '{name}'")
+        log.info("%s: %s samples from %s", name, f"{size:,}", describe(dataset))
+    for name, dataset in datasets.items():
+        (model.prepare if name == "train" else model.check)(dataset)
+    model.summary()
+    log.info("Ready. The run folder is %s", plan.folder)
+
+
+MODES: dict[str, Callable[[Plan, Config], None]] = {
+    "training": training,
+    "evaluation": evaluation,
+    "pass": prepare_only,
+}
+
+
+def run_mode(plan: Plan, config: Config) -> None:
+    if plan.mode != "pass":
+        config.model.distribute_strategy(cpu=plan.flags.get("cpu", False), backend=plan.flags.get("backend"))
+    if plan.flags.get("show_modules"):
+        log.info("%s", config.model)
+    if plan.flags.get("show_dict"):
+        weights = config.model.state_dict().items()
+        log.info(
+            table([["weight", "shape"], *([name, str(list(getattr(value, "shape", [])))] for name, value in weights)])
+        )
+    MODES[plan.mode](plan, config)

@@ -1,0 +1,142 @@
+"""Settling what a command means: its run folder, its checkpoint, and what it remembers of earlier commands."""
+
+import glob
+import logging
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from nnet.cli.arguments import Command
+from nnet.cli.config import Config, find_config, run_config
+from nnet.errors import UserError
+from nnet.options import Options
+from nnet.training.checkpoints import read_checkpoint
+from nnet.training.provenance import Provenance
+from nnet.training.run_folder import DATE_FORMAT, RunFolder, find_last_checkpoint
+from nnet.training.settings import Settings, whole_number
+
+log = logging.getLogger(__name__)
+
+REMEMBERED_FLAGS = ("seed", "steps_per_epoch")  # those that change the result
+_SETTINGS_IN_CONFIG = (
+    "epochs",
+    "accumulated_steps",
+    "steps_per_epoch",
+    "eval_steps",
+    "eval_period_step",
+    "eval_period_epoch",
+    "saving_period_step",
+    "saving_period_epoch",
+    "step_log_period",
+    "worker_init_fn",
+)
+_DATED = re.compile(r"\d{4}-\d\d-\d\d_\d\d-\d\d-\d\d")
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A command with nothing left to look up, so that every process does the same."""
+
+    config: Path
+    mode: str
+    flags: dict[str, Any]
+    options: dict[str, str]
+    folder: Path
+
+    def run_config(self) -> Config:
+        return run_config(self.config, self.options, whole_number("--seed", self.flags.get("seed", 0), 0))
+
+    def settings(self, config: Config) -> Settings:
+        if config.get("precision", "fp32") not in ("fp32", "float32"):
+            raise UserError(f"{config.path}: precision is {config.get('precision')!r}, but only 'fp32' is supported.")
+        values = {name: config.get(name) for name in _SETTINGS_IN_CONFIG if config.get(name) is not None}
+        if self.mode == "evaluation":  # a config's subset is for validation during training
+            values.pop("eval_steps", None)
+        values |= {field.name: self.flags[field.name] for field in fields(Settings) if field.name in self.flags}
+        return Settings(**values | {"callback_path": self.folder})
+
+    def provenance(self, config: Config) -> Provenance:
+        absolute = _absolute_paths(config.options)
+        typed = {
+            name: absolute.get(name, text) for name, text in self.options.items() if name in config.options.declared
+        }
+        remembered = {
+            "options": typed,
+            "flags": {name: self.flags[name] for name in REMEMBERED_FLAGS if name in self.flags},
+        }
+        return Provenance(config.path, config.source, config.options.plain_values() | absolute, self.flags, remembered)
+
+
+def make_plan(command: Command) -> tuple[Plan, Config]:
+    assert command.config is not None
+    path = find_config(command.config)
+    continues = command.mode != "training" or "load_last" in command.flags or "checkpoint" in command.flags
+
+    def plan_in(folder: Path) -> Plan:
+        remembered = _remembered(RunFolder(folder), command) if continues else {}
+        flags, options = remembered.get("flags", {}) | command.flags, remembered.get("options", {}) | command.options
+        return Plan(path, command.mode, flags, options, folder)
+
+    # The config may name the folder, and the folder holds options for the config: so it may have to run twice.
+    typed = Plan(path, command.mode, command.flags, command.options, Path())
+    try:
+        config = typed.run_config()
+    except UserError:  # it may need an option that only the folder remembers
+        plan = plan_in(_run_folder(path, command.flags, continues))
+        if plan.options == typed.options:
+            raise
+        config = plan.run_config()
+    else:
+        named = {name: config.get(name) for name in ("callback_path", "callback_tag", "datetime_callback")}
+        plan = plan_in(_run_folder(path, named | command.flags, continues))
+        if (plan.options, plan.flags) != (typed.options, typed.flags):
+            config = plan.run_config()
+
+    config.options.refuse_unknown(list(command.options), command.config)
+    reapplied = [f"{name}={value}" for name, value in plan.options.items() if name not in command.options]
+    reapplied += [f"--{name} {value}" for name, value in plan.flags.items() if name not in command.flags]
+    if reapplied:
+        log.info("Remembered from the run: %s", " ".join(reapplied))
+    for name in plan.options.keys() - config.options.declared.keys():
+        log.warning("the run had the option '%s', which the config no longer has.", name)
+    return plan, config
+
+
+def _run_folder(config: Path, choices: Mapping[str, Any], continues: bool) -> Path:
+    default = Path("callbacks", config.absolute().parent.name, config.stem)
+    folder = Path(choices.get("callback_path") or default).expanduser() / str(choices.get("callback_tag") or "")
+    if not choices.get("datetime_callback"):
+        return folder
+    dated = sorted(path for path in folder.glob("*") if path.is_dir() and _DATED.fullmatch(path.name))
+    return dated[-1] if continues and dated else folder / datetime.now().strftime(DATE_FORMAT)
+
+
+def _remembered(folder: RunFolder, command: Command) -> dict[str, Any]:
+    name = command.flags.get("checkpoint")
+    if name is not None and command.flags.get("no_strict"):  # these weights are meant for another model
+        return {}
+    path = folder.find(name) if name is not None else find_last_checkpoint(folder.path)
+    return dict(read_checkpoint(path)["remembered"] if path else folder.read_record().get("remembered", {}))
+
+
+def _absolute_paths(options: Options) -> dict[str, str]:
+    """Find the typed options that name existing files, so that a later command can come from any folder."""
+    paths = {}
+    for name, text in options.typed.items():
+        option = options.declared.get(name)
+        if (
+            option
+            and isinstance(option.value, str | Path)
+            and option.choices is None
+            and option.value != option.default
+        ):
+            path = os.path.expanduser(text)
+            if os.path.exists(path):
+                paths[name] = str(Path(path).absolute())
+            elif next(glob.iglob(path, recursive=True), None):
+                paths[name] = os.path.join(glob.escape(os.getcwd()), path)
+    return paths

@@ -1,0 +1,7 @@
+"""Files to samples: one module per file format or public data set."""
+
+from nnet.lazy import lazy_exports
+
+_HOMES = {"Structures": "structures", "OC20": "oc20"}
+__all__ = list(_HOMES)
+__getattr__ = lazy_exports(__name__, _HOMES)

@@ -1,0 +1,76 @@
+"""Whatever ASE reads: extxyz, trajectories, databases, the output of DFT codes."""
+
+import io
+from collections.abc import Iterator
+from itertools import count, islice
+from pathlib import Path
+
+import ase
+import ase.db
+import ase.io
+from ase.io.extxyz import read_extxyz
+from ase.io.formats import UnknownFileTypeError, filetype, open_with_compression
+
+from nnet.datasets.frame import Frame, LabelKeys, frame_from_atoms
+from nnet.datasets.reader import reading
+from nnet.errors import UserError
+
+
+def ase_format(path: Path) -> str | None:
+    """Return ASE's name for the format of a file, or None if it has no reader for it."""
+    try:
+        name = filetype(str(path.absolute()))
+    except (UnknownFileTypeError, OSError, EOFError):
+        return None
+    return name if name in ase.io.formats.ioformats and ase.io.formats.ioformats[name].can_read else None
+
+
+def is_xyz(path: Path) -> bool:
+    suffixes = [suffix.lower() for suffix in path.suffixes if suffix not in (".gz", ".bz2", ".xz")]
+    return suffixes[-1:] in ([".xyz"], [".extxyz"])
+
+
+def read_frames(path: Path, keys: LabelKeys) -> Iterator[Frame]:
+    structures = _read_xyz(path) if is_xyz(path) else _read_other(path)
+    for number in count():
+        with reading(path, number):
+            atoms = next(structures, None)
+            if atoms is None:
+                return
+            frame = frame_from_atoms(atoms, keys)
+        yield frame
+
+
+def _read_other(path: Path) -> Iterator[ase.Atoms]:
+    format = ase_format(path)
+    if format is None:
+        raise UserError("not a format that ASE knows. Give the file its usual ending, such as .extxyz or .traj.")
+    if format == "db":
+        for row in ase.db.connect(path, use_lock_file=False).select():
+            yield row.toatoms(add_additional_information=True)
+    else:
+        yield from ase.io.iread(path, ":", format, do_not_split_by_at_sign=True)
+
+
+def _read_xyz(path: Path) -> Iterator[ase.Atoms]:
+    """Hand ASE one frame at a time: on its own it stops in silence at a blank line, and decompresses twice."""
+    with io.TextIOWrapper(open_with_compression(str(path), "rb"), encoding="utf-8-sig", errors="replace") as file:
+        for line in file:
+            if not line.strip():
+                continue
+            if not line.strip().isdecimal():
+                raise UserError(
+                    f"expected a number of atoms, found {line.strip()[:60]!r}. Correct or remove that line."
+                )
+            lines = list(islice(file, int(line) + 1))
+            if len(lines) <= int(line) or _ends_inside_a_number(lines):
+                raise UserError("the file ends inside this frame. It is truncated: copy it again, or remove the frame.")
+            yield next(read_extxyz(io.StringIO(line + "".join(lines)), 0))
+
+
+def _ends_inside_a_number(lines: list[str]) -> bool:
+    """Tell a cut from a missing final newline: programs write every row of a frame with the same decimals."""
+    if lines[-1].endswith("\n") or len(lines) < 3:
+        return False
+    *earlier, last = (len(line.split()[-1].partition(".")[2]) if line.strip() else 0 for line in lines[1:])
+    return len(set(earlier)) == 1 and earlier[0] >= 6 and last < earlier[0]

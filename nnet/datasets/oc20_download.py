@@ -1,0 +1,113 @@
+"""The official S2EF archives of Open Catalyst 2020 (Chanussot et al., ACS Catal. 2021; CC BY 4.0)."""
+
+import logging
+import os
+import shutil
+import tarfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import pooch
+
+from nnet.console import Progress
+from nnet.errors import UserError, first_line
+from nnet.files import cache_entry, cache_folder
+
+log = logging.getLogger(__name__)
+
+OFFICIAL_URL = "https://dl.fbaipublicfiles.com/opencatalystproject/data"
+CONVERTED_BYTES = 2600  # per structure, at OC20's mean of 78 atoms
+
+
+@dataclass(frozen=True)
+class Archive:
+    file: str
+    md5: str
+    gigabytes: float
+    structures: int
+
+
+TRAINING = {
+    "200k": Archive("s2ef_train_200K.tar", "f8d0909c2623a393148435dede7d3a46", 0.37, 200_000),
+    "2m": Archive("s2ef_train_2M.tar", "953474cb93f0b08cdc523399f03f7c36", 3.7, 2_000_000),
+    "20m": Archive("s2ef_train_20M.tar", "863bc983245ffc0285305a1850e19cf7", 37, 20_000_000),
+    "all": Archive("s2ef_train_all.tar", "12a7087bfd189a06ccbec9bc7add2bcd", 242, 133_934_018),
+}
+VALIDATION = {
+    "val_id": Archive("s2ef_val_id.tar", "f57f7f5c1302637940f2cc858e789410", 1.9, 999_866),
+    "val_ood_ads": Archive("s2ef_val_ood_ads.tar", "431ab0d7557a4639605ba8b67793f053", 1.9, 999_838),
+    "val_ood_cat": Archive("s2ef_val_ood_cat.tar", "532d6cd1fe541a0ddb0aa0f99962b7db", 1.9, 999_809),
+    "val_ood_both": Archive("s2ef_val_ood_both.tar", "5731862978d80502bbf7017d68c2c729", 2.1, 999_944),
+}
+REFERENCE_ENERGIES = ("oc22/oc20_ref.pkl", "043e1e0b0cce64c62f01a8563dbc3178")
+
+
+def shards_of(archive: Archive) -> Path:
+    """Return the folder of an archive's shards, downloading and unpacking it on first use."""
+    folder = cache_folder() / "oc20" / archive.file.removesuffix(".tar")
+    with cache_entry(folder) as missing:
+        if missing:
+            _check_disk(archive, folder.parent)
+            tar = _download(archive.file, archive.md5, folder.parent)
+            _unpack(tar, folder)
+            tar.unlink()
+    return folder
+
+
+def reference_energies_file() -> Path:
+    name, md5 = REFERENCE_ENERGIES
+    path = cache_folder() / "oc20" / Path(name).name
+    with cache_entry(path) as missing:
+        return _download(name, md5, path.parent) if missing else path
+
+
+def _check_disk(archive: Archive, folder: Path) -> None:
+    # The archive is deleted once unpacked, and the converted copy is larger, so this is also the peak.
+    needed = archive.gigabytes + max(archive.gigabytes, archive.structures * CONVERTED_BYTES / 1e9)
+    free = shutil.disk_usage(folder).free / 1e9
+    need = f"{archive.file} is a download of about {archive.gigabytes:g} GB and needs about {needed:.1f} GB of disk"
+    if free < needed:
+        raise UserError(f"{need}, but {folder} has {free:.1f} GB free. Set NNET_CACHE to a folder on a larger disk.")
+    log.info("%s in %s (%.0f GB free).", need, folder, free)
+
+
+class _DownloadProgress(Progress):
+    """pooch fills the bar a second time when the download is done."""
+
+    def reset(self) -> None:
+        self.done = 0
+
+
+def _download(name: str, md5: str, folder: Path) -> Path:
+    url = f"{os.environ.get('NNET_OC20_URL', OFFICIAL_URL).rstrip('/')}/{name}"
+    path = folder / Path(name).name
+    log.info("Downloading %s", url)
+    pooch.get_logger().setLevel(logging.WARNING)
+    with _DownloadProgress("downloading", 0, "B") as progress:
+        downloader = pooch.HTTPDownloader(progressbar=progress, chunk_size=2**20, timeout=60)
+        try:
+            pooch.retrieve(url, f"md5:{md5}", path.name, folder, downloader=downloader)
+        except ValueError:
+            raise UserError(
+                f"{url} does not have the published MD5 checksum {md5}. It was deleted: try again."
+            ) from None
+        except OSError as error:
+            raise UserError(
+                f"cannot download {url} ({first_line(error)}). Run --mode pass on a machine with a network, "
+                f"or download the file yourself to {path}."
+            ) from None
+    return path
+
+
+def _unpack(tar: Path, folder: Path) -> None:
+    """Copy out the shards by their base names, so that no member can land outside `folder`."""
+    partial = folder.with_name(f".{folder.name}.unpacking")
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir()
+    with tarfile.open(tar) as archive, Progress("unpacking", tar.stat().st_size, "B") as progress:
+        for member in archive:
+            if member.isfile() and member.name.endswith(".xz") and (content := archive.extractfile(member)):
+                with (partial / Path(member.name).name).open("wb") as file:
+                    shutil.copyfileobj(content, file)
+            progress.update(member.size)
+    partial.rename(folder)

@@ -1,0 +1,63 @@
+"""Any atomistic file, folder or glob as a dataset."""
+
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from torch.utils.data import Dataset
+from torch_geometric.data import Data
+
+from nnet.datasets.discovery import find_files, open_files
+from nnet.datasets.frame import Frame, LabelKeys
+from nnet.datasets.reader import Reader
+from nnet.datasets.sample import to_sample
+
+
+class Structures(Dataset[Data]):
+    """Structures with their labels as the files hold them. Nothing is opened until the first use."""
+
+    def __init__(
+        self,
+        path: str | Path,
+        *,
+        batch_size: int = 8,
+        shuffle: bool = False,
+        num_workers: int | None = None,
+        energy_key: str = "energy",
+        forces_key: str = "forces",
+    ) -> None:
+        self.path = path
+        self.batch_size, self.shuffle, self.num_workers = batch_size, shuffle, num_workers
+        self._keys = LabelKeys(energy_key, forces_key)
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def __getitem__(self, index: int) -> Data:
+        position = self._position(range(len(self))[index])
+        file = int(np.searchsorted(self._starts, position, side="right")) - 1
+        reader, number = self._readers[file], position - int(self._starts[file])
+        return to_sample(self._read(reader, number), f"{reader.path}, frame {number}")
+
+    def __repr__(self) -> str:
+        return str(self.path)
+
+    @cached_property
+    def _readers(self) -> list[Reader]:
+        return open_files(self._files(), self._keys)
+
+    @cached_property
+    def _starts(self) -> np.ndarray:
+        return np.cumsum([0, *map(len, self._readers)])
+
+    # A public data set overrides these three.
+
+    def _files(self) -> list[Path]:
+        return find_files(self.path)
+
+    def _position(self, index: int) -> int:
+        """Map an index of this dataset to a place in its files, taken end to end."""
+        return index
+
+    def _read(self, reader: Reader, number: int) -> Frame:
+        return reader[number]

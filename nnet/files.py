@@ -1,0 +1,85 @@
+"""Files that are whole or absent, locks between processes, and the cache folder."""
+
+import errno
+import fcntl
+import json
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import platformdirs
+
+from nnet.errors import UserError
+
+log = logging.getLogger(__name__)
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("NNET_CACHE") or platformdirs.user_cache_dir("nnet")).expanduser().absolute()
+
+
+def make_folder(folder: Path, cure: str) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"cannot create the folder {folder}: {error.strerror}. {cure}") from None
+
+
+@contextmanager
+def atomic_write(path: Path) -> Iterator[BinaryIO]:
+    """Write beside `path`, sync, and rename, so that a kill at any moment leaves the old file or the new one."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def remove_partial_files(folder: Path, name: str = "*") -> None:
+    """Delete what killed writers left. The caller holds the lock under which those files are written."""
+    for partial in folder.glob(f".{name}.*.partial"):
+        partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, content: Any) -> None:
+    with atomic_write(path) as file:
+        file.write(json.dumps(content, indent=2).encode() + b"\n")
+
+
+@contextmanager
+def locked(path: Path, refusal: str | None = None) -> Iterator[None]:
+    """Hold a lock file. If another process has it, raise `refusal`, or wait when there is none.
+
+    These are POSIX locks: they work over NFS, end with their process, and are not inherited by loader workers.
+    """
+    with path.open("a") as file:
+        try:
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno not in (errno.EACCES, errno.EAGAIN):
+                log.warning("%s cannot be locked (%s): do not use it from two runs at once.", path, error.strerror)
+            elif refusal:
+                raise UserError(refusal) from None
+            else:
+                log.info("Waiting for another process that holds %s", path)
+                fcntl.lockf(file, fcntl.LOCK_EX)
+        yield
+
+
+@contextmanager
+def cache_entry(path: Path) -> Iterator[bool]:
+    """Yield whether `path` has yet to be made; if so, no other process is making it meanwhile."""
+    if path.exists():
+        yield False
+        return
+    make_folder(path.parent, "Set NNET_CACHE to a folder that you can write to.")
+    with locked(path.with_name(f".{path.name}.lock")):
+        remove_partial_files(path.parent, path.name)
+        yield not path.exists()

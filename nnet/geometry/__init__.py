@@ -1,0 +1,1 @@
+"""Neighbour lists, graphs of atoms, and rotations."""

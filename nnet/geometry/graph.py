@@ -1,0 +1,50 @@
+"""A batch of structures as one graph: the input of every atomistic network."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nnet.geometry.neighbours import Neighbours
+
+
+@dataclass(frozen=True)
+class AtomGraph:
+    atomic_numbers: Tensor  # [atoms]
+    tags: Tensor  # [atoms]: OC20's 0 sub-surface, 1 surface, 2 adsorbate; 0 where the file has none
+    structure: Tensor  # [atoms]: the structure that each atom belongs to
+    source: Tensor  # [edges]
+    target: Tensor  # [edges], sorted
+    vectors: Tensor  # [edges, 3], in Å: from the target to the source's image
+    rank: Tensor  # [edges]: the edge's place among those of its target
+    structures: int
+    max_degree: int  # kept on the host, so that no step waits for the device to learn a shape
+
+    @property
+    def atoms(self) -> int:
+        return self.atomic_numbers.shape[0]
+
+    @classmethod
+    def join(
+        cls, numbers: Sequence[np.ndarray], tags: Sequence[np.ndarray], neighbours: Sequence[Neighbours]
+    ) -> "AtomGraph":
+        sizes = np.array([len(each) for each in numbers])
+        shifted = list(zip(neighbours, np.cumsum(sizes) - sizes, strict=True))
+        rank = np.concatenate([edges.rank for edges in neighbours])
+        return cls(
+            atomic_numbers=torch.from_numpy(np.concatenate(numbers)),
+            tags=torch.from_numpy(np.concatenate(tags)),
+            structure=torch.from_numpy(np.repeat(np.arange(len(sizes)), sizes)),
+            source=torch.from_numpy(np.concatenate([edges.source + first for edges, first in shifted])),
+            target=torch.from_numpy(np.concatenate([edges.target + first for edges, first in shifted])),
+            vectors=torch.from_numpy(np.concatenate([edges.vectors for edges in neighbours])),
+            rank=torch.from_numpy(rank),
+            structures=len(sizes),
+            max_degree=int(rank.max(initial=-1)) + 1,
+        )
+
+    def sum_per_structure(self, values: Tensor) -> Tensor:
+        """Map [atoms, ...] to [structures, ...]."""
+        return values.new_zeros(self.structures, *values.shape[1:]).index_add(0, self.structure, values)

@@ -1,0 +1,61 @@
+"""The neighbour list of one structure."""
+
+from typing import NamedTuple
+
+import numpy as np
+import vesin
+
+from nnet.errors import UserError
+
+SAME_POINT = 0.01  # Å: closer atoms have no direction between them
+SAME_SHELL = 1e-4  # Å: well above the rounding of float32 positions
+THINNEST_CELL = 0.1  # Å: thinner than any real cell; the number of images grows without bound below it
+
+
+class Neighbours(NamedTuple):
+    """Edges sorted by target, nearest source first."""
+
+    source: np.ndarray  # [edges]
+    target: np.ndarray  # [edges]
+    vectors: np.ndarray  # [edges, 3], float64, in Å: from the target to the source's image
+    rank: np.ndarray  # [edges]: the edge's place among those of its target
+
+
+def find_neighbours(
+    positions: np.ndarray, cell: np.ndarray, pbc: np.ndarray, cutoff: float, limit: int | None
+) -> Neighbours:
+    """Find every image within `cutoff` of each atom, and keep the `limit` nearest.
+
+    A limit that falls among equidistant atoms keeps their whole shell, so that symmetry survives.
+    """
+    if not (np.isfinite(positions).all() and np.isfinite(cell).all()):
+        raise UserError("a position or a cell vector is not finite. Correct or remove the structure.")
+    _check_cell(cell[pbc])
+    search = vesin.NeighborList(cutoff=cutoff, full_list=True, n_threads=1)
+    target, source, vectors, lengths = search.compute(positions, cell * pbc[:, None], pbc.tolist(), "ijDd")
+    source, target = source.astype(np.int64), target.astype(np.int64)
+    if len(lengths) and lengths.min() <= SAME_POINT:
+        first, second = sorted((source[lengths.argmin()], target[lengths.argmin()]))
+        raise UserError(f"atoms {first} and {second} are at one point. Correct or remove the structure.")
+
+    order = np.argsort(target * (2.0 * cutoff) + lengths, kind="stable")
+    target, lengths = target[order], lengths[order]
+    degree = np.bincount(target, minlength=len(positions))
+    start = (np.cumsum(degree) - degree)[target]
+    rank = np.arange(len(target)) - start
+    if limit is not None:
+        keep = lengths <= lengths[start + np.minimum(degree[target], limit) - 1] + SAME_SHELL
+        order, target, rank = order[keep], target[keep], rank[keep]
+    return Neighbours(source[order], target, vectors[order], rank)
+
+
+def _check_cell(periodic_vectors: np.ndarray) -> None:
+    if not len(periodic_vectors):
+        return
+    gram = periodic_vectors @ periodic_vectors.T
+    # The diagonal of the inverse Gram matrix holds 1 / height² for each pair of cell faces.
+    if np.linalg.det(gram) < 1e-12 or np.linalg.inv(gram).diagonal().max() > THINNEST_CELL**-2:
+        raise UserError(
+            f"the cell is under {THINNEST_CELL} Å thick along a periodic axis. "
+            "Give the cell in Å, or set pbc to False for that axis."
+        )

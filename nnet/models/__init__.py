@@ -1,0 +1,7 @@
+"""Tasks: a network with its losses, metrics and predictions."""
+
+from nnet.lazy import lazy_exports
+
+_HOMES = {"ForceField": "force_field"}
+__all__ = list(_HOMES)
+__getattr__ = lazy_exports(__name__, _HOMES)

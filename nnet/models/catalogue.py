@@ -1,0 +1,25 @@
+"""The classes that a checkpoint can name, so that it opens without its config."""
+
+from importlib import import_module
+from typing import Any
+
+from nnet.blueprint import Blueprint
+
+# A name on the left is written into checkpoints and never changes. The class may move.
+CLASSES = {
+    "force_field": "nnet.models.force_field:ForceField",
+    "equiformer": "nnet.networks.equiformer.network:Equiformer",
+}
+
+
+def missing_class(blueprint: Blueprint) -> str | None:
+    """Return the name of a class in the blueprint that only a config can supply, if there is one."""
+    if not blueprint["built_in"] or blueprint["name"] not in CLASSES:
+        return blueprint["name"]
+    return next(filter(None, map(missing_class, blueprint["parts"].values())), None)
+
+
+def build(blueprint: Blueprint) -> Any:
+    module, name = CLASSES[blueprint["name"]].split(":")
+    parts = {argument: build(part) for argument, part in blueprint["parts"].items()}
+    return getattr(import_module(module), name)(**parts, **blueprint["arguments"], **blueprint["settings"])

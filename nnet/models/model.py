@@ -1,0 +1,163 @@
+"""`nnet.Model`: the base of every task."""
+
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from torch import Tensor, nn
+
+from nnet.blueprint import Blueprint, blueprint_of_own_class
+from nnet.console import show_logs, silence_logs, table
+from nnet.errors import UserError
+from nnet.training import checkpoints, evaluation, fitting
+from nnet.training.batches import default_collate, map_tensors, to_device
+from nnet.training.callback import Callback
+from nnet.training.ema import EMA
+from nnet.training.loaders import DEFAULT_BATCH_SIZE, device_of
+from nnet.training.optimizers import AdamW
+from nnet.training.processes import Processes, join_processes
+from nnet.training.run_folder import checkpoint_in
+from nnet.training.schedules import Schedule
+from nnet.training.settings import Settings, whole_number
+from nnet.training.task import Collate, Dataset, Ratio
+
+log = logging.getLogger(__name__)
+
+
+class Model(nn.Module):
+    """A network with its losses. A subclass writes `losses`; every other hook has a default."""
+
+    main_metric = "loss"  # its lowest validation value marks the best checkpoint
+    samples_interact = False  # set it for batch norm or contrastive losses: a batch is then never accumulated
+    units: Mapping[str, str] = {}  # of each metric, for tables and plots
+    baseline = "trivial prediction"  # what the metrics named "baseline_*" are of
+
+    def __init__(
+        self, *, optimizer: AdamW | None = None, schedule: Schedule | None = None, clip_norm: float | None = None
+    ) -> None:
+        super().__init__()
+        if not isinstance(optimizer, AdamW | None) or not isinstance(schedule, Schedule | None):
+            raise UserError("give nnet's optimizer and schedule, such as nnet.AdamW(lr=1e-3) and nnet.WarmupCosine().")
+        if clip_norm is not None and clip_norm < 0:
+            raise UserError(f"clip_norm is {clip_norm}. Give a positive norm, or None.")
+        self.optimizer = optimizer or AdamW()
+        self.schedule = schedule or Schedule()
+        self.clip_norm = clip_norm
+        self.ema: EMA | None = None
+
+    # Hooks, for a subclass.
+
+    def losses(self, batch: Any) -> Mapping[str, Tensor]:
+        """Return each weighted term of the loss as a sum over the batch, not a mean."""
+        raise UserError(
+            f"{type(self).__name__} has no method losses(self, batch). Write one that returns a dict of sums."
+        )
+
+    def counts(self, batch: Any) -> Mapping[str, float]:
+        """Return what to divide each loss by, from the labels alone. The default is the number of samples."""
+        return {}
+
+    def metrics(self, batch: Any) -> Mapping[str, Ratio]:
+        """Return a (sum, count) per metric. The losses are added, unless some names start with "loss_"."""
+        return {}
+
+    def prepare(self, dataset: Dataset) -> None:
+        """Take statistics from the training set, into buffers. Called at every start, after any weights are loaded."""
+
+    def check(self, dataset: Dataset) -> None:
+        """Raise `nnet.UserError` if an evaluation set cannot be scored. Called before any time is spent."""
+
+    def collate(self, samples: list[Any], collate_fn: Collate | None) -> Any:
+        """Make a batch, in a loader worker. `collate_fn` is the dataset's own, if it has one."""
+        return (collate_fn or default_collate)(samples)
+
+    def predictions(self, inputs: list[Any]) -> list[dict[str, Any]]:
+        """Predict for one batch of inputs. By default `forward(batch)` returns a row per input, or a dict of such."""
+        outputs = self(to_device(self.collate(inputs, None), device_of(self)))
+        outputs = outputs if isinstance(outputs, Mapping) else {"output": outputs}
+        arrays = map_tensors(lambda tensor: tensor.numpy(force=True), outputs)
+        if uneven := [name for name, values in arrays.items() if len(values) != len(inputs)]:
+            raise UserError(f"forward's '{uneven[0]}' does not have one row per input. Override predictions(inputs).")
+        return [{name: values[row] for name, values in arrays.items()} for row in range(len(inputs))]
+
+    def hot_blocks(self) -> Sequence[nn.Module]:
+        """Return the modules to compile. With none, `losses` is compiled as a whole."""
+        return []
+
+    def why_not_compilable(self) -> str | None:
+        return None
+
+    def blueprint(self) -> Blueprint:
+        return blueprint_of_own_class(self)
+
+    # What every model can do.
+
+    def fit(
+        self,
+        training_dataset: Dataset,
+        evaluation_dataset: Any = None,
+        *,
+        callbacks: Sequence[Callback] = (),
+        **settings: Any,
+    ) -> dict[str, dict[str, Any]]:
+        """Train, and return the last metrics of each evaluation set by name.
+
+        `settings` are named like the flags: `epochs`, `callback_path`, `load_last`, `seed`, `compile`, ...
+        Without `callback_path`, nothing is written.
+        """
+        show_logs()
+        validation = evaluation.name_datasets(evaluation_dataset, "val")
+        results = fitting.fit(self, training_dataset, validation, Settings(**settings), callbacks)
+        return {name: scores.as_dict() for name, scores in results.items()}
+
+    def evaluate(self, dataset: Dataset, **settings: Any) -> dict[str, Any]:
+        """Return the metrics of one dataset, with the averaged weights if there are any."""
+        show_logs()
+        return evaluation.evaluate(self, {"val": dataset}, Settings(**settings))["val"].as_dict()
+
+    def predict(self, inputs: Iterable[Any], batch_size: int = DEFAULT_BATCH_SIZE) -> list[dict[str, Any]]:
+        """Return one dict of NumPy values per input, with the averaged weights if there are any."""
+        inputs, size = list(inputs), whole_number("batch_size", batch_size, 1)
+        with evaluation.evaluating(self):
+            return [
+                row for start in range(0, len(inputs), size) for row in self.predictions(inputs[start : start + size])
+            ]
+
+    def save(self, path: str | Path) -> None:
+        """Write the architecture, the weights and their average, for `nnet.load` or `load`."""
+        if Processes.current().is_main:
+            Path(path).parent.mkdir(parents=True, exist_ok=True)
+            checkpoints.write_checkpoint(Path(path), checkpoints.checkpoint_of(self))
+
+    def load(self, path: str | Path, strict: bool = True) -> Self:
+        """Take the weights and their average from a checkpoint, or from a run folder's best one."""
+        path = checkpoint_in(path)
+        checkpoints.restore_weights(self, checkpoints.read_checkpoint(path), path, strict)
+        return self
+
+    def set_ema(self, tau: float | None) -> Self:
+        """Keep a moving average of the weights with decay `tau`, and evaluate with it. None or 0 turns it off."""
+        earlier, self.ema = self.ema, EMA(tau) if tau else None
+        if self.ema is not None and earlier is not None:
+            self.ema.updates, self.ema.weights = earlier.updates, earlier.weights
+        return self
+
+    def summary(self) -> str:
+        """Print and return a table of the parameters in each part."""
+        sizes: dict[str, int] = {}
+        for name, parameter in self.named_parameters():
+            part = ".".join(name.split(".")[:-1][:2]) or name
+            sizes[part] = sizes.get(part, 0) + parameter.numel()
+        rows = [[part, f"{size:,}"] for part, size in (sizes | {"total": sum(sizes.values())}).items()]
+        text = table([[type(self).__name__, "parameters"], *rows])
+        show_logs()
+        log.info(text)
+        return text
+
+    def distribute_strategy(self, *, cpu: bool = False, backend: str | None = None) -> Self:
+        """Move to this process's GPU. Under torchrun, also join the others, so that `fit` and `evaluate` share the work."""
+        device = join_processes(cpu, backend)
+        if not Processes.current().is_main:
+            silence_logs()
+        return self.to(device)

@@ -1,0 +1,35 @@
+"""Between a network's outputs of order one and energies in eV."""
+
+from collections.abc import Callable
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from nnet.geometry.graph import AtomGraph
+from nnet.networks.atomistic import ELEMENTS
+
+
+class Normaliser(nn.Module):
+    """energy = raw * energy_scale + energy_shift + the sum of the atoms' references; direct forces = raw * vector_scale."""
+
+    references: Tensor
+    energy_shift: Tensor
+    energy_scale: Tensor
+    vector_scale: Tensor
+    seen: Tensor  # [ELEMENTS]: those in the training data; none until the model is prepared
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("references", torch.zeros(ELEMENTS, dtype=torch.float64))
+        for name, value in (("energy_shift", 0.0), ("energy_scale", 1.0), ("vector_scale", 1.0)):
+            self.register_buffer(name, torch.tensor(value, dtype=torch.float64))
+        self.register_buffer("seen", torch.zeros(ELEMENTS, dtype=torch.bool))
+
+    def baseline(self, graph: AtomGraph) -> Tensor:
+        """Return the energy [structures] that the composition alone gives."""
+        return graph.sum_per_structure(self.references[graph.atomic_numbers]) + self.energy_shift
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        # `model.float()` must not round these: float32 is 63 meV apart at a million eV.
+        return super()._apply(lambda tensor: tensor.to(fn(tensor).device), recurse)

@@ -1,0 +1,71 @@
+"""What a force field learns from its training set before the first step."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import numpy as np
+
+from nnet.console import Progress
+from nnet.models.atom_batch import free_atoms, label_of, neighbours_of, numbers_of, origin_of, tags_of
+from nnet.networks.atomistic import ELEMENTS, AtomisticNetwork
+from nnet.training.loaders import read_sample
+from nnet.training.samplers import fixed_subset
+from nnet.training.task import Dataset
+
+MOST_STRUCTURES = 100_000
+MOST_GRAPHS = 2_000  # fixes the mean degree to about 1%
+
+
+@dataclass(frozen=True)
+class Survey:
+    """The compositions and labels of a fixed subset of a dataset. Reading it also checks those structures."""
+
+    compositions: np.ndarray  # [structures, ELEMENTS]: atoms of each element
+    energies: np.ndarray  # [structures], in eV
+    force_sizes: np.ndarray  # [structures with free atoms]: the mean absolute component, in eV/Å
+    mean_degree: float
+    first_with: dict[int, str]  # for each element, where it first appears
+
+    @classmethod
+    def of(cls, dataset: Dataset, network: AtomisticNetwork, labels: Collection[str], most: int) -> "Survey":
+        indices = fixed_subset(len(dataset), most).tolist()
+        with_graph = set(fixed_subset(len(indices), most * MOST_GRAPHS // MOST_STRUCTURES).tolist())
+        compositions = np.zeros((len(indices), ELEMENTS), dtype=np.int32)
+        energies, force_sizes = np.zeros(len(indices)), []
+        first_with: dict[int, str] = {}
+        edges = atoms = 0
+        with Progress("surveying", len(indices), "structure") as progress:
+            for row, index in enumerate(indices):
+                sample = read_sample(dataset, index, seed=0)
+                numbers = numbers_of(sample, network)
+                compositions[row] = np.bincount(numbers, minlength=ELEMENTS)
+                for number in compositions[row].nonzero()[0].tolist():
+                    first_with.setdefault(number, origin_of(sample))
+                tags_of(sample, network)
+                energies[row] = label_of(sample, "energy").item()
+                if "forces" in labels and len(forces := label_of(sample, "forces")[free_atoms(sample)]):
+                    force_sizes.append(np.abs(forces).mean())
+                if row in with_graph:
+                    edges, atoms = edges + len(neighbours_of(sample, network).source), atoms + len(numbers)
+                progress.update()
+        return cls(compositions, energies, np.array(force_sizes), edges / atoms, first_with)
+
+    @property
+    def mean_atoms(self) -> float:
+        return float(self.compositions.sum(axis=1).mean())
+
+    def fit_references(self) -> tuple[np.ndarray, int]:
+        """Return the least-squares energy per element (of minimum norm if not unique), and the rank of the fit."""
+        present = sorted(self.first_with)
+        solution, _, rank, _ = np.linalg.lstsq(self.compositions[:, present].astype(float), self.energies, rcond=1e-9)
+        references = np.zeros(ELEMENTS)
+        references[present] = solution
+        return references, int(rank)
+
+
+def robust_rms(values: np.ndarray) -> float:
+    """Return the root mean square with the largest 2% capped: a few optimiser overshoots must not set a scale."""
+    if not len(values):
+        return 0.0
+    sizes = np.abs(values)
+    return float(np.sqrt(np.mean(np.minimum(sizes, np.quantile(sizes, 0.98)) ** 2)))

@@ -1,0 +1,55 @@
+"""What every network on atoms offers to the models that train it."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from torch import Tensor, nn
+
+from nnet.blueprint import Blueprint, blueprint_of_own_class
+from nnet.geometry.graph import AtomGraph
+
+ELEMENTS = 119  # atomic numbers 0 to 118
+
+
+class AtomOutputs(NamedTuple):
+    """Raw outputs, of order one: the model scales them to physical units."""
+
+    energy: Tensor  # [structures]
+    vectors: Tensor | None = None  # [atoms, 3], from a network with a force head
+
+
+class AtomisticNetwork(nn.Module):
+    """Maps an `AtomGraph` to `AtomOutputs`. A subclass sets `cutoff` and writes `forward`."""
+
+    cutoff: float  # Å
+    max_neighbors: int | None = None
+    elements: Sequence[int] = range(ELEMENTS)  # the atomic numbers that it has weights for
+    uses_tags = False
+    has_force_head = False
+
+    # Declarations that the shared test suite holds every network to.
+    extensive = True  # a supercell of n cells has n times the energy
+    rotation_tolerance = 1e-10  # relative error of the outputs under a rotation, in float64
+
+    def forward(self, graph: AtomGraph) -> AtomOutputs:
+        raise NotImplementedError
+
+    def calibrate(self, mean_degree: float, mean_atoms: float) -> None:
+        """Take the training set's mean number of edges per atom and atoms per structure."""
+
+    def hot_blocks(self) -> list[nn.Module]:
+        """Return the modules worth compiling."""
+        return [self]
+
+    def blueprint(self) -> Blueprint:
+        return blueprint_of_own_class(self)
+
+
+class ImportedNetwork(NamedTuple):
+    """A network from its authors' checkpoint, with what turns its raw outputs into physical ones."""
+
+    network: AtomisticNetwork
+    forces: Literal["direct", "gradient"] | None
+    energy_shift: float
+    energy_scale: float
+    vector_scale: float

@@ -1,0 +1,1 @@
+"""Equiformer (Liao and Smidt, ICLR 2023, arXiv:2206.11990)."""

@@ -1,0 +1,89 @@
+"""`nnet.option`: the `name=value` arguments of a config."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from pathlib import PurePath
+from typing import Any
+
+from nnet.errors import UserError, suggestion
+
+_BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+
+
+@dataclass(frozen=True)
+class Option:
+    value: Any
+    default: Any
+    help: str
+    choices: Sequence[Any] | None
+
+
+@dataclass
+class Options:
+    """What was typed for one run of a config, and what the config declared."""
+
+    typed: Mapping[str, str]
+    declared: dict[str, Option] = field(default_factory=dict)
+
+    def plain_values(self) -> dict[str, Any]:
+        values = {name: option.value for name, option in self.declared.items()}
+        return {name: str(value) if isinstance(value, PurePath) else value for name, value in values.items()}
+
+    def refuse_unknown(self, names: Sequence[str], config: object) -> None:
+        for name in names:
+            if name not in self.declared:
+                known = ", ".join(self.declared) or "none"
+                raise UserError(
+                    f"{config} has no option '{name}'.{suggestion(name, self.declared)} Its options: {known}."
+                )
+
+
+_current: ContextVar[Options | None] = ContextVar("options", default=None)
+
+
+@contextmanager
+def options_typed(typed: Mapping[str, str]) -> Iterator[Options]:
+    options = Options(typed)
+    token = _current.set(options)
+    try:
+        yield options
+    finally:
+        _current.reset(token)
+
+
+def option(name: str, default: Any, help: str = "", choices: Sequence[Any] | None = None) -> Any:
+    """Make `name=value` a command-line argument, and return its value.
+
+    The value has the type of `default`: a bool, int, float, str or path. With a default of None it is text.
+    """
+    if default is not None and not isinstance(default, bool | int | float | str | PurePath):
+        raise UserError(f"the default of option '{name}' must be a bool, int, float, str, path or None.")
+    options = _current.get()
+    if options is None:  # the config was imported as an ordinary module
+        return default
+    value = _parse(name, options.typed[name], default) if name in options.typed else default
+    if choices is not None and value not in choices and value != default:
+        raise UserError(f"{name}={value} is not allowed. Choose from {', '.join(map(str, choices))}.")
+    options.declared[name] = Option(value, default, help, choices)
+    return value
+
+
+def _parse(name: str, text: str, default: Any) -> Any:
+    if isinstance(default, bool):
+        if text.lower() not in _BOOLEANS:
+            raise UserError(f"{name}={text}: give true or false.")
+        return _BOOLEANS[text.lower()]
+    if isinstance(default, int | float):
+        try:
+            number = float(text)
+        except ValueError:
+            number = math.nan
+        if not math.isfinite(number) or (isinstance(default, int) and not number.is_integer()):
+            raise UserError(f"{name}={text}: give a {'whole ' * isinstance(default, int)}number, such as {default}.")
+        return int(text) if isinstance(default, int) and text.isdecimal() else type(default)(number)
+    if not text:
+        raise UserError(f"{name}= has no value. Write {name}=VALUE, with no space after the sign.")
+    return type(default)(text) if isinstance(default, PurePath) else text

@@ -1,0 +1,1 @@
+"""The training loop and its parts. Nothing here knows what a sample is."""

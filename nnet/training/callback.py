@@ -1,0 +1,27 @@
+"""Hooks into a run."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from nnet.training.trainer import Trainer
+
+
+class Callback:
+    """Override any of these. They run on every process; `run.is_main` is true on the one that writes files.
+
+    `run` has `model`, `step`, `epoch`, `path` (the run folder, or None), `is_main` and `log(split, values)`.
+    """
+
+    def on_start(self, run: Trainer) -> None:
+        """Called before the first step, also of a resumed run."""
+
+    def after_step(self, run: Trainer) -> None:
+        """Called after each update of the weights."""
+
+    def on_log(self, run: Trainer, record: dict[str, Any]) -> None:
+        """Called with each line of `metrics.jsonl`: a logged step or a validation."""
+
+    def on_end(self, run: Trainer) -> None:
+        """Called after the last step of this start."""

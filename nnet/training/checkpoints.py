@@ -1,0 +1,94 @@
+"""The checkpoint file: tensors and plain data under stable names. docs/run-folder.md lists its entries."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nnet import __version__
+from nnet.blueprint import differences
+from nnet.errors import UserError
+from nnet.files import atomic_write
+from nnet.training.ema import EMA
+from nnet.training.task import Task
+from nnet.weights_file import read_weights_file
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+
+Checkpoint = dict[str, Any]
+
+
+def checkpoint_of(model: Task) -> Checkpoint:
+    """Describe the model alone. A run adds its position, its options and its training state."""
+    return {
+        "format": FORMAT,
+        "nnet": __version__,
+        "architecture": model.blueprint(),
+        "weights": dict(model.state_dict()),
+        "ema": model.ema.state_dict() if model.ema is not None and model.ema.updates else None,
+        "step": 0,
+        "epoch": 0,
+        "options": {},
+        "remembered": {},
+        "training": None,
+    }
+
+
+def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
+    with atomic_write(path) as file:
+        torch.save(checkpoint, file)
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    checkpoint = read_weights_file(path)
+    if not isinstance(checkpoint.get("format"), int) or "architecture" not in checkpoint:
+        raise UserError(
+            f"{path} is not an nnet checkpoint. If it is the authors' Equiformer, "
+            "build the model with nnet.import_checkpoint(path, 'equiformer')."
+        )
+    if checkpoint["format"] > FORMAT:
+        raise UserError(f"{path} was written by nnet {checkpoint['nnet']}, in a newer format. Upgrade nnet.")
+    return checkpoint
+
+
+def restore_weights(model: Task, checkpoint: Checkpoint, path: Path, strict: bool = True) -> bool:
+    """Load the weights and their average. Return whether all fitted; with `strict`, a misfit changes nothing."""
+    saved, current = checkpoint["weights"], model.state_dict()
+    fitting = {
+        name: value for name, value in saved.items() if name in current and _shape(value) == _shape(current[name])
+    }
+    misfits = sorted((saved.keys() | current.keys()) - fitting.keys())
+    if strict:
+        causes = list(differences(checkpoint["architecture"], model.blueprint()))
+        causes = causes or [_misfit(name, saved, current) for name in misfits]
+        if causes:
+            raise UserError(
+                f"{path} is a checkpoint of another architecture: {'; '.join(causes[:4])}"
+                f"{'; and more' * (len(causes) > 4)}. Use the config and options that made it, "
+                "or pass --no_strict to load the weights that fit."
+            )
+    elif not fitting.keys() & dict(model.named_parameters()).keys():
+        raise UserError(f"{path} is a checkpoint of another architecture, and none of its weights fit. Check the path.")
+    elif misfits:
+        log.warning("%d weights of %s and the model do not match: %s", len(misfits), path, ", ".join(misfits))
+    model.load_state_dict(fitting, strict=False)
+
+    decay = model.ema.decay if model.ema is not None else checkpoint["ema"] and checkpoint["ema"]["decay"]
+    model.ema = None if decay is None else EMA(decay)
+    if model.ema is not None and checkpoint["ema"]:
+        model.ema.updates = checkpoint["ema"]["updates"]
+        model.ema.weights = {name: value for name, value in checkpoint["ema"]["weights"].items() if name in fitting}
+    return not misfits
+
+
+def _shape(value: Any) -> list[int] | None:
+    return list(value.shape) if isinstance(value, torch.Tensor) else None
+
+
+def _misfit(name: str, saved: dict[str, Any], current: dict[str, Any]) -> str:
+    if name in saved and name in current:
+        return f"{name} is {_shape(saved[name])} there and {_shape(current[name])} here"
+    return f"{name} is only {'there' if name in saved else 'here'}"

@@ -1,0 +1,105 @@
+"""The callbacks that report: the console, `log.txt`, `metrics.jsonl`, TensorBoard and the curves."""
+
+import json
+import logging
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from logging.handlers import MemoryHandler
+from pathlib import Path
+from typing import Any
+
+from nnet.console import Progress
+from nnet.training.callback import Callback
+from nnet.training.curves import BOOKKEEPING, plot_curves
+from nnet.training.run_folder import RunFolder
+from nnet.training.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+SECONDS_BETWEEN_PLOTS = 300
+
+
+class TextLog(MemoryHandler):
+    """Holds messages back until `write_to`, so that a start that is refused leaves the folder's log as it was."""
+
+    def __init__(self) -> None:
+        super().__init__(capacity=1)
+
+    def write_to(self, path: Path) -> None:
+        self.target = logging.FileHandler(path, encoding="utf-8")
+        self.target.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+        self.flush()
+
+
+@contextmanager
+def text_log() -> Iterator[TextLog]:
+    handler = TextLog()
+    logging.getLogger("nnet").addHandler(handler)
+    try:
+        yield handler
+    except BaseException as error:
+        handler.handle(logging.makeLogRecord({"msg": f"Stopped by {error!r}", "levelno": logging.ERROR}))
+        raise
+    finally:
+        logging.getLogger("nnet").removeHandler(handler)
+        if handler.target is not None:
+            handler.target.close()
+        handler.close()
+
+
+class Console(Callback):
+    def __init__(self, progress: Progress) -> None:
+        self.progress = progress
+
+    def after_step(self, run: Trainer) -> None:
+        self.progress.title = f"epoch {run.epoch}/{run.position.epochs}"
+        self.progress.update()
+
+    def on_log(self, run: Trainer, record: dict[str, Any]) -> None:
+        note = " (generated data)" if record.get("generated") else ""
+        if record["split"] == "train" and "loss" in record:
+            self.progress.status = f"loss {record['loss']:.4g}{note}"
+            return
+        shown = [name for name in record if name == "loss" or name == run.model.main_metric or name in run.model.units]
+        values = ", ".join(f"{name} {record[name]:.4g}" for name in shown[:3])
+        if values:
+            log.info("epoch %d, step %d, %s%s: %s", run.epoch, run.step, record["split"], note, values)
+
+    def on_end(self, run: Trainer) -> None:
+        self.progress.write_line()
+
+
+class Records(Callback):
+    """`metrics.jsonl`, the TensorBoard events and `train_stats.pdf`."""
+
+    def __init__(self, folder: RunFolder, step: int) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        self.folder = folder
+        self.last_plot = time.monotonic()
+        folder.forget_metrics_after(step)
+        self.board = SummaryWriter(folder.path / "logs", purge_step=step + 1, flush_secs=30)
+
+    def on_log(self, run: Trainer, record: dict[str, Any]) -> None:
+        # JSON has no NaN.
+        plain = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in record.items()}
+        with self.folder.metrics.open("a") as file:
+            file.write(json.dumps(plain) + "\n")
+        group = record["split"] + "_generated" * bool(record.get("generated"))
+        for name, value in record.items():
+            if name not in BOOKKEEPING and isinstance(value, int | float):
+                self.board.add_scalar(f"{group}/{name}", value, run.step)
+        if time.monotonic() - self.last_plot > SECONDS_BETWEEN_PLOTS:
+            self._plot(run)
+
+    def on_end(self, run: Trainer) -> None:
+        self._plot(run)
+
+    def _plot(self, run: Trainer) -> None:
+        plot_curves(self.folder.read_metrics(), run.model.units, self.folder.path / "train_stats.pdf")
+        self.last_plot = time.monotonic()
+
+    def close(self) -> None:
+        self.board.close()

@@ -1,0 +1,34 @@
+"""Optimisers, as a config describes them before the model is on its device."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from nnet.errors import UserError
+
+
+@dataclass(frozen=True)
+class AdamW:
+    """AdamW. Only matrices decay: biases, norm gains and other vectors or scalars do not."""
+
+    lr: float = 1e-3
+    weight_decay: float = 0.0
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+
+    def __post_init__(self) -> None:
+        if not (self.lr >= 0 and self.weight_decay >= 0 and all(0 <= beta < 1 for beta in self.betas)):
+            raise UserError(f"{self}: lr and weight_decay must not be negative, and betas must be in [0, 1).")
+
+    def build(self, parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
+        trained = [parameter for parameter in parameters if parameter.requires_grad]
+        if not trained:
+            raise UserError("the model has no parameters to train. Assign its layers as attributes in __init__.")
+        groups = [
+            {"params": [p for p in trained if p.ndim > 1], "weight_decay": self.weight_decay},
+            {"params": [p for p in trained if p.ndim <= 1], "weight_decay": 0.0},
+        ]
+        fused = all(parameter.is_floating_point() for parameter in trained)
+        return torch.optim.AdamW(groups, lr=self.lr, betas=self.betas, eps=self.eps, fused=fused)

@@ -1,0 +1,24 @@
+"""Random numbers as a function of the seed and the position, so that no generator's state is ever saved."""
+
+import hashlib
+import random
+
+import numpy as np
+import torch
+
+
+def derive_seed(seed: int, *position: int | str) -> int:
+    return int.from_bytes(hashlib.blake2b(repr((seed, *position)).encode(), digest_size=4).digest(), "little")
+
+
+def seed_host(seed: int) -> None:
+    """Seed the global generators that a dataset may draw from."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)  # noqa: NPY002
+    torch.default_generator.manual_seed(seed % 2**63)
+
+
+def seed_everything(seed: int) -> None:
+    seed_host(seed)
+    if torch.cuda.is_available():
+        torch.cuda.manual_seed_all(seed % 2**63)

@@ -1,0 +1,111 @@
+"""The folder that a run writes to."""
+
+import json
+import logging
+import re
+from contextlib import AbstractContextManager
+from datetime import datetime
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from nnet.errors import UserError
+from nnet.files import atomic_write, locked, make_folder
+
+log = logging.getLogger(__name__)
+
+CHECKPOINTS_KEPT = 3
+DATE_FORMAT = "%Y-%m-%d_%H-%M-%S"
+_CHECKPOINT = re.compile(r"checkpoints_epoch_\d+_step_(\d+)\.ckpt")
+_RECORDS = ("run.json", "metrics.jsonl", "best.ckpt", "config.py", "evaluation.json", "log.txt", "train_stats.pdf")
+
+
+def find_last_checkpoint(folder: str | Path) -> Path | None:
+    """Return the `checkpoints_*.ckpt` of a run folder with the highest step, or None."""
+    return next(reversed(RunFolder(Path(folder)).checkpoints()), None)
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.best = path / "best.ckpt"
+        self.metrics = path / "metrics.jsonl"
+        self.record = path / "run.json"
+
+    def claim(self) -> AbstractContextManager[None]:
+        make_folder(self.path, "Choose another with --callback_path.")
+        refusal = f"another run is training in {self.path}. Wait for it, or choose a folder with --callback_tag."
+        return locked(self.path / ".lock", refusal)
+
+    def checkpoint_path(self, epoch: int, step: int) -> Path:
+        return self.path / f"checkpoints_epoch_{epoch}_step_{step}.ckpt"
+
+    def checkpoints(self) -> list[Path]:
+        """List the periodic checkpoints, oldest first."""
+        matches = [(_CHECKPOINT.fullmatch(path.name), path) for path in self.path.glob("checkpoints_*")]
+        return [
+            path for _, path in sorted((int(match[1]), path) for match, path in matches if match and path.is_file())
+        ]
+
+    def find(self, name: str | Path) -> Path:
+        """Resolve `-i`: a name inside this folder, with or without `.ckpt`, a path, or another run's folder."""
+        for path in (self.path / name, self.path / f"{name}.ckpt", Path(name).expanduser()):
+            if path.is_file():
+                return path
+        if last := find_last_checkpoint(Path(name).expanduser()):
+            return last
+        known = ", ".join(path.name for path in [*self.checkpoints(), self.best] if path.exists()) or "none"
+        raise UserError(f"{name}: no such checkpoint, as a path or in {self.path}. That folder has: {known}.")
+
+    def prune(self) -> None:
+        for path in self.checkpoints()[:-CHECKPOINTS_KEPT]:
+            path.unlink()
+
+    def move_old_run_aside(self, keep: Path | None = None) -> None:
+        """Move a run's files, and only those, into `previous/`: the folder may also hold tagged runs."""
+        old = [*self.checkpoints(), *(self.path / name for name in _RECORDS if (self.path / name).exists())]
+        old = [path for path in old if keep is None or not path.samefile(keep)]
+        if not old:
+            return
+        if self.record in old:
+            old += [self.path / name for name in ("logs", "results") if (self.path / name).exists()]
+        date = datetime.now().strftime(DATE_FORMAT)
+        candidates = (self.path / "previous" / (f"{date}_{number}" if number else date) for number in count())
+        aside = next(path for path in candidates if not path.exists())
+        aside.mkdir(parents=True)
+        for path in old:
+            path.rename(aside / path.name)
+        log.info("Moved the earlier run in %s to %s", self.path, aside)
+
+    def read_record(self) -> dict[str, Any]:
+        try:
+            return dict(json.loads(self.record.read_bytes())) if self.record.exists() else {}
+        except ValueError:
+            raise UserError(f"{self.record} is not valid JSON. Restore it, or delete it.") from None
+
+    def read_metrics(self) -> list[dict[str, Any]]:
+        """Return the whole lines of `metrics.jsonl`: a kill may have cut the last one."""
+        records = []
+        for line in self.metrics.read_bytes().splitlines() if self.metrics.exists() else []:
+            try:
+                records.append(json.loads(line))
+            except ValueError:
+                continue
+        return records
+
+    def forget_metrics_after(self, step: int) -> None:
+        """Drop the lines of steps that a resume will take again."""
+        kept = [record for record in self.read_metrics() if record["step"] <= step]
+        with atomic_write(self.metrics) as file:
+            file.writelines(json.dumps(record).encode() + b"\n" for record in kept)
+
+
+def checkpoint_in(location: str | Path) -> Path:
+    """Return a checkpoint file itself, or a run folder's best checkpoint, or its last if it was never validated."""
+    folder = RunFolder(Path(location).expanduser())
+    if not folder.path.is_dir():
+        return folder.path
+    path = folder.best if folder.best.is_file() else find_last_checkpoint(folder.path)
+    if path is None:
+        raise UserError(f"{location} holds no checkpoint. Give a run folder or a .ckpt file.")
+    return path

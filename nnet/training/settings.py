@@ -1,0 +1,65 @@
+"""The settings of a run that are not part of its model or its data."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from numbers import Integral
+from pathlib import Path
+
+from nnet.errors import UserError
+
+COMPILE_CHOICES = ("auto", "on", "off")
+
+_SMALLEST = {
+    "epochs": 1,
+    "seed": 0,
+    "accumulated_steps": 1,
+    "max_steps": 0,
+    "steps_per_epoch": 1,
+    "eval_steps": 1,
+    "eval_period_step": 0,
+    "eval_period_epoch": 0,
+    "saving_period_step": 0,
+    "saving_period_epoch": 0,
+    "step_log_period": 0,
+    "num_workers": 0,
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Each field is the flag or config name of the same spelling; docs/command-line.md explains them."""
+
+    epochs: int = 1
+    seed: int = 0
+    accumulated_steps: int = 1
+    max_steps: int | None = None
+    steps_per_epoch: int | None = None
+    eval_steps: int | None = None
+    # A period of 0 means never. The last step is always logged, evaluated and saved.
+    eval_period_step: int = 0
+    eval_period_epoch: int = 1
+    saving_period_step: int = 0
+    saving_period_epoch: int = 1
+    step_log_period: int = 10
+    num_workers: int | None = None
+    worker_init_fn: Callable[[int], None] | None = None
+    compile: str = "auto"
+    detect_anomaly: bool = False
+    callback_path: str | Path | None = None
+    load_last: bool = False
+    checkpoint: str | Path | None = None
+    no_strict: bool = False
+
+    def __post_init__(self) -> None:
+        for name, smallest in _SMALLEST.items():
+            value = getattr(self, name)
+            if value is not None or getattr(Settings, name) is not None:
+                object.__setattr__(self, name, whole_number(name, value, smallest))
+        if self.compile not in COMPILE_CHOICES:
+            raise UserError(f"compile must be one of {', '.join(COMPILE_CHOICES)}, not {self.compile!r}.")
+
+
+def whole_number(name: str, value: object, smallest: int) -> int:
+    if not isinstance(value, Integral) or int(value) < smallest:
+        raise UserError(f"{name} must be a whole number of at least {smallest}, not {value!r}.")
+    return int(value)

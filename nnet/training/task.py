@@ -1,0 +1,50 @@
+"""How the training loop sees a model."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
+
+from torch import Tensor, nn
+
+from nnet.blueprint import Blueprint
+
+if TYPE_CHECKING:
+    from nnet.training.ema import EMA
+    from nnet.training.optimizers import AdamW
+    from nnet.training.schedules import Schedule
+
+Dataset = Any  # has __len__ and __getitem__
+Collate = Callable[[list[Any]], Any]
+Ratio = tuple[Tensor | float, Tensor | float]  # a sum and its count; both add up over batches and processes
+
+
+class Task(Protocol):
+    """`nnet.Model` documents each member, and gives a default to all but `losses`."""
+
+    optimizer: "AdamW"
+    schedule: "Schedule"
+    clip_norm: float | None
+    ema: "EMA | None"
+    main_metric: str
+    samples_interact: bool
+    units: Mapping[str, str]
+    baseline: str
+
+    def prepare(self, dataset: Dataset) -> None: ...
+    def check(self, dataset: Dataset) -> None: ...
+    def collate(self, samples: list[Any], collate_fn: Collate | None) -> Any: ...
+    def counts(self, batch: Any) -> Mapping[str, float]: ...
+    def losses(self, batch: Any) -> Mapping[str, Tensor]: ...
+    def metrics(self, batch: Any) -> Mapping[str, Ratio]: ...
+    def hot_blocks(self) -> Sequence[nn.Module]: ...
+    def why_not_compilable(self) -> str | None: ...
+    def blueprint(self) -> Blueprint: ...
+
+    # From torch.nn.Module.
+    training: bool
+
+    def train(self, mode: bool = True) -> Any: ...
+    def parameters(self) -> Iterator[nn.Parameter]: ...
+    def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]: ...
+    def buffers(self) -> Iterator[Tensor]: ...
+    def state_dict(self) -> dict[str, Any]: ...
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Any: ...
