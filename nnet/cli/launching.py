@@ -79,7 +79,7 @@ def _spawn(plan: Plan, world_size: int) -> int:
         for rank in range(world_size):
             receiver, sender = context.Pipe(duplex=False)
             variables = environment | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
-            process = context.Process(
+            process: BaseProcess = context.Process(
                 target=_run_rank, args=(plan, variables, max(threads, 1), sender), name=f"rank {rank}"
             )
             process.start()

@@ -5,7 +5,7 @@ import logging
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -57,7 +57,7 @@ class Plan:
         if self.mode == "evaluation":  # a config's subset is for validation during training
             values.pop("eval_steps", None)
         values |= {field.name: self.flags[field.name] for field in fields(Settings) if field.name in self.flags}
-        return Settings(**values | {"callback_path": self.folder})
+        return replace(Settings(**values), callback_path=self.folder)
 
     def provenance(self, config: Config) -> Provenance:
         absolute = _absolute_paths(config.options)

@@ -3,7 +3,7 @@
 import glob
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from nnet.datasets.ase_files import ase_format, is_xyz
@@ -17,7 +17,7 @@ from nnet.errors import UserError
 log = logging.getLogger(__name__)
 
 # Formats with random access are read in place. All others go through ASE, once, into the cache.
-READ_IN_PLACE = {".lmdb": OC20LmdbReader, ".aselmdb": AseLmdbReader}
+READ_IN_PLACE: dict[str, Callable[[Path, LabelKeys], Reader]] = {".lmdb": OC20LmdbReader, ".aselmdb": AseLmdbReader}
 # What lies beside data without being data. Such a file is still read when it is named on its own.
 _COMPANION = re.compile(r"^\.|(-lock|\.(lock|txt|md|json|npz|pkl|log|py|csv|ya?ml))(\.(xz|gz|bz2))?$", re.IGNORECASE)
 
@@ -31,7 +31,8 @@ def find_files(location: str | Path) -> list[Path]:
     if not matches:
         raise UserError(f"{location}: no such file or folder, and no file matches it. Check the path.")
     candidates = {file for match in matches for file in (match.iterdir() if match.is_dir() else [match])}
-    files, skipped = [], []
+    files: list[Path] = []
+    skipped: list[Path] = []
     for file in sorted(candidates, key=_natural_order):
         unpacked_too = file.suffix in (".xz", ".gz", ".bz2") and file.with_suffix("") in candidates
         if file.is_dir() or unpacked_too or _COMPANION.search(file.name):

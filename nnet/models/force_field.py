@@ -173,7 +173,7 @@ class ForceField(Model):
             )
 
     def predict(self, inputs: Iterable[Any], batch_size: int = DEFAULT_BATCH_SIZE) -> list[dict[str, Any]]:
-        """Return `energy` and `forces` for each `ase.Atoms` or sample; with gradient forces, a crystal's `stress` too."""
+        """Return `energy` and `forces` per `ase.Atoms` or sample, and with gradient forces a crystal's `stress`."""
         structures = [inputs] if isinstance(inputs, ase.Atoms) else inputs
         return super().predict([_as_sample(each, f"input {n}") for n, each in enumerate(structures)], batch_size)
 

@@ -156,7 +156,7 @@ class Model(nn.Module):
         return text
 
     def distribute_strategy(self, *, cpu: bool = False, backend: str | None = None) -> Self:
-        """Move to this process's GPU. Under torchrun, also join the others, so that `fit` and `evaluate` share the work."""
+        """Move to this process's GPU. Under torchrun, join the others, so that `fit` and `evaluate` share work."""
         device = join_processes(cpu, backend)
         if not Processes.current().is_main:
             silence_logs()

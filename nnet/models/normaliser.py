@@ -11,7 +11,7 @@ from nnet.networks.atomistic import ELEMENTS
 
 
 class Normaliser(nn.Module):
-    """energy = raw * energy_scale + energy_shift + the sum of the atoms' references; direct forces = raw * vector_scale."""
+    """energy = raw * energy_scale + energy_shift + the atoms' references; direct forces = raw * vector_scale."""
 
     references: Tensor
     energy_shift: Tensor

@@ -1,5 +1,7 @@
 """OC20's metrics for structure to energy and forces, as sums and counts. Forces count on free atoms only."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
@@ -8,7 +10,7 @@ from nnet.training.task import Ratio
 ENERGY_THRESHOLD = 0.02  # eV
 FORCE_THRESHOLD = 0.03  # eV/Å
 
-UNITS = {
+UNITS: Mapping[str, str] = {
     "energy_mae": "eV",
     "forces_mae": "eV/Å",
     "forces_x_mae": "eV/Å",

@@ -15,6 +15,8 @@ from nnet import __version__
 from nnet.files import atomic_write, write_json
 from nnet.training.run_folder import RunFolder
 
+LIBRARIES = ["torch", "torch-geometric", "numpy", "ase"]
+
 
 @dataclass(frozen=True)
 class Provenance:
@@ -55,7 +57,7 @@ class Provenance:
 
 def _versions() -> dict[str, str]:
     installed = {package.name.lower().replace("_", "-"): package.version for package in metadata.distributions()}
-    libraries = {name: installed[name] for name in ("torch", "torch-geometric", "numpy", "ase") if name in installed}
+    libraries = {name: installed[name] for name in LIBRARIES if name in installed}
     return {"nnet": __version__, "python": platform.python_version(), **libraries}
 
 

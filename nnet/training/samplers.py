@@ -61,7 +61,9 @@ class TrainingSampler(DistributedSampler[Share]):
 class EvaluationSampler(DistributedSampler[Share]):
     """Yields each sample once over all processes. With `most` set, it yields a subset that never changes."""
 
-    def __init__(self, dataset: Dataset, processes: Processes, *, batch_size: int, pieces: int, most: int | None):
+    def __init__(
+        self, dataset: Dataset, processes: Processes, *, batch_size: int, pieces: int, most: int | None
+    ) -> None:
         super().__init__(dataset, processes.size, processes.rank, shuffle=False)
         self.indices = fixed_subset(len(dataset), most)
         self.batch_size, self.pieces = batch_size, pieces
@@ -77,7 +79,7 @@ class EvaluationSampler(DistributedSampler[Share]):
 
 
 def fixed_subset(size: int, most: int | None) -> torch.Tensor:
-    """Return at most `most` sorted indices: one, at random but always the same, from each of as many equal stretches."""
+    """Return at most `most` sorted indices, always the same: one at random from each of as many equal stretches."""
     if most is None or most >= size:
         return torch.arange(size)
     bounds = torch.arange(most + 1) * size // most

@@ -102,9 +102,12 @@ class Trainer:
             "Resume with --load_last and a lower lr=, or find the cause with --detect_anomaly."
         )
 
+    def _parameter_names(self) -> dict[torch.Tensor, str]:
+        return {parameter: name for name, parameter in self.model.named_parameters()}
+
     def state_dict(self) -> dict[str, Any]:
         """Return what a resume needs besides the weights and the step."""
-        names = {parameter: name for name, parameter in self.model.named_parameters()}
+        names = self._parameter_names()
         return {
             "optimizer": {names[parameter]: state for parameter, state in self.optimizer.state.items()},
             "schedule": self.model.schedule.state_dict(),
@@ -118,7 +121,7 @@ class Trainer:
         self.best, self.compiled = state["best"], state["compiled"]
         self.model.schedule.load_state_dict(state["schedule"])
         # Only the moments are restored. Rates and decays stay as the config has them now.
-        names = {parameter: name for name, parameter in self.model.named_parameters()}
+        names = self._parameter_names()
         ordered = [names[parameter] for group in self.optimizer.param_groups for parameter in group["params"]]
         moments = {
             number: state["optimizer"][name] for number, name in enumerate(ordered) if name in state["optimizer"]

@@ -29,7 +29,7 @@ class Translation:
         self.parameters: dict[str, Tensor] = {}
         self.used: set[str] = set()
         self._theirs = theirs
-        self._names = {parameter: name for name, parameter in network.named_parameters()}
+        self._names: dict[Tensor, str] = {parameter: name for name, parameter in network.named_parameters()}
 
         self._table(network.element_embedding, "atom_embed.atom_type_lin")
         if network.tag_embedding is not None:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -178,5 +178,5 @@ def _with_normalisers(
         log.warning("%s has no normalisers, so predictions are raw network outputs. Pass task_mean and task_std.", path)
         mean, std, unit = 0.0, 1.0, 1.0
     displacement_std = torch.as_tensor(stored.get("positions", {}).get("std", 1.0)).flatten()[0]
-    forces = "gradient" if family is MD17 else None
+    forces: Literal["gradient"] | None = "gradient" if family is MD17 else None
     return ImportedNetwork(network, forces, float(mean) * unit, float(std) * unit, float(displacement_std))

@@ -22,7 +22,9 @@ from nnet.networks.equiformer.radial import BASES
 
 
 class Block(nn.Module):
-    def __init__(self, inputs: Irreps, hidden: Irreps, outputs: Irreps, shape: AttentionShape, drop_path: float):
+    def __init__(
+        self, inputs: Irreps, hidden: Irreps, outputs: Irreps, shape: AttentionShape, drop_path: float
+    ) -> None:
         super().__init__()
         self.drop_path = drop_path
         self.attention_norm = Norm(inputs)

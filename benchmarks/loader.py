@@ -1,0 +1,64 @@
+"""How many real OC20 structures one loader worker delivers a second, graphs included, in each format.
+
+The peer is the usual way to the same graph: ASE's reader and ASE's neighbour list, on the same frames.
+"""
+
+import time
+from functools import partial
+from itertools import islice
+
+import ase.io
+from ase.neighborlist import neighbor_list
+from timing import outside_data, restart_on_one_thread, seconds
+
+from nnet.cli.loading import load_model
+from nnet.console import table
+from nnet.datasets.structures import Structures
+from nnet.models.model import Model
+from nnet.training.loaders import SAMPLES, TrainingLoader
+from nnet.training.processes import Processes
+from nnet.training.settings import Settings
+
+FORMATS = {
+    "official LMDB (S2EF)": "s2ef_val_20",
+    "official LMDB (IS2RE)": "is2re_val_20",
+    "raw shards, converted": "repacked/raw/train",
+    "aselmdb": "repacked/aselmdb/train_every4th.aselmdb",
+}
+BATCHES = 300
+PEER_FRAMES = 200
+
+
+def measure(model: Model, dataset: Structures) -> tuple[float, float]:
+    """Return structures a second, and their mean number of atoms."""
+    batches = TrainingLoader(dataset, model, Settings(num_workers=1), Processes()).steps(0, BATCHES + 1)
+    next(batches)  # starts the worker
+    structures = atoms = 0.0
+    start = time.perf_counter()
+    for loaded in batches:
+        structures += loaded.total_counts()[SAMPLES]
+        atoms += loaded.pieces[0].graph.atoms
+    return structures / (time.perf_counter() - start), atoms / structures
+
+
+def peer(path: str, cutoff: float) -> None:
+    for atoms in islice(ase.io.iread(path, ":"), PEER_FRAMES):
+        neighbor_list("ijD", atoms, cutoff)
+
+
+def main() -> None:
+    folder = outside_data("data/atoms/oc20")
+    model = load_model("configs/oc20/equiformer.py", size="paper")
+    rows = [["", "atoms", "structures/s"]]
+    for name, path in FORMATS.items():
+        rate, atoms = measure(model, Structures(folder / path, batch_size=8, shuffle=True))
+        rows.append([name, f"{atoms:.0f}", f"{rate:.0f}"])
+    shard = str(folder / "repacked/raw/train/0.extxyz.xz")
+    rows.append(["peer: ASE on raw shards", "", f"{PEER_FRAMES / seconds(partial(peer, shard, 5.0)):.0f}"])
+    print("One worker, batches of 8, cutoff 5 Å")
+    print(table(rows))
+
+
+if __name__ == "__main__":
+    restart_on_one_thread()
+    main()

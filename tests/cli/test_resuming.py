@@ -1,0 +1,106 @@
+import os
+import shutil
+import signal
+
+import ase.io
+import pytest
+from harness import Command, assert_same_run, contents, last_checkpoint, metrics, wait_until
+from structures import labelled_slabs
+
+
+def test_equiformer_stopped_mid_epoch_resumes_bit_for_bit_with_dropout_and_workers(oc20_cli, cli, tmp_path):
+    common = "dropout=true", "accumulated_steps=2", "--seed", 3
+    oc20_cli(*common, "--step_log_period", 1, "--callback_path", "whole").succeeded()
+    oc20_cli(*common, "--step_log_period", 1, "--callback_path", "parts", "--max_steps", 4, "-j", 2).succeeded()
+    resume = "-c", "configs/oc20/equiformer.py", "--callback_path", "parts", "--load_last", "--step_log_period", 1
+    cli(*resume, "--max_steps", 9).succeeded()
+    cli(*resume).succeeded()
+    assert len(metrics(tmp_path / "whole", "train")) == 12
+    assert_same_run(tmp_path / "whole", tmp_path / "parts")
+
+
+def test_a_run_killed_without_warning_resumes_bit_for_bit(toy, toy_config, tmp_path):
+    toy("epochs=30", "--callback_path", "whole").succeeded()
+    live = Command("-c", toy_config, "epochs=30", "--callback_path", "killed", "-j", 1, cwd=tmp_path)
+    wait_until(lambda: any((tmp_path / "killed").glob("checkpoints_epoch_[2-9]*")))
+    os.kill(live.process.pid, signal.SIGKILL)
+    assert live.wait().status == -signal.SIGKILL
+    toy("--callback_path", "killed", "--load_last").succeeded()
+    assert_same_run(tmp_path / "whole", tmp_path / "killed")
+
+
+def test_the_seed_changes_the_run(toy, tmp_path):
+    for seed in (1, 2):
+        toy("--seed", seed, "--callback_path", seed, "--max_steps", 1).succeeded()
+    assert metrics(tmp_path / "1") != metrics(tmp_path / "2")
+
+
+def test_the_last_checkpoint_is_the_highest_step_as_a_number_whatever_else_is_there(toy, toy_folder):
+    toy("--max_steps", 10, "--saving_period_step", 9).succeeded()
+    os.utime(toy_folder / "checkpoints_epoch_2_step_10.ckpt", (0, 0))
+    strays = ["checkpoints_final.ckpt", "checkpoints_epoch_9_step_99.ckpt.tmp", "checkpoints_epoch_9_step_99 (1).ckpt"]
+    for name in strays:
+        (toy_folder / name).write_text("junk")
+    (toy_folder / "checkpoints_epoch_9_step_98.ckpt").mkdir()
+    assert "checkpoints_epoch_2_step_10.ckpt" in toy("--load_last").succeeded().out
+    assert all((toy_folder / name).exists() for name in strays)
+
+
+def test_load_last_starts_fresh_without_a_checkpoint_and_does_nothing_to_a_finished_run(toy, toy_folder):
+    assert "starting fresh" in toy("--load_last").succeeded().out
+    before = contents(toy_folder)
+    assert "has finished" in toy("--load_last").succeeded().out
+    assert contents(toy_folder) == before
+
+
+def test_typed_and_edited_changes_are_applied_and_printed(toy, toy_config, toy_folder):
+    toy("--max_steps", 6).succeeded()
+    toy_config.write_text(toy_config.read_text().replace("nnet.WarmupCosine(warmup_epochs=0.5)", "None"))
+    out = toy("--load_last", "lr=0.002", "--max_steps", 7).succeeded().out
+    assert "lr: 0.01 -> 0.002" in out and "schedule: WarmupCosine" in out
+    toy("--load_last", "epochs=4").succeeded()
+    assert [line["lr"] for line in metrics(toy_folder, "train")[6:]] == [0.002] * 18
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ("batch_size=5", ["batch_size=4, not 5"]),
+        ("width=9", ["another architecture", "layers.0.bias is [8] there and [9] here"]),
+        ("shift=1", ["other training data", "shift: 0 -> 1"]),
+    ],
+)
+def test_a_resume_with_other_data_architecture_or_batch_size_is_refused(toy, toy_folder, change, words):
+    toy("--max_steps", 2).succeeded()
+    before = contents(toy_folder)
+    toy("--load_last", change).refused(*words)
+    assert contents(toy_folder) == before
+
+
+def test_training_data_may_move_but_not_change(oc20_cli, slabs, tmp_path):
+    oc20_cli("--max_steps", 1).succeeded()
+    shutil.copytree(slabs, tmp_path / "moved")
+    oc20_cli("--load_last", "data=moved", "--max_steps", 2).succeeded()
+    ase.io.write(tmp_path / "moved/train/slabs.extxyz", labelled_slabs(23, seed=9))
+    oc20_cli("--load_last", "data=moved").refused("other training data")
+
+
+def test_an_earlier_checkpoint_branches_off_and_overwrites_nothing(toy, toy_folder):
+    toy("width=6").succeeded()
+    toy("-i", "checkpoints_epoch_1_step_6.ckpt").succeeded()
+    (old,) = (toy_folder / "previous").iterdir()
+    assert metrics(toy_folder) == [line for line in metrics(old) if line["step"] > 6]
+
+
+def test_no_strict_starts_from_the_weights_that_fit(toy, toy_folder):
+    toy("--callback_path", "first").succeeded()
+    result = toy("-i", "first/best.ckpt", "--no_strict", "width=9", "--max_steps", 0).succeeded()
+    assert "layers.0.weight" in result.err
+    loaded, source = (last_checkpoint(folder)["weights"] for folder in (toy_folder, toy_folder.parents[2] / "first"))
+    assert loaded["layers.2.bias"] == source["layers.2.bias"]
+
+
+def test_an_option_that_the_config_requires_is_remembered(toy, toy_config):
+    toy_config.write_text(toy_config.read_text() + "assert nnet.option('needed', None)")
+    toy("needed=yes", "--max_steps", 1).succeeded()
+    assert "needed=yes" in toy("-m", "evaluation").succeeded().out

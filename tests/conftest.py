@@ -1,0 +1,142 @@
+import logging
+import os
+from pathlib import Path
+
+os.environ["OMP_NUM_THREADS"] = "1"  # before torch is imported: the tests run two at a time
+os.environ["CUDA_VISIBLE_DEVICES"] = ""  # bit-for-bit results are promised on a CPU
+
+import ase.io
+import pytest
+import torch
+from harness import Command
+from structures import labelled_slabs
+
+
+@pytest.fixture(autouse=True)
+def _own_cache_and_seed(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("NNET_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def outside():
+    """The folder of real data and of the authors' outputs, which is not part of the project."""
+    if not os.environ.get("NNET_TEST_DATA"):
+        pytest.skip("NNET_TEST_DATA is not set, so there are no real data or reference files")
+    return Path(os.environ["NNET_TEST_DATA"]).absolute()
+
+
+@pytest.fixture(scope="session")
+def oc20(outside):
+    return outside / "data/atoms/oc20"
+
+
+@pytest.fixture(scope="session")
+def slabs(tmp_path_factory):
+    """A folder with 23 training and 7 validation structures: no batch size or process count divides them."""
+    folder = tmp_path_factory.mktemp("slabs")
+    for seed, (split, count) in enumerate({"train": 23, "val": 7}.items()):
+        (folder / split).mkdir()
+        ase.io.write(folder / split / "slabs.extxyz", labelled_slabs(count, seed))
+    return folder
+
+
+@pytest.fixture
+def cli(tmp_path):
+    """Run a command line in `tmp_path`."""
+    return lambda *words, cwd=tmp_path: Command(*words, cwd=cwd).wait()
+
+
+@pytest.fixture
+def oc20_cli(cli, slabs):
+    """Run the shipped OC20 config on the slabs."""
+    return lambda *words: cli("-c", "configs/oc20/equiformer.py", f"data={slabs}", "size=small", "epochs=2", *words)
+
+
+TOY = '''
+import torch
+
+import nnet
+
+
+class Points(torch.utils.data.Dataset):
+    """Noisy points on a plane. The noise is drawn anew at each read, as an augmentation's is."""
+
+    def __init__(self, size, batch_size, shuffle=False):
+        self.x = torch.randn(size, 3, generator=torch.Generator().manual_seed(size + shift))
+        self.batch_size, self.shuffle = batch_size, shuffle
+
+    def __len__(self):
+        return len(self.x)
+
+    def __getitem__(self, index):
+        return {"x": self.x[index] + 0.1 * torch.randn(3), "y": self.x[index].sum()}
+
+
+class Plane(nnet.Model):
+    def __init__(self, width, **training):
+        super().__init__(**training)
+        dropout = torch.nn.Dropout(nnet.option("dropout", 0.2))
+        self.layers = torch.nn.Sequential(torch.nn.Linear(3, width), dropout, torch.nn.Linear(width, 1))
+        self.unused = torch.nn.Linear(2, 2)
+
+    def forward(self, batch):
+        return self.layers(batch["x"])[:, 0]
+
+    def losses(self, batch):
+        return {"error": (self(batch) - batch["y"]).square().sum()}
+
+
+shift = nnet.option("shift", 0)
+batch_size = nnet.option("batch_size", 4)
+epochs = nnet.option("epochs", 3)
+accumulated_steps = nnet.option("accumulated_steps", 1)
+ema_tau = 0.9
+step_log_period = 1
+training_dataset = Points(21, batch_size, shuffle=True)
+evaluation_dataset = Points(7, batch_size)
+model = Plane(
+    nnet.option("width", 8),
+    optimizer=nnet.AdamW(lr=nnet.option("lr", 0.01), weight_decay=0.1),
+    schedule=nnet.WarmupCosine(warmup_epochs=0.5),
+    clip_norm=5.0,
+)
+'''
+
+
+@pytest.fixture
+def toy_config(tmp_path):
+    """A config with its own model and data: 3 epochs of 6 steps, the last of one sample."""
+    path = tmp_path / "configs/toy/plane.py"
+    path.parent.mkdir(parents=True)
+    path.write_text(TOY)
+    return path
+
+
+@pytest.fixture
+def toy(cli, toy_config):
+    return lambda *words, **where: cli("-c", toy_config, *words, **where)
+
+
+@pytest.fixture
+def toy_folder(tmp_path):
+    return tmp_path / "callbacks/toy/plane"
+
+
+@pytest.fixture
+def messages():
+    """nnet's log in this process, as one text."""
+
+    class Messages(logging.Handler):
+        text = ""
+
+        def emit(self, record):
+            self.text += record.getMessage() + "\n"
+
+    logger, handler = logging.getLogger("nnet"), Messages()
+    level = logger.level
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    yield handler
+    logger.removeHandler(handler)
+    logger.setLevel(level)

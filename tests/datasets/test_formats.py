@@ -1,0 +1,207 @@
+import os
+import pickle
+
+import ase.db
+import ase.io
+import lmdb
+import numpy as np
+import pytest
+import torch
+from structures import labelled_slabs
+from torch_geometric.data import Data
+
+from nnet import UserError
+from nnet.datasets import Structures
+
+SLABS = labelled_slabs(6)
+
+
+def assert_holds(dataset, expected):
+    assert len(dataset) == len(expected)
+    for sample, atoms in zip(dataset, expected, strict=True):
+        assert sample.atomic_numbers.tolist() == atoms.numbers.tolist()
+        assert sample.tags.tolist() == atoms.get_tags().tolist()
+        assert sample.fixed.tolist() == (atoms.get_tags() == 0).tolist()
+        assert sample.energy.dtype == torch.float64 and sample.pbc.all()
+        assert sample.energy.item() == pytest.approx(atoms.get_potential_energy(), abs=1e-12)
+        np.testing.assert_allclose(sample.pos, atoms.positions, atol=1e-6)
+        np.testing.assert_allclose(sample.cell[0], atoms.cell, atol=1e-6)
+        np.testing.assert_allclose(sample.forces, atoms.get_forces(apply_constraint=False), atol=1e-6)
+
+
+def write_lmdb(path, records, protocol=4):
+    with lmdb.open(str(path), subdir=False) as database, database.begin(write=True) as transaction:
+        for key, record in enumerate(records):
+            transaction.put(str(key).encode(), pickle.dumps(record, protocol))
+
+
+def oc20_record(atoms):
+    return Data(
+        pos=torch.tensor(atoms.positions.T.copy()).T,  # not contiguous
+        cell=torch.tensor(atoms.cell.array)[None],
+        atomic_numbers=torch.tensor(atoms.numbers).float(),
+        tags=atoms.get_tags(),
+        fixed=torch.tensor(atoms.get_tags() == 0).float(),
+        force=torch.tensor(atoms.get_forces(apply_constraint=False)),
+        y=np.float64(atoms.get_potential_energy()),
+    )
+
+
+def write(path, structures=SLABS):
+    if path.suffix == ".lmdb":
+        write_lmdb(path, map(oc20_record, structures))
+    elif path.suffix in (".db", ".aselmdb"):
+        with ase.db.connect(path) as database:
+            for atoms in structures:
+                database.write(atoms)
+    else:
+        ase.io.write(path, structures)
+    return path
+
+
+FILES = ["a.extxyz", "a.xyz.gz", "a.extxyz.xz", "a.traj", "a.db", "a.aselmdb", "a.lmdb"]
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_every_format_gives_the_same_samples_with_true_forces_on_fixed_atoms(tmp_path, name):
+    write(tmp_path / name)
+    assert_holds(Structures(tmp_path / name), SLABS)
+    assert_holds(Structures(tmp_path), SLABS)
+
+
+@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize("kept", [0, 0.3, 0.55, 0.9])
+def test_a_truncated_file_is_named(tmp_path, name, kept):
+    path = write(tmp_path / name)
+    os.truncate(path, int(kept * path.stat().st_size))
+    with pytest.raises(UserError, match=name):
+        list(Structures(path))
+
+
+def test_a_file_cut_inside_its_last_number_is_refused_but_a_missing_newline_is_not(tmp_path):
+    path = write(tmp_path / "a.extxyz")
+    os.truncate(path, path.stat().st_size - 1)
+    assert_holds(Structures(path), SLABS)
+    os.truncate(path, path.stat().st_size - 4)
+    with pytest.raises(UserError, match=r"frame 5: .* truncated"):
+        len(Structures(path))
+
+
+@pytest.mark.parametrize(
+    "retype",
+    [
+        lambda text: text.replace("\n", "\r\n"),
+        lambda text: "\ufeff" + text,
+        lambda text: "\n" + text.replace("\n5\n", "\n\n\n5\n") + "\n\n",
+        lambda text: text.replace("energy=", "Energy=").replace(":forces:", ":Forces:"),
+        lambda text: text.replace(":forces:", ":force:"),
+        lambda text: text.replace("Lattice=", "lattice=").replace("Properties=", "properties=").replace("pbc", "PBC"),
+    ],
+)
+def test_extxyz_as_people_save_it_reads_the_same(tmp_path, retype):
+    path = write(tmp_path / "a.extxyz")
+    path.write_bytes(retype(path.read_text()).encode())
+    assert_holds(Structures(path), SLABS)
+
+
+def test_labels_under_other_keys_are_read_on_request(tmp_path):
+    path = write(tmp_path / "a.extxyz")
+    path.write_text(path.read_text().replace("energy=", "REF_energy=").replace(":forces:", ":REF_forces:"))
+    assert "energy" not in Structures(path)[0]
+    assert_holds(Structures(path, energy_key="REF_energy", forces_key="REF_forces"), SLABS)
+
+
+def test_folders_and_globs_go_in_numeric_order_and_skip_what_is_not_data(tmp_path):
+    for number, atoms in zip((2, 10, 100), SLABS, strict=False):
+        write(tmp_path / f"part{number}.traj", [atoms])
+    for stray in ("README.md", "metadata.npz", ".DS_Store", "index.json", "data.lmdb-lock", "notes"):
+        (tmp_path / stray).write_text("not a structure")
+    assert_holds(Structures(tmp_path), SLABS[:3])
+    assert_holds(Structures(tmp_path / "part1*.traj"), SLABS[1:3])
+
+
+def test_nothing_is_opened_before_the_first_use(tmp_path):
+    dataset = Structures(tmp_path / "absent.traj")
+    with pytest.raises(UserError, match=r"absent\.traj: no such file"):
+        len(dataset)
+
+
+def test_deleted_rows_of_an_aselmdb_are_skipped(tmp_path):
+    path = write(tmp_path / "a.aselmdb")
+    with ase.db.connect(path) as database:
+        database.delete([1, 3, 4])
+    assert_holds(Structures(path), [SLABS[1], SLABS[4], SLABS[5]])
+
+
+@pytest.mark.parametrize("protocol", [2, 3, 4, 5])
+def test_pickles_of_every_protocol_are_read(tmp_path, protocol):
+    write_lmdb(tmp_path / "a.lmdb", map(oc20_record, SLABS), protocol)
+    assert_holds(Structures(tmp_path / "a.lmdb"), SLABS)
+
+
+class Calls:
+    def __init__(self, function, *arguments):
+        self.call = function, arguments
+
+    def __reduce__(self):
+        return self.call
+
+
+@pytest.mark.parametrize("inside_a_tensor", [False, True])
+def test_a_pickle_that_names_another_class_is_refused_and_not_run(tmp_path, inside_a_tensor):
+    record = Calls(os.mkdir, str(tmp_path / "ran"))
+    if inside_a_tensor:
+        record = Calls(torch.storage._load_from_bytes, pickle.dumps(record))
+    write_lmdb(tmp_path / "a.lmdb", [record])
+    with pytest.raises(UserError, match=r"a\.lmdb, frame 0: the pickle names posix\.mkdir"):
+        Structures(tmp_path / "a.lmdb")[0]
+    assert not (tmp_path / "ran").exists()
+
+
+def test_conversion_happens_once_resumes_and_follows_edits(tmp_path, monkeypatch):
+    monkeypatch.setenv("NNET_CACHE", str(tmp_path / "cache"))
+    (tmp_path / "data").mkdir()
+    for number in range(3):
+        write(tmp_path / f"data/{number}.traj", SLABS[2 * number : 2 * number + 2])
+
+    def converted():
+        len(Structures(tmp_path / "data"))
+        return {path: path.stat().st_mtime_ns for path in (tmp_path / "cache").rglob("*.frames")}
+
+    first = converted()
+    assert len(first) == 3 and converted() == first
+    lost = next(iter(first))
+    lost.rename(lost.with_name(f".{lost.name}.1.partial"))  # as a kill leaves it
+    assert [path for path, time in converted().items() if time != first[path]] == [lost]
+    assert not list((tmp_path / "cache").rglob("*.partial"))
+    write(tmp_path / "data/2.traj", SLABS[4:5])
+    assert_holds(Structures(tmp_path / "data"), SLABS[:5])
+
+
+@pytest.mark.parametrize(
+    ("path", "frames", "energy"),
+    [
+        ("s2ef_val_20", 20, 3.431437),
+        ("is2re_val_20/data.lmdb", 20, -0.401909),
+        ("pyg2_pickle/*.lmdb", 1, 3.968356),
+        ("trajectories/val", 636, -57.749083),
+        ("repacked/raw/train/0.extxyz.xz", 1000, -480.321108),
+        ("repacked/aselmdb/val.aselmdb", 636, -57.749083),
+        ("repacked/aselmdb/val_first20_plain_json.aselmdb", 20, -57.749083),
+    ],
+)
+def test_real_oc20_files_give_their_check_values(oc20, path, frames, energy):
+    dataset = Structures(oc20 / path)
+    assert len(dataset) == frames
+    assert dataset[0].energy.item() == pytest.approx(energy, abs=1e-6)
+    assert dataset[-1].fixed.any() and dataset[-1].forces.shape == dataset[-1].pos.shape
+
+
+def test_official_records_are_what_torch_itself_unpickles(oc20):
+    path = oc20 / "s2ef_val_20/data.lmdb"
+    sample = Structures(path)[7]
+    with lmdb.open(str(path), subdir=False, readonly=True, lock=False) as database, database.begin() as transaction:
+        record = vars(pickle.loads(transaction.get(b"7")))
+    for ours, theirs in {"pos": "pos", "cell": "cell", "forces": "force", "tags": "tags", "fixed": "fixed"}.items():
+        assert (sample[ours] == record[theirs]).all()
+    assert (sample.sid, sample.fid) == (1981709, 7)

@@ -1,0 +1,150 @@
+import dataclasses
+import functools
+import hashlib
+import http.server
+import lzma
+import pickle
+import shutil
+import tarfile
+import threading
+
+import ase.io
+import pytest
+from structures import labelled_slabs
+
+from nnet import UserError
+from nnet.datasets import OC20, oc20_download
+
+SLABS = labelled_slabs(12)
+TOTALS = [atoms.get_potential_energy() for atoms in SLABS]
+ADSORPTION = [total + 100 + number for number, total in enumerate(TOTALS)]
+
+
+def energies(dataset):
+    return pytest.approx([sample.energy.item() for sample in dataset])
+
+
+def write_shards(folder):
+    folder.mkdir(parents=True)
+    for shard, numbers in {"2": range(5), "10": range(5, 12)}.items():
+        ase.io.write(folder / f"{shard}.extxyz.xz", [SLABS[number] for number in numbers])
+        lines = "".join(f"random{number},frame3,{-100.0 - number}\n" for number in numbers)
+        (folder / f"{shard}.txt.xz").write_bytes(lzma.compress(lines.encode()))
+    return folder
+
+
+@pytest.fixture
+def raw(tmp_path):
+    return write_shards(tmp_path / "data/train"), write_shards(tmp_path / "data/val_id")
+
+
+def test_raw_shards_give_adsorption_or_total_energies(tmp_path, raw):
+    assert energies(OC20(tmp_path / "data", "train")) == ADSORPTION
+    assert energies(OC20(tmp_path / "data", "val", energy="adsorption")) == ADSORPTION
+    assert energies(OC20(tmp_path / "data", "val", energy="total")) == TOTALS
+    assert (OC20(tmp_path / "data", "train")[6].sid, OC20(tmp_path / "data", "train")[6].fid) == (6, 3)
+
+
+def test_the_official_folder_layout_finds_its_validation_set(tmp_path):
+    write_shards(tmp_path / "s2ef/2M/train")
+    write_shards(tmp_path / "s2ef/all/val_id")
+    assert len(OC20(tmp_path / "s2ef/2M", "train")) == len(OC20(tmp_path / "s2ef/2M", "val")) == 12
+
+
+@pytest.mark.parametrize("as_train", [False, True])
+def test_data_without_a_validation_set_holds_out_every_fifth_frame(raw, as_train):
+    data, source = ("sample", {"train": raw[0]}) if as_train else (raw[0], {})
+    assert [sample.sid for sample in OC20(data, "val", **source)] == [4, 9]
+    assert [sample.sid for sample in OC20(data, "train", **source)] == [0, 1, 2, 3, 5, 6, 7, 8, 10, 11]
+    assert not OC20(data, "val", **source).generated
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (None, r"2\.txt\.xz, are missing"),
+        ("random0,frame3,-1.0\n", r"has 5 frames but 2\.txt\.xz has 1 lines"),
+        ("random0,frame3,-1.0\n" * 6, r"has 5 frames but 2\.txt\.xz has 6 lines"),
+        ("random0,frame3,-1.0\nrandom0,frame4\n", r"2\.txt\.xz, entry 2"),
+    ],
+)
+def test_a_shard_whose_references_do_not_fit_is_refused(tmp_path, raw, text, message):
+    (raw[0] / "2.txt.xz").unlink()
+    if text:
+        (raw[0] / "2.txt.xz").write_bytes(lzma.compress(text.encode()))
+    with pytest.raises(UserError, match=message):
+        len(OC20(tmp_path / "data", "train"))
+
+
+def test_adsorption_energies_are_refused_where_there_are_no_references(slabs):
+    with pytest.raises(UserError, match="no reference energies"):
+        OC20(slabs, "train", energy="adsorption")[0]
+
+
+def test_total_energies_of_an_official_lmdb_add_its_systems_reference(oc20, tmp_path):
+    shutil.copy(oc20 / "s2ef_val_20/data.lmdb", tmp_path)
+    (tmp_path / "oc20_ref.pkl").write_bytes(pickle.dumps({"random1981709": -200.5}))
+    assert OC20(tmp_path, "train", energy="total")[0].energy.item() == pytest.approx(3.431437 - 200.5, abs=1e-6)
+    (tmp_path / "oc20_ref.pkl").write_bytes(pickle.dumps({"random1": 0.0}))
+    with pytest.raises(UserError, match="system 1981709 has no reference"):
+        OC20(tmp_path, "train", energy="total")[0]
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    """Serve small archives in the official layout on loopback, and return the list of requests."""
+    served, requests = tmp_path / "served", []
+    served.mkdir()
+    for table, name in ((oc20_download.TRAINING, "200k"), (oc20_download.VALIDATION, "val_id")):
+        path = served / table[name].file
+        with tarfile.open(path, "w") as tar:
+            tar.add(write_shards(tmp_path / path.stem), f"{path.stem}/{path.stem}")
+        monkeypatch.setitem(
+            table, name, dataclasses.replace(table[name], md5=hashlib.md5(path.read_bytes()).hexdigest())
+        )
+
+    class Handler(http.server.SimpleHTTPRequestHandler):
+        def log_request(self, *_):
+            requests.append(self.path)
+
+    with http.server.HTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=served)) as loopback:
+        threading.Thread(target=loopback.serve_forever, args=(0.01,)).start()
+        monkeypatch.setenv("NNET_OC20_URL", f"http://127.0.0.1:{loopback.server_port}")
+        monkeypatch.setenv("NNET_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setattr(shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(0, 0, 10**10))
+        yield requests
+        loopback.shutdown()
+
+
+def test_an_official_size_downloads_once_after_saying_what_it_needs(server, tmp_path, messages):
+    assert energies(OC20("200K", "train")) == ADSORPTION
+    assert messages.text.index("needs about 0.9 GB of disk") < messages.text.index("Downloading")
+    assert len(OC20("200k", "train")) == 12 and server == ["/s2ef_train_200K.tar"]
+    assert not list((tmp_path / "cache").rglob("*.tar"))
+
+
+def test_the_validation_set_never_needs_the_training_archive(server):
+    assert len(OC20("200k", "val")) == 12 and server == ["/s2ef_val_id.tar"]
+
+
+def test_a_wrong_checksum_leaves_nothing_behind(server, tmp_path):
+    with (tmp_path / "served/s2ef_train_200K.tar").open("ab") as file:
+        file.write(b"x")
+    with pytest.raises(UserError, match="MD5 checksum"):
+        len(OC20("200k", "train"))
+    assert [path.suffix for path in (tmp_path / "cache/oc20").iterdir()] == [".lock"]
+
+
+def test_a_failed_download_says_where_to_put_the_file_and_then_uses_it(server, tmp_path):
+    archive = (tmp_path / "served/s2ef_train_200K.tar").rename(tmp_path / "by_hand.tar")
+    with pytest.raises(UserError, match=r"404.* yourself to .*cache/oc20/s2ef_train_200K\.tar"):
+        len(OC20("200k", "train"))
+    archive.rename(tmp_path / "cache/oc20/s2ef_train_200K.tar")
+    assert len(OC20("200k", "train")) == 12
+
+
+def test_a_disk_that_is_too_small_is_refused_before_any_download(server):
+    with pytest.raises(UserError, match=r"10\.0 GB free\. Set NNET_CACHE"):
+        len(OC20("all", "train"))
+    assert not server

@@ -1,0 +1,52 @@
+import ase
+import ase.build
+import numpy as np
+import pytest
+from ase.neighborlist import neighbor_list
+
+from nnet import UserError
+from nnet.geometry.neighbours import find_neighbours
+
+
+def neighbours(atoms, cutoff=5.0, limit=None):
+    return find_neighbours(atoms.positions, atoms.cell.array, atoms.pbc, cutoff, limit)
+
+
+def as_set(source, target, vectors):
+    return sorted(zip(source.tolist(), target.tolist(), np.round(vectors, 6).tolist(), strict=True))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_random_skewed_cells_with_any_periodicity_give_ases_edges(seed):
+    random = np.random.default_rng(seed)
+    cell = np.diag(random.uniform(2, 6, 3)) + np.triu(random.normal(scale=2, size=(3, 3)), 1)
+    count = random.integers(1, 6)
+    atoms = ase.Atoms([1] * count, random.normal(scale=6, size=(count, 3)), cell=cell, pbc=random.random(3) < 0.6)
+    target, source, vectors = neighbor_list("ijD", atoms, 5.0)
+    found = neighbours(atoms)
+    assert as_set(found.source, found.target, found.vectors) == as_set(source, target, vectors)
+    assert found.rank.tolist() == [sum(found.target[:edge] == atom) for edge, atom in enumerate(found.target)]
+
+
+@pytest.mark.parametrize(("limit", "kept"), [(5, 12), (12, 12), (13, 18), (500, 42)])
+def test_a_limit_keeps_whole_shells_of_a_crystal(limit, kept):
+    assert len(neighbours(ase.build.bulk("Cu", a=3.6), limit=limit).source) == kept
+
+
+def test_a_limit_keeps_the_nearest():
+    atoms = ase.Atoms("H4", [(0, 0, z) for z in (0, 1, 2.5, 4.5)])
+    assert neighbours(atoms, limit=1).source.tolist() == [1, 0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("atoms", "message"),
+    [
+        (ase.Atoms("H3", [(0, 0, 0), (1, 0, 0), (1, 0, 0)]), "atoms 1 and 2 are at one point"),
+        (ase.Atoms("H", cell=[3, 3, 0], pbc=True), "thick along a periodic axis"),
+        (ase.Atoms("H", cell=[3e-10] * 3, pbc=True), "Give the cell in Å"),
+        (ase.Atoms("H", [(np.nan, 0, 0)]), "not finite"),
+    ],
+)
+def test_impossible_geometry_is_refused(atoms, message):
+    with pytest.raises(UserError, match=message):
+        neighbours(atoms)

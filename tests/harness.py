@@ -1,0 +1,105 @@
+"""Running the command line in real processes, and reading what they leave."""
+
+import json
+import multiprocessing
+import os
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+import nnet.cli
+from nnet.training.run_folder import find_last_checkpoint
+
+ROOT = Path(__file__).parent.parent
+
+# Each command is a process of its own, forked from a server that has done the slow imports once.
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(
+    [
+        "nnet.cli.launching",
+        "nnet.datasets.oc20",
+        "nnet.models.importing",
+        "torch._dynamo",
+        "torch.utils.tensorboard",
+        "matplotlib.figure",
+        "matplotlib.backends.backend_pdf",
+    ]
+)
+
+
+@dataclass
+class Result:
+    status: int
+    out: str
+    err: str
+
+    def succeeded(self):
+        assert self.status == 0, self.out + self.err
+        return self
+
+    def refused(self, *words):
+        """Assert the contract for a user's mistake: status 2, one message that names the cause, no traceback."""
+        assert self.status == 2, self.out + self.err
+        assert self.err.count("error: ") == 1 and "Traceback" not in self.err, self.err
+        for word in words:
+            assert str(word) in self.err
+
+
+def _main(words, cwd, environment, streams):
+    os.setsid()
+    os.chdir(cwd)
+    os.environ.update(environment)
+    for descriptor, path in zip((1, 2), streams, strict=True):
+        os.dup2(os.open(path, os.O_WRONLY), descriptor)
+    sys.exit(nnet.cli.main(words))
+
+
+class Command:
+    def __init__(self, *words, cwd):
+        self.streams = [tempfile.NamedTemporaryFile("r") for _ in range(2)]  # noqa: SIM115
+        arguments = [str(word) for word in words], cwd, dict(os.environ), [stream.name for stream in self.streams]
+        self.process = CONTEXT.Process(target=_main, args=arguments)
+        self.process.start()
+
+    def wait(self):
+        self.process.join(300)
+        self.process.kill()
+        return Result(self.process.exitcode, *(stream.read() for stream in self.streams))
+
+    def live_processes(self):
+        """List the command's own process and all that it started."""
+        rows = [line.split() for line in os.popen("ps -e -o pid=,pgid=,stat=")]
+        return [int(pid) for pid, group, state in rows if int(group) == self.process.pid and "Z" not in state]
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+
+
+def metrics(folder, split=None):
+    """Return the lines of metrics.jsonl without their clock."""
+    lines = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    return [{k: v for k, v in line.items() if k != "seconds"} for line in lines if split in (None, line["split"])]
+
+
+def last_checkpoint(folder):
+    return torch.load(find_last_checkpoint(folder), weights_only=True)
+
+
+def assert_same_run(first, second):
+    """Assert equal weights, averages, optimiser moments and logs, bit for bit."""
+    checkpoints = last_checkpoint(first), last_checkpoint(second)
+    parts = [(each["weights"], each["ema"]["weights"], each["training"]["optimizer"]) for each in checkpoints]
+    torch.testing.assert_close(*parts, rtol=0, atol=0)
+    assert metrics(first) == metrics(second)
+
+
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}

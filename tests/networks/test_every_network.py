@@ -1,0 +1,192 @@
+"""What must hold for any network on atoms. A new network adds its variants to `NETWORKS`; the first is also compiled."""
+
+import ase
+import ase.build
+import numpy as np
+import pytest
+import torch
+from scipy.spatial.transform import Rotation
+from structures import labelled_slabs, tiny_equiformer
+
+import nnet
+from nnet.datasets.frame import LabelKeys, frame_from_atoms
+from nnet.datasets.sample import to_sample
+from nnet.training.compilation import compiled
+
+DEGREE_TWO = {"features": "8x0e+4x1e+2x2e", "head_features": "4x0e+2x1e+1x2e", "harmonics": "1x0e+1x1e+1x2e"}
+PARITY = dict.fromkeys(("features", "head_features", "hidden_features", "output_features"), "4x0e+2x0o+2x1e+2x1o")
+
+# By class: tiny instances, with a force head where the class offers one.
+NETWORKS = {
+    "Equiformer": {
+        "capped": lambda: tiny_equiformer(force_head=True, max_neighbors=9, attention_dropout=0.2, drop_path=0.2),
+        "degree_two": lambda: tiny_equiformer(**DEGREE_TWO, force_head=True, basis="gaussian"),
+        "linear": lambda: tiny_equiformer(**DEGREE_TWO, force_head=True, nonlinear_messages=False, basis="bessel"),
+        "parity": lambda: tiny_equiformer(**PARITY, harmonics="1x0e+1x1o", force_head=True),
+    },
+}
+BUILDERS = {f"{name}-{variant}": build for name, variants in NETWORKS.items() for variant, build in variants.items()}
+
+
+def force_field(build, forces):
+    network = build()
+    with torch.no_grad():  # biases start at zero, which would hide their faults
+        for parameter in network.parameters():
+            parameter.add_(0.1 * torch.randn_like(parameter))
+    if forces == "direct" and not network.has_force_head:
+        pytest.skip("this network has no force head")
+    return nnet.models.ForceField(network, forces=forces).double()
+
+
+@pytest.fixture(params=BUILDERS)
+def build(request):
+    return BUILDERS[request.param]
+
+
+@pytest.fixture(params=["direct", "gradient"])
+def model(request, build):
+    return force_field(build, request.param)
+
+
+def crystal():
+    """A skewed cell, smaller than the cutoff, so that atoms meet their own images."""
+    cell = [[3.1, 0.2, 0.0], [1.3, 2.9, 0.1], [0.4, -0.9, 3.4]]
+    return ase.Atoms("CuOH", [(0.1, 0, 0), (1.5, 1.1, 0.4), (0.6, 0.9, 1.9)], cell=cell, pbc=True)
+
+
+def molecule():
+    atoms = ase.build.molecule("CH3OH")
+    atoms.rattle(0.05, seed=1)
+    return atoms
+
+
+def slab():
+    atoms = labelled_slabs(2)[1].copy()
+    atoms.set_constraint()
+    atoms.pbc[2], atoms.cell[2] = False, 0
+    return atoms
+
+
+def assert_same(first, second, tolerance=1e-9):
+    for name in ("energy", "forces"):
+        np.testing.assert_allclose(first[name], second[name], rtol=0, atol=tolerance * np.abs(second[name]).max())
+
+
+def test_every_public_network_is_in_this_suite():
+    public = {name: getattr(nnet.networks, name) for name in nnet.networks.__all__}
+    assert {name for name, each in public.items() if nnet.networks.AtomisticNetwork in each.__mro__[1:]} == set(
+        NETWORKS
+    )
+
+
+@pytest.mark.parametrize("structure", [crystal, molecule, slab])
+def test_forces_rotate_with_the_structure(model, structure):
+    atoms, turned = structure(), structure()
+    rotation = Rotation.random(random_state=3).as_matrix()
+    turned.positions, turned.cell = atoms.positions @ rotation.T, atoms.cell.array @ rotation.T
+    before, after = model.predict([atoms, turned])
+    assert np.abs(before["forces"]).max() > 1e-6
+    assert_same(after, before | {"forces": before["forces"] @ rotation.T}, model.network.rotation_tolerance)
+
+
+def test_a_translation_changes_nothing(model):
+    for atoms in (crystal(), molecule()):
+        moved = atoms.copy()
+        moved.translate([11.3, -7.1, 0.6])
+        assert_same(*model.predict([atoms, moved]))
+
+
+def test_forces_follow_a_permutation(model):
+    order = [3, 0, 5, 1, 4, 2]
+    before, after = model.predict([molecule(), molecule()[order]])
+    assert_same(after, before | {"forces": before["forces"][order]})
+
+
+def test_atoms_far_outside_the_cell_are_as_if_wrapped_and_are_not_moved(model):
+    far = crystal()
+    far.positions += np.array([[7, 0, -3], [0, 0, 0], [-20, 5, 1]]) @ far.cell.array
+    positions = far.positions.copy()
+    assert_same(*model.predict([crystal(), far]))
+    assert (far.positions == positions).all()
+
+
+def test_a_supercell_repeats_its_cell(model):
+    cell, supercell = model.predict([crystal(), crystal().repeat((2, 1, 3))])
+    copies = 6 if model.network.extensive else 1
+    if model.forces == "gradient" and not model.network.extensive:
+        cell["forces"] = cell["forces"] / 6
+    assert_same(supercell, {"energy": copies * cell["energy"], "forces": np.tile(cell["forces"], (6, 1))})
+
+
+def test_a_perfect_crystal_has_no_forces_even_with_a_neighbour_limit(model):
+    (result,) = model.predict([ase.build.bulk("Cu", a=3.6, cubic=True)])
+    np.testing.assert_allclose(result["forces"], 0, atol=1e-9)
+
+
+def test_a_batch_gives_what_each_structure_gives_alone(model):
+    structures = [crystal(), ase.Atoms("O"), molecule(), slab()]
+    for together, alone in zip(model.predict(structures), model.predict(structures, batch_size=1), strict=True):
+        assert_same(together, alone)
+
+
+def test_a_lone_atom_has_a_finite_energy_no_force_and_finite_gradients(model):
+    (result,) = model.predict([ase.Atoms("O")])
+    assert np.isfinite(result["energy"]) and not result["forces"].any()
+    sample = to_sample(frame_from_atoms(ase.Atoms("O"), LabelKeys()), "a lone atom")
+    sample.energy, sample.forces = torch.ones(1), torch.zeros(1, 3)
+    sum(model.losses(model.collate([sample], None)).values()).backward()
+    gradients = torch.cat([parameter.grad.flatten() for parameter in model.parameters() if parameter.grad is not None])
+    assert gradients.isfinite().all() and gradients.any()
+
+
+@pytest.mark.parametrize("atoms", [crystal(), ase.Atoms("CHHO", np.vstack([np.zeros(3), np.diag([1.1, 1.2, 1.3])]))])
+def test_gradient_forces_match_finite_differences_also_along_the_axes(build, atoms):
+    model, step = force_field(build, "gradient"), 1e-5
+    moved = []
+    for shift in np.eye(3 * len(atoms)).reshape(-1, len(atoms), 3):
+        for sign in (-1, 1):
+            moved.append(atoms.copy())
+            moved[-1].positions += sign * step * shift
+    energies = np.array([result["energy"] for result in model.predict(moved)]).reshape(len(atoms), 3, 2)
+    differences = (energies[..., 0] - energies[..., 1]) / (2 * step)
+    np.testing.assert_allclose(model.predict([atoms])[0]["forces"], differences, atol=1e-5 * np.abs(differences).max())
+
+
+def test_stress_matches_finite_differences_and_a_molecule_has_none(build):
+    model, step = force_field(build, "gradient"), 1e-6
+    differences = []
+    for row, column in [(0, 0), (1, 1), (2, 2), (1, 2), (0, 2), (0, 1)]:
+        strain = np.zeros((3, 3))
+        strain[row, column] = step
+        strained = [crystal(), crystal()]
+        for atoms, sign in zip(strained, (1, -1), strict=True):
+            atoms.set_cell(atoms.cell.array @ (np.eye(3) + sign * (strain + strain.T) / 2), scale_atoms=True)
+        larger, smaller = model.predict(strained)
+        differences.append((larger["energy"] - smaller["energy"]) / (2 * step * crystal().get_volume()))
+    periodic, finite = model.predict([crystal(), molecule()])
+    np.testing.assert_allclose(periodic["stress"], differences, atol=1e-5 * np.abs(differences).max())
+    assert "stress" not in finite
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+def test_compiled_losses_and_gradients_are_the_eager_ones_for_batches_of_any_size(name):
+    model = force_field(next(iter(NETWORKS[name].values())), "direct").float()
+    samples = [to_sample(frame_from_atoms(atoms, LabelKeys()), "a slab") for atoms in labelled_slabs(7)]
+    batches = [model.collate(part, None) for part in (samples[:2], samples[2:])]
+
+    def losses_and_gradients(batch):
+        torch.manual_seed(1)
+        losses = model.losses(batch)
+        gradients = torch.autograd.grad(sum(losses.values()), list(model.parameters()), materialize_grads=True)
+        flat = torch.cat([gradient.flatten() for gradient in gradients])
+        return losses, flat
+
+    eager = [losses_and_gradients(batch) for batch in batches]
+    graphs = torch._dynamo.utils.counters["stats"]
+    with compiled(model):
+        for batch, (losses, gradient) in zip(batches, eager, strict=True):
+            before = graphs["unique_graphs"]
+            compiled_losses, compiled_gradient = losses_and_gradients(batch)
+            assert (graphs["unique_graphs"] > before) == (batch is batches[0])
+            torch.testing.assert_close(compiled_losses, losses, rtol=1e-5, atol=0)
+            torch.testing.assert_close(compiled_gradient, gradient, rtol=0, atol=1e-4 * gradient.abs().max().item())
