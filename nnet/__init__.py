@@ -12,6 +12,7 @@ _HOMES = {
     "load": "cli.loading",
     "Callback": "training.callback",
     "AdamW": "training.optimizers",
+    "Muon": "training.optimizers",
     "WarmupCosine": "training.schedules",
     "WarmupSteps": "training.schedules",
     "WarmupExponential": "training.schedules",

@@ -1,6 +1,7 @@
 """Whatever ASE reads: extxyz, trajectories, databases, the output of DFT codes."""
 
 import io
+import re
 from collections.abc import Iterator
 from itertools import count, islice
 from pathlib import Path
@@ -14,6 +15,10 @@ from ase.io.formats import UnknownFileTypeError, filetype, open_with_compression
 from nnet.datasets.frame import Frame, LabelKeys, frame_from_atoms
 from nnet.datasets.reader import reading
 from nnet.errors import UserError
+
+# In another letter case ASE would take these for the user's own keys, and lose the cell or the columns in silence.
+_KEYS_OF_ASE = {key.lower(): key for key in ("Lattice", "Properties", "pbc", "stress", "move_mask", "tags")}
+_KEY_OF_ASE = re.compile(rf"\b({'|'.join(_KEYS_OF_ASE)})(?=\s*[=:])", re.IGNORECASE)
 
 
 def ase_format(path: Path) -> str | None:
@@ -65,6 +70,7 @@ def _read_xyz(path: Path) -> Iterator[ase.Atoms]:
             lines = list(islice(file, int(line) + 1))
             if len(lines) <= int(line) or _ends_inside_a_number(lines):
                 raise UserError("the file ends inside this frame. It is truncated: copy it again, or remove the frame.")
+            lines[0] = _KEY_OF_ASE.sub(lambda match: _KEYS_OF_ASE[match[0].lower()], lines[0])
             yield next(read_extxyz(io.StringIO(line + "".join(lines)), 0))
 
 

@@ -56,7 +56,7 @@ def fit(
             "recipe": resuming.recipe_of(model, run.loader, settings),
         }
         in_place = source is not None and _resume(run, source, folder, identity, provenance)
-        if run.step >= run.last_step and source is not None:
+        if run.step and run.step >= run.last_step:
             log.info("Nothing to do: %s", _why_stopped(run))
             return {}
         model.prepare(training)

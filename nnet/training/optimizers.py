@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
 
 from nnet.errors import UserError
+from nnet.training.muon import MuonWithAdamW
 
 
 @dataclass(frozen=True)
@@ -26,9 +28,26 @@ class AdamW:
         trained = [parameter for parameter in parameters if parameter.requires_grad]
         if not trained:
             raise UserError("the model has no parameters to train. Assign its layers as attributes in __init__.")
-        groups = [
-            {"params": [p for p in trained if p.ndim > 1], "weight_decay": self.weight_decay},
-            {"params": [p for p in trained if p.ndim <= 1], "weight_decay": 0.0},
-        ]
         fused = all(parameter.is_floating_point() for parameter in trained)
-        return torch.optim.AdamW(groups, lr=self.lr, betas=self.betas, eps=self.eps, fused=fused)
+        return self._create(trained, lr=self.lr, betas=self.betas, eps=self.eps, fused=fused)
+
+    def _create(self, parameters: list[nn.Parameter], **arguments: Any) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(self._groups(parameters), **arguments)
+
+    def _groups(self, parameters: list[nn.Parameter]) -> list[dict[str, Any]]:
+        return [
+            {"params": [p for p in parameters if p.ndim > 1], "weight_decay": self.weight_decay},
+            {"params": [p for p in parameters if p.ndim <= 1], "weight_decay": 0.0},
+        ]
+
+
+@dataclass(frozen=True)
+class Muon(AdamW):
+    """Muon, with momentum `betas[0]`, for matrices of at least 8 x 8; AdamW for the other parameters."""
+
+    betas: tuple[float, float] = (0.9, 0.99)
+
+    def _create(self, parameters: list[nn.Parameter], **arguments: Any) -> torch.optim.Optimizer:
+        matrices = {p: None for p in parameters if p.ndim == 2 and min(p.shape) >= 8 and p.is_floating_point()}
+        orthogonal = {"params": list(matrices), "weight_decay": self.weight_decay, "orthogonal": True}
+        return MuonWithAdamW([orthogonal, *self._groups([p for p in parameters if p not in matrices])], **arguments)

@@ -110,6 +110,7 @@ class Trainer:
         names = self._parameter_names()
         return {
             "optimizer": {names[parameter]: state for parameter, state in self.optimizer.state.items()},
+            "optimizer_name": type(self.model.optimizer).__name__,
             "schedule": self.model.schedule.state_dict(),
             "best": self.best,
             "seconds": self.position.seconds,
@@ -117,6 +118,11 @@ class Trainer:
         }
 
     def load_state_dict(self, step: int, state: Mapping[str, Any]) -> None:
+        if state["optimizer_name"] != type(self.model.optimizer).__name__:
+            raise UserError(
+                f"the checkpoint was trained with {state['optimizer_name']}, and this run has {self.model.optimizer}. "
+                "Resume with the same optimiser, or call model.load(checkpoint) in the config and start a new run."
+            )
         self.position.step, self.position.seconds = step, state["seconds"]
         self.best, self.compiled = state["best"], state["compiled"]
         self.model.schedule.load_state_dict(state["schedule"])

@@ -9,6 +9,7 @@ from harness import Command, assert_same_run, last_checkpoint, metrics, wait_unt
 
 def assert_close_logs(first, second):
     for ours, theirs in zip(metrics(first), metrics(second), strict=True):
+        assert ours.pop("split") == theirs.pop("split")
         assert ours == pytest.approx(theirs, rel=2e-4, abs=1e-6)
 
 

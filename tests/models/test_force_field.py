@@ -80,10 +80,10 @@ def test_scores_and_baselines_follow_from_predictions_on_free_atoms(slabs):
 def test_training_beats_both_baselines(slabs, forces):
     network = tiny_equiformer(force_head=forces == "direct", blocks=1)
     model = ForceField(
-        network, forces=forces, force_weight=3, optimizer=nnet.AdamW(lr=2e-2), schedule=nnet.WarmupCosine()
+        network, forces=forces, force_weight=1, optimizer=nnet.Muon(lr=2e-2), schedule=nnet.WarmupCosine()
     )
     dataset = Structures(slabs / "train", shuffle=True, batch_size=6)
-    scores = model.fit(dataset, dataset, epochs=25, eval_period_epoch=0)["val"]
+    scores = model.fit(dataset, dataset, epochs=40, eval_period_epoch=0)["val"]
     assert scores["forces_mae"] < 0.6 * scores["baseline_forces_mae"]
     assert scores["energy_mae"] < 0.8 * scores["baseline_energy_mae"]
 

@@ -72,6 +72,24 @@ def test_fit_is_adamw_on_the_mean_loss_with_clipping_and_no_decay_of_biases(accu
     torch.testing.assert_close(model.state_dict(), plain.state_dict())
 
 
+@pytest.mark.parametrize("shape", [(8, 20), (20, 8)])
+def test_muon_follows_torchs_on_matrices_and_is_adamw_elsewhere(shape):
+    ours, theirs = ([torch.nn.Parameter(torch.ones(size)) for size in (shape, shape, (8,))] for _ in range(2))
+    optimizers = [
+        nnet.Muon(lr=0.1, weight_decay=0.3).build(ours),
+        torch.optim.Muon(theirs[:2], lr=0.1, weight_decay=0.3, momentum=0.9, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.AdamW(theirs[2:], lr=0.1, weight_decay=0, betas=(0.9, 0.99)),
+    ]
+    for _ in range(4):
+        for first, second in zip(ours, theirs, strict=True):
+            first.grad = torch.randn_like(first)
+            second.grad = first.grad.clone()
+        for optimizer in optimizers:
+            optimizer.step()
+    torch.testing.assert_close(ours[:2], theirs[:2], rtol=0, atol=5e-3)  # torch's rounds to bfloat16
+    torch.testing.assert_close(ours[2], theirs[2])
+
+
 def test_the_average_warms_up_and_is_used_without_disturbing_the_raw_weights():
     model = Line(optimizer=nnet.AdamW(lr=0.1)).set_ema(0.5)
     weights = record(model, Points(), epochs=8).weights
