@@ -64,7 +64,7 @@ def option(name: str, default: Any, help: str = "", choices: Sequence[Any] | Non
     options = _current.get()
     if options is None:  # the config was imported as an ordinary module
         return default
-    value = _parse(name, options.typed[name], default) if name in options.typed else default
+    value = _parse(name, options.typed[name], default) if options.typed.get(name) else default
     if choices is not None and value not in choices and value != default:
         raise UserError(f"{name}={value} is not allowed. Choose from {', '.join(map(str, choices))}.")
     options.declared[name] = Option(value, default, help, choices)
@@ -84,6 +84,4 @@ def _parse(name: str, text: str, default: Any) -> Any:
         if not math.isfinite(number) or (isinstance(default, int) and not number.is_integer()):
             raise UserError(f"{name}={text}: give a {'whole ' * isinstance(default, int)}number, such as {default}.")
         return int(text) if isinstance(default, int) and text.isdecimal() else type(default)(number)
-    if not text:
-        raise UserError(f"{name}= has no value. Write {name}=VALUE, with no space after the sign.")
     return type(default)(text) if isinstance(default, PurePath) else text

@@ -1,8 +1,7 @@
 """Equiformer on OC20: energies and forces of adsorbates on catalyst surfaces."""
 
 import math
-
-import torch
+import os
 
 import nnet
 
@@ -52,27 +51,24 @@ NETWORKS = {
         "cutoff": 5.0,
         "max_neighbors": 20,
         "basis": "exp",
-        "basis_size": 32,
-        "radial_widths": (32,),
+        "basis_size": 96,
+        "radial_widths": (32, 32),
         "elements": range(119),
         "tags": False,
     },
 }
 
-# size=paper follows EquiformerV2's recipe for S2EF-2M (Liao et al. 2024).
+# size=paper follows EquiformerV2's recipe for S2EF-2M (Liao et al. 2024), in float32.
 batch_size = nnet.option("batch_size", 64 if paper else 4, help="structures per step, over all processes")
-epochs = nnet.option("epochs", 12 if paper else 10)
+if batch_size < 1:
+    raise nnet.UserError("batch_size must be at least 1.")
+epochs = nnet.option("epochs", 12 if paper else 4 if on_sample else 20)
 lr = nnet.option("lr", 2e-4 if paper else 5e-3, help="the peak learning rate")
 dropout = nnet.option("dropout", paper, help="drop 10% of attention weights and 5% of residual branches")
-accumulated_steps = nnet.option(
-    "accumulated_steps",
-    math.ceil(batch_size / (8 * max(torch.cuda.device_count(), 1))) or 1,
-    help="passes per step on each process; raise it to save memory",
-)
+per_pass = nnet.option("structures_per_pass", 8, help="on each process at once; lower it to save memory")
+accumulated_steps = math.ceil(batch_size / (max(per_pass, 1) * int(os.environ.get("WORLD_SIZE", 1))))
 ema_tau = 0.999
-eval_steps = math.ceil(
-    10_000 / max(batch_size, 1)
-)  # a fixed subset during training; --mode evaluation scores everything
+eval_steps = math.ceil(10_000 / batch_size)  # a fixed subset during training; --mode evaluation scores everything
 eval_period_step = 5000
 saving_period_step = 1000
 
@@ -87,9 +83,11 @@ model = nnet.models.ForceField(
         drop_path=0.05 if dropout else 0.0,
     ),
     forces=forces,
-    energy_weight=2 if paper else 10,
+    energy_weight=nnet.option(
+        "energy_weight", 10.0 if on_sample else 2.0, help="in the loss; that of the forces is 100"
+    ),
     force_weight=100,
-    optimizer=nnet.AdamW(lr=lr, weight_decay=1e-3),
+    optimizer=(nnet.AdamW if paper else nnet.Muon)(lr=lr, weight_decay=1e-3),
     schedule=nnet.WarmupCosine(warmup_epochs=0.1 if paper else 0.5),
     clip_norm=100,
 )

@@ -7,11 +7,13 @@ from typing import Any
 import torch
 
 from nnet.cli.config import Config, find_config, run_config
+from nnet.cli.planning import remembered_options
 from nnet.errors import UserError
 from nnet.models import catalogue
 from nnet.models.model import Model
 from nnet.training.checkpoints import read_checkpoint, restore_weights
 from nnet.training.evaluation import name_datasets
+from nnet.training.randomness import generators_restored
 from nnet.training.run_folder import checkpoint_in
 from nnet.training.task import Dataset
 
@@ -35,9 +37,11 @@ def load_datasets(config: str | Path, **options: Any) -> tuple[Dataset, list[Dat
     return names.get("training_dataset"), list(name_datasets(names.get("evaluation_dataset"), "val").values())
 
 
-def _run(config: str | Path, remembered: Mapping[str, Any], options: Mapping[str, Any]) -> Config:
-    typed = remembered.get("options", {}) | {name: str(value) for name, value in options.items()}
-    result = run_config(find_config(config), typed, remembered.get("flags", {}).get("seed", 0))
+def _run(config: str | Path, earlier: Mapping[str, Any], options: Mapping[str, Any]) -> Config:
+    typed = {name: "" if value is None else str(value) for name, value in options.items()}
+    seed = earlier.get("remembered", {}).get("flags", {}).get("seed", 0)
+    with generators_restored():
+        result = run_config(find_config(config), remembered_options(earlier, with_defaults=True) | typed, seed)
     result.options.refuse_unknown(list(options), config)
     return result
 
@@ -45,7 +49,7 @@ def _run(config: str | Path, remembered: Mapping[str, Any], options: Mapping[str
 def _load(path: Path, config: str | Path | None, options: Mapping[str, Any]) -> Model:
     checkpoint = read_checkpoint(path)
     if config is not None:
-        model = _run(config, checkpoint["remembered"], options).model
+        model = _run(config, checkpoint, options).model
     elif own_class := catalogue.missing_class(checkpoint["architecture"]):
         raise UserError(
             f"{path} holds a {own_class}, which is not one of nnet's classes. "

@@ -60,7 +60,12 @@ def evaluation(plan: Plan, config: Config) -> None:
     with text_log() as text:
         path = checkpoint_to_score(plan)
         checkpoint = read_checkpoint(path)
-        restore_weights(model, checkpoint, path, strict=not settings.no_strict)
+        if len(set(Processes.current().gather(checkpoint["step"]))) > 1:
+            raise UserError(f"the run in {plan.folder} saved a checkpoint while it was being opened. Try again.")
+        shapes = {name: getattr(value, "shape", None) for name, value in checkpoint["weights"].items()}
+        # --no_strict may leave weights of the file unused, but none of the model's random.
+        complete = all(shapes.get(name) == parameter.shape for name, parameter in model.named_parameters())
+        restore_weights(model, checkpoint, path, strict=not (settings.no_strict and complete))
         log.info("Scoring %s", path)
         announce_changes(checkpoint["options"], plan.provenance(config).options)
         results = evaluate(model, datasets, settings)
@@ -70,11 +75,14 @@ def evaluation(plan: Plan, config: Config) -> None:
         log.info(scores_table(model, results, f"{weights.replace('ema', 'EMA')} weights of step {checkpoint['step']}"))
         make_folder(plan.folder, "Choose another with --callback_path.")
         text.write_to(plan.folder / "log.txt")
-        report = {"checkpoint": str(path.absolute()), "step": checkpoint["step"], "weights": weights}
-        write_json(
-            plan.folder / "evaluation.json",
-            report | {"datasets": {name: each.as_dict() for name, each in results.items()}},
-        )
+        report = {
+            "checkpoint": str(path.absolute()),
+            "step": checkpoint["step"],
+            "weights": weights,
+            "datasets": {name: scores.as_dict() for name, scores in results.items()},
+            "sources": {name: scores.source for name, scores in results.items()},
+        }
+        write_json(plan.folder / "evaluation.json", report)
         log.info("Wrote %s", plan.folder / "evaluation.json")
 
 

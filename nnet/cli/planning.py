@@ -61,12 +61,12 @@ class Plan:
 
     def provenance(self, config: Config) -> Provenance:
         absolute = _absolute_paths(config.options)
-        typed = {
-            name: absolute.get(name, text) for name, text in self.options.items() if name in config.options.declared
-        }
+        typed = {name: text for name, text in self.options.items() if text and name in config.options.declared}
         remembered = {
             "options": typed,
             "flags": {name: self.flags[name] for name in REMEMBERED_FLAGS if name in self.flags},
+            "typed_in": os.getcwd(),
+            "absolute_paths": absolute,
         }
         return Provenance(config.path, config.source, config.options.plain_values() | absolute, self.flags, remembered)
 
@@ -77,8 +77,9 @@ def make_plan(command: Command) -> tuple[Plan, Config]:
     continues = command.mode != "training" or "load_last" in command.flags or "checkpoint" in command.flags
 
     def plan_in(folder: Path) -> Plan:
-        remembered = _remembered(RunFolder(folder), command) if continues else {}
-        flags, options = remembered.get("flags", {}) | command.flags, remembered.get("options", {}) | command.options
+        earlier = _earlier_run(RunFolder(folder), command) if continues else {}
+        flags = earlier.get("remembered", {}).get("flags", {}) | command.flags
+        options = remembered_options(earlier, with_defaults=command.mode == "evaluation") | command.options
         return Plan(path, command.mode, flags, options, folder)
 
     # The config may name the folder, and the folder holds options for the config: so it may have to run twice.
@@ -97,11 +98,13 @@ def make_plan(command: Command) -> tuple[Plan, Config]:
             config = plan.run_config()
 
     config.options.refuse_unknown(list(command.options), command.config)
-    reapplied = [f"{name}={value}" for name, value in plan.options.items() if name not in command.options]
+    declared = config.options.declared
+    unusual = [name for name in plan.options if name in declared and declared[name].value != declared[name].default]
+    reapplied = [f"{name}={plan.options[name]}" for name in unusual if name not in command.options]
     reapplied += [f"--{name} {value}" for name, value in plan.flags.items() if name not in command.flags]
     if reapplied:
         log.info("Remembered from the run: %s", " ".join(reapplied))
-    for name in plan.options.keys() - config.options.declared.keys():
+    for name in plan.options.keys() - declared.keys():
         log.warning("the run had the option '%s', which the config no longer has.", name)
     return plan, config
 
@@ -115,12 +118,28 @@ def _run_folder(config: Path, choices: Mapping[str, Any], continues: bool) -> Pa
     return dated[-1] if continues and dated else folder / datetime.now().strftime(DATE_FORMAT)
 
 
-def _remembered(folder: RunFolder, command: Command) -> dict[str, Any]:
+def _earlier_run(folder: RunFolder, command: Command) -> Mapping[str, Any]:
+    """Return the checkpoint that the command will open, or else the folder's `run.json`."""
     name = command.flags.get("checkpoint")
-    if name is not None and command.flags.get("no_strict"):  # these weights are meant for another model
-        return {}
-    path = folder.find(name) if name is not None else find_last_checkpoint(folder.path)
-    return dict(read_checkpoint(path)["remembered"] if path else folder.read_record().get("remembered", {}))
+    if command.mode == "training":
+        path = folder.to_resume(name, command.flags.get("load_last", False))
+    else:
+        path = folder.find(name) if name is not None else find_last_checkpoint(folder.path)
+    if name is not None and command.flags.get("no_strict") and path == folder.find(name):
+        return {}  # these weights are meant for another model
+    return read_checkpoint(path) if path else folder.read_record()
+
+
+def remembered_options(earlier: Mapping[str, Any], with_defaults: bool) -> dict[str, str]:
+    """Return the options typed for an earlier run, as text that means the same here.
+
+    A resume leaves the defaults to the config, so that edits apply. Scoring takes them too, because one default may
+    follow another option: new data must not change the size of the network.
+    """
+    remembered, values = earlier.get("remembered", {}), earlier.get("options", {})
+    defaults = {name: str(value) for name, value in values.items() if with_defaults and value is not None}
+    moved = remembered.get("absolute_paths", {}) if remembered.get("typed_in") != os.getcwd() else {}
+    return defaults | remembered.get("options", {}) | moved
 
 
 def _absolute_paths(options: Options) -> dict[str, str]:

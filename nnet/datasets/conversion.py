@@ -30,10 +30,16 @@ def open_converted(paths: Sequence[Path], keys: LabelKeys) -> list[store.StoreRe
 
 def _store_path(path: Path, keys: LabelKeys) -> Path:
     """Name the copy after everything it depends on, so that an edited file is converted again."""
-    sources = [source for source in (path, reference_file(path)) if source]
-    identity = [(str(source.resolve()), source.stat().st_size, source.stat().st_mtime_ns) for source in sources]
+    identity = [_identify(source.resolve()) for source in (path, reference_file(path)) if source]
     digest = hashlib.sha256(repr((store.FORMAT, identity, keys)).encode()).hexdigest()
     return cache_folder() / "converted" / digest[:2] / f"{digest[2:32]}.frames"
+
+
+def _identify(path: Path) -> tuple[str | int, ...]:
+    downloads = cache_folder().resolve() / "oc20"
+    if path.is_relative_to(downloads):  # these never change, and must not be converted again when the cache moves
+        return str(path.relative_to(downloads)), path.stat().st_size
+    return str(path), path.stat().st_size, path.stat().st_mtime_ns
 
 
 def _convert_all(stores: dict[Path, Path], keys: LabelKeys, progress: Progress) -> None:

@@ -22,6 +22,10 @@ READ_IN_PLACE: dict[str, Callable[[Path, LabelKeys], Reader]] = {".lmdb": OC20Lm
 _COMPANION = re.compile(r"^\.|(-lock|\.(lock|txt|md|json|npz|pkl|log|py|csv|ya?ml))(\.(xz|gz|bz2))?$", re.IGNORECASE)
 
 
+def is_companion(path: Path) -> bool:
+    return _COMPANION.search(path.name) is not None
+
+
 def find_files(location: str | Path) -> list[Path]:
     """List the structure files, with numbers in their names compared as numbers."""
     path = Path(location).expanduser()
@@ -35,7 +39,7 @@ def find_files(location: str | Path) -> list[Path]:
     skipped: list[Path] = []
     for file in sorted(candidates, key=_natural_order):
         unpacked_too = file.suffix in (".xz", ".gz", ".bz2") and file.with_suffix("") in candidates
-        if file.is_dir() or unpacked_too or _COMPANION.search(file.name):
+        if file.is_dir() or unpacked_too or is_companion(file):
             continue
         if not file.exists():
             raise UserError(f"{file} is a link to a missing file. Restore the file, or remove the link.")

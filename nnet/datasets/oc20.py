@@ -1,10 +1,13 @@
 """Open Catalyst 2020, structure to energy and forces (S2EF)."""
 
+import glob
+import logging
+import re
 from pathlib import Path
 from typing import Any
 
 from nnet.datasets import oc20_download
-from nnet.datasets.discovery import find_files
+from nnet.datasets.discovery import find_files, is_companion
 from nnet.datasets.frame import Frame
 from nnet.datasets.oc20_lmdb import OC20LmdbReader
 from nnet.datasets.oc20_sample import sample_folder
@@ -14,9 +17,14 @@ from nnet.datasets.reader import Reader, reading
 from nnet.datasets.structures import Structures
 from nnet.errors import UserError
 
+log = logging.getLogger(__name__)
+
 ENERGIES = ("auto", "adsorption", "total")
 SHORTEST_HOLD_OUT_PERIOD = 5
 MOST_HELD_OUT = 10_000
+_TRAINING = re.compile(r"train(ing)?($|[._-])")
+_VALIDATION = re.compile(r"val(id|idation)?($|\.)")
+_HELD_BACK = re.compile(r"(val|valid|validation|test)($|[._-])", re.IGNORECASE)
 
 
 class OC20(Structures):
@@ -44,6 +52,8 @@ class OC20(Structures):
         # The generated sample's validation set says nothing about a model trained on other data.
         validation = val or (None if train and data == "sample" else _part_of(data, "val"))
         self._holds_out = validation is None
+        self._whole_of_data = training == data and (split == "train" or validation is None)
+        self._unused_data = data if train and val and data != "sample" else None
         super().__init__(training if split == "train" or validation is None else validation, **arguments)
 
     @property
@@ -79,6 +89,15 @@ class OC20(Structures):
     def _files(self) -> list[Path]:
         if self.generated:
             return find_files(sample_folder(self.split))
+        if self._unused_data:
+            log.warning(
+                "data=%s is not used beside train= and val=. Type those empty to unset them.", self._unused_data
+            )
+        if self._whole_of_data and (held_back := _named(self.path, _HELD_BACK)):
+            raise UserError(
+                f"{self.path} has {held_back[0].name}, which is not for training, and nothing named train. "
+                "Name the parts with train= and val=."
+            )
         archive = _official(self.path, oc20_download.TRAINING | oc20_download.VALIDATION)
         files = find_files(oc20_download.shards_of(archive) if archive else self.path)
         for file in files:
@@ -128,7 +147,19 @@ def _part_of(data: str | Path, split: str) -> str | Path | None:
     folder = Path(data).expanduser()
     # In the official layout, s2ef/2M/train goes with s2ef/all/val_id.
     places = ["train"] if split == "train" else ["val", "val_id", "train/../../all/val_id"]
-    return next((folder / place for place in places if (folder / place).is_dir()), None)
+    if standard := next((folder / place for place in places if (folder / place).is_dir()), None):
+        return standard
+    if not (named := _named(folder, _TRAINING if split == "train" else _VALIDATION)):
+        return None
+    if len(named) == 1:
+        return named[0]
+    return f"{glob.escape(str(folder))}/{'train' if split == 'train' else named[0].name.split('.')[0] + '.'}*"
+
+
+def _named(folder: str | Path, pattern: re.Pattern[str]) -> list[Path]:
+    folder = Path(folder).expanduser()
+    entries = sorted(folder.iterdir()) if folder.is_dir() else []
+    return [path for path in entries if pattern.match(path.name) and not is_companion(path)]
 
 
 def _read_references(path: Path) -> dict[str, float]:

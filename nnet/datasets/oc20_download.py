@@ -7,10 +7,9 @@ import tarfile
 from dataclasses import dataclass
 from pathlib import Path
 
-import pooch
-
 from nnet.console import Progress
-from nnet.errors import UserError, first_line
+from nnet.datasets.download import download
+from nnet.errors import UserError
 from nnet.files import cache_entry, cache_folder
 
 log = logging.getLogger(__name__)
@@ -61,41 +60,25 @@ def reference_energies_file() -> Path:
         return _download(name, md5, path.parent) if missing else path
 
 
+def _disk_needed(archive: Archive) -> float:
+    """Return gigabytes. The archive is deleted once unpacked, and the converted copy is larger, so this is the peak."""
+    return archive.gigabytes + max(archive.gigabytes, archive.structures * CONVERTED_BYTES / 1e9)
+
+
 def _check_disk(archive: Archive, folder: Path) -> None:
-    # The archive is deleted once unpacked, and the converted copy is larger, so this is also the peak.
-    needed = archive.gigabytes + max(archive.gigabytes, archive.structures * CONVERTED_BYTES / 1e9)
-    free = shutil.disk_usage(folder).free / 1e9
+    needed, free = _disk_needed(archive), shutil.disk_usage(folder).free / 1e9
+    already_here = sum(path.stat().st_size for path in folder.glob(f"{archive.file}*")) / 1e9
     need = f"{archive.file} is a download of about {archive.gigabytes:g} GB and needs about {needed:.1f} GB of disk"
-    if free < needed:
+    if free + already_here < needed:
         raise UserError(f"{need}, but {folder} has {free:.1f} GB free. Set NNET_CACHE to a folder on a larger disk.")
     log.info("%s in %s (%.0f GB free).", need, folder, free)
-
-
-class _DownloadProgress(Progress):
-    """pooch fills the bar a second time when the download is done."""
-
-    def reset(self) -> None:
-        self.done = 0
+    if archive in TRAINING.values():
+        log.info("Its validation set, val_id, needs about %.1f GB more.", _disk_needed(VALIDATION["val_id"]))
 
 
 def _download(name: str, md5: str, folder: Path) -> Path:
-    url = f"{os.environ.get('NNET_OC20_URL', OFFICIAL_URL).rstrip('/')}/{name}"
     path = folder / Path(name).name
-    log.info("Downloading %s", url)
-    pooch.get_logger().setLevel(logging.WARNING)
-    with _DownloadProgress("downloading", 0, "B") as progress:
-        downloader = pooch.HTTPDownloader(progressbar=progress, chunk_size=2**20, timeout=60)
-        try:
-            pooch.retrieve(url, f"md5:{md5}", path.name, folder, downloader=downloader)
-        except ValueError:
-            raise UserError(
-                f"{url} does not have the published MD5 checksum {md5}. It was deleted: try again."
-            ) from None
-        except OSError as error:
-            raise UserError(
-                f"cannot download {url} ({first_line(error)}). Run --mode pass on a machine with a network, "
-                f"or download the file yourself to {path}."
-            ) from None
+    download(f"{os.environ.get('NNET_OC20_URL', OFFICIAL_URL).rstrip('/')}/{name}", md5, path)
     return path
 
 

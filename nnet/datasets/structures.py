@@ -1,7 +1,9 @@
 """Any atomistic file, folder or glob as a dataset."""
 
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from torch.utils.data import Dataset
@@ -21,13 +23,16 @@ class Structures(Dataset[Data]):
         path: str | Path,
         *,
         batch_size: int = 8,
-        shuffle: bool = False,
+        shuffle: bool = True,
         num_workers: int | None = None,
+        collate_fn: Callable[[list[Data]], Any] | None = None,
+        persistent_workers: bool = False,
         energy_key: str = "energy",
         forces_key: str = "forces",
     ) -> None:
         self.path = path
         self.batch_size, self.shuffle, self.num_workers = batch_size, shuffle, num_workers
+        self.collate_fn, self.persistent_workers = collate_fn, persistent_workers
         self._keys = LabelKeys(energy_key, forces_key)
 
     def __len__(self) -> int:

@@ -16,7 +16,7 @@ from nnet.datasets.sample import to_sample
 from nnet.errors import UserError
 from nnet.geometry.graph import AtomGraph
 from nnet.models import s2ef_metrics
-from nnet.models.atom_batch import AtomBatch, make_batch, periodicity, symbols
+from nnet.models.atom_batch import AtomBatch, make_batch, origin_of, periodicity, symbols, tags_of
 from nnet.models.model import Model
 from nnet.models.normaliser import Normaliser
 from nnet.models.statistics import MOST_STRUCTURES, Survey, robust_rms
@@ -28,7 +28,7 @@ from nnet.training.task import Collate, Dataset, Ratio
 
 log = logging.getLogger(__name__)
 
-MOST_CHECKED = 10_000  # structures of an evaluation set, before a run
+MOST_CHECKED = 20_000  # structures of an evaluation set, before a run
 SUSPICIOUS_OFFSET = 2.0  # eV per atom: total and adsorption energies differ by about 5
 
 
@@ -135,6 +135,7 @@ class ForceField(Model):
         self.normaliser.energy_scale.fill_(energy_scale)
         self.normaliser.vector_scale.fill_(force_scale or 1.0)
         self.normaliser.seen[list(survey.first_with)] = True
+        self.normaliser.tagged.fill_(survey.tagged)
         self.network.calibrate(survey.mean_degree, survey.mean_atoms)
         log.info(
             "Statistics of %s structures: %d elements, %.1f atoms, %.1f edges per atom, energy scale %.3g eV%s.",
@@ -147,6 +148,7 @@ class ForceField(Model):
     def check(self, dataset: Dataset) -> None:
         survey = Survey.of(dataset, self.network, self.labels, MOST_CHECKED)
         self._refuse_unseen(survey.first_with)
+        self._warn_if_untagged(describe(dataset), survey.tagged)
         trivial = survey.compositions @ self.normaliser.references.numpy(force=True) + float(
             self.normaliser.energy_shift
         )
@@ -156,6 +158,14 @@ class ForceField(Model):
                 "the energies of %s lie %+.1f eV per atom from those of training. "
                 "Check that both are total energies, or both adsorption energies, in eV.",
                 *(describe(dataset), offset),
+            )
+
+    def _warn_if_untagged(self, subject: str, tagged: bool) -> None:
+        if self.normaliser.tagged and not tagged:
+            log.warning(
+                "%s: no tags, so every atom counts as sub-surface. This model was trained with OC20's tags: "
+                "set 1 on the surface and 2 on the adsorbate.",
+                subject,
             )
 
     def _refuse_unseen_in(self, batch: AtomBatch) -> None:
@@ -175,7 +185,11 @@ class ForceField(Model):
     def predict(self, inputs: Iterable[Any], batch_size: int = DEFAULT_BATCH_SIZE) -> list[dict[str, Any]]:
         """Return `energy` and `forces` per `ase.Atoms` or sample, and with gradient forces a crystal's `stress`."""
         structures = [inputs] if isinstance(inputs, ase.Atoms) else inputs
-        return super().predict([_as_sample(each, f"input {n}") for n, each in enumerate(structures)], batch_size)
+        samples = [_as_sample(each, f"input {number}") for number, each in enumerate(structures)]
+        untagged = [sample for sample in samples if not tags_of(sample, self.network).any()]
+        if untagged:
+            self._warn_if_untagged(origin_of(untagged[0]), tagged=False)
+        return super().predict(samples, batch_size)
 
     def predictions(self, inputs: list[Any]) -> list[dict[str, Any]]:
         batch = to_device(make_batch(inputs, self.network, labels=()), device_of(self))

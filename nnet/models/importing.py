@@ -25,5 +25,6 @@ def import_checkpoint(path: str | Path, architecture: str, **arguments: Any) -> 
     model.normaliser.vector_scale.fill_(imported.vector_scale)
     # The authors' files do not say which elements they were trained on.
     model.normaliser.seen[list(imported.network.elements)] = True
+    model.normaliser.tagged.fill_(imported.network.uses_tags)
     model.baseline = "zero forces, and the mean training energy"
     return model.eval()

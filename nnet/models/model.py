@@ -17,6 +17,7 @@ from nnet.training.ema import EMA
 from nnet.training.loaders import DEFAULT_BATCH_SIZE, device_of
 from nnet.training.optimizers import AdamW
 from nnet.training.processes import Processes, join_processes
+from nnet.training.randomness import generators_restored
 from nnet.training.run_folder import checkpoint_in
 from nnet.training.schedules import Schedule
 from nnet.training.settings import Settings, whole_number
@@ -108,13 +109,15 @@ class Model(nn.Module):
         """
         show_logs()
         validation = evaluation.name_datasets(evaluation_dataset, "val")
-        results = fitting.fit(self, training_dataset, validation, Settings(**settings), callbacks)
+        with generators_restored():
+            results = fitting.fit(self, training_dataset, validation, Settings(**settings), callbacks)
         return {name: scores.as_dict() for name, scores in results.items()}
 
     def evaluate(self, dataset: Dataset, **settings: Any) -> dict[str, Any]:
         """Return the metrics of one dataset, with the averaged weights if there are any."""
         show_logs()
-        return evaluation.evaluate(self, {"val": dataset}, Settings(**settings))["val"].as_dict()
+        with generators_restored():
+            return evaluation.evaluate(self, {"val": dataset}, Settings(**settings))["val"].as_dict()
 
     def predict(self, inputs: Iterable[Any], batch_size: int = DEFAULT_BATCH_SIZE) -> list[dict[str, Any]]:
         """Return one dict of NumPy values per input, with the averaged weights if there are any."""

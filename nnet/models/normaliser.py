@@ -18,6 +18,7 @@ class Normaliser(nn.Module):
     energy_scale: Tensor
     vector_scale: Tensor
     seen: Tensor  # [ELEMENTS]: those in the training data; none until the model is prepared
+    tagged: Tensor  # whether training gave the network tags
 
     def __init__(self) -> None:
         super().__init__()
@@ -25,6 +26,7 @@ class Normaliser(nn.Module):
         for name, value in (("energy_shift", 0.0), ("energy_scale", 1.0), ("vector_scale", 1.0)):
             self.register_buffer(name, torch.tensor(value, dtype=torch.float64))
         self.register_buffer("seen", torch.zeros(ELEMENTS, dtype=torch.bool))
+        self.register_buffer("tagged", torch.tensor(False))
 
     def baseline(self, graph: AtomGraph) -> Tensor:
         """Return the energy [structures] that the composition alone gives."""

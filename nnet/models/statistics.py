@@ -1,5 +1,6 @@
 """What a force field learns from its training set before the first step."""
 
+from collections import ChainMap
 from collections.abc import Collection
 from dataclasses import dataclass
 
@@ -9,11 +10,12 @@ from nnet.console import Progress
 from nnet.models.atom_batch import free_atoms, label_of, neighbours_of, numbers_of, origin_of, tags_of
 from nnet.networks.atomistic import ELEMENTS, AtomisticNetwork
 from nnet.training.loaders import read_sample
+from nnet.training.processes import Processes
 from nnet.training.samplers import fixed_subset
 from nnet.training.task import Dataset
 
 MOST_STRUCTURES = 100_000
-MOST_GRAPHS = 2_000  # fixes the mean degree to about 1%
+MOST_GRAPHS = 10_000
 
 
 @dataclass(frozen=True)
@@ -23,17 +25,38 @@ class Survey:
     compositions: np.ndarray  # [structures, ELEMENTS]: atoms of each element
     energies: np.ndarray  # [structures], in eV
     force_sizes: np.ndarray  # [structures with free atoms]: the mean absolute component, in eV/Å
-    mean_degree: float
+    graph_sizes: np.ndarray  # [graphs, 2]: edges and atoms
+    tagged: bool  # whether the network reads tags, and some are not 0
     first_with: dict[int, str]  # for each element, where it first appears
 
     @classmethod
     def of(cls, dataset: Dataset, network: AtomisticNetwork, labels: Collection[str], most: int) -> "Survey":
-        indices = fixed_subset(len(dataset), most).tolist()
-        with_graph = set(fixed_subset(len(indices), most * MOST_GRAPHS // MOST_STRUCTURES).tolist())
+        """Every process reads a stretch, and all get the survey that one alone would."""
+        indices, processes = fixed_subset(len(dataset), most), Processes.current()
+        with_graph = set(indices[fixed_subset(len(indices), MOST_GRAPHS)].tolist())
+        mine = indices.tensor_split(processes.size)[processes.rank].tolist()
+        parts = processes.gather(cls._read(dataset, network, labels, mine, with_graph))
+        return cls(
+            np.concatenate([part.compositions for part in parts]),
+            np.concatenate([part.energies for part in parts]),
+            np.concatenate([part.force_sizes for part in parts]),
+            np.concatenate([part.graph_sizes for part in parts]),
+            any(part.tagged for part in parts),
+            dict(ChainMap(*(part.first_with for part in parts))),
+        )
+
+    @classmethod
+    def _read(
+        cls,
+        dataset: Dataset,
+        network: AtomisticNetwork,
+        labels: Collection[str],
+        indices: list[int],
+        with_graph: set[int],
+    ) -> "Survey":
         compositions = np.zeros((len(indices), ELEMENTS), dtype=np.int32)
-        energies, force_sizes = np.zeros(len(indices)), []
+        energies, force_sizes, graph_sizes, tagged = np.zeros(len(indices)), [], [], False
         first_with: dict[int, str] = {}
-        edges = atoms = 0
         with Progress("surveying", len(indices), "structure") as progress:
             for row, index in enumerate(indices):
                 sample = read_sample(dataset, index, seed=0)
@@ -41,14 +64,19 @@ class Survey:
                 compositions[row] = np.bincount(numbers, minlength=ELEMENTS)
                 for number in compositions[row].nonzero()[0].tolist():
                     first_with.setdefault(number, origin_of(sample))
-                tags_of(sample, network)
+                tagged |= bool(tags_of(sample, network).any())
                 energies[row] = label_of(sample, "energy").item()
                 if "forces" in labels and len(forces := label_of(sample, "forces")[free_atoms(sample)]):
                     force_sizes.append(np.abs(forces).mean())
-                if row in with_graph:
-                    edges, atoms = edges + len(neighbours_of(sample, network).source), atoms + len(numbers)
+                if index in with_graph:
+                    graph_sizes.append((len(neighbours_of(sample, network).source), len(numbers)))
                 progress.update()
-        return cls(compositions, energies, np.array(force_sizes), edges / atoms, first_with)
+        return cls(compositions, energies, np.array(force_sizes), np.reshape(graph_sizes, (-1, 2)), tagged, first_with)
+
+    @property
+    def mean_degree(self) -> float:
+        edges, atoms = self.graph_sizes.sum(axis=0)
+        return float(edges / atoms)
 
     @property
     def mean_atoms(self) -> float:

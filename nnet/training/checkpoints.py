@@ -10,6 +10,7 @@ from nnet import __version__
 from nnet.blueprint import differences
 from nnet.errors import UserError
 from nnet.files import atomic_write
+from nnet.training.batches import map_tensors
 from nnet.training.ema import EMA
 from nnet.training.task import Task
 from nnet.weights_file import read_weights_file
@@ -39,7 +40,7 @@ def checkpoint_of(model: Task) -> Checkpoint:
 
 def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
     with atomic_write(path) as file:
-        torch.save(checkpoint, file)
+        torch.save(map_tensors(torch.Tensor.cpu, checkpoint), file)
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
@@ -61,19 +62,19 @@ def restore_weights(model: Task, checkpoint: Checkpoint, path: Path, strict: boo
         name: value for name, value in saved.items() if name in current and _shape(value) == _shape(current[name])
     }
     misfits = sorted((saved.keys() | current.keys()) - fitting.keys())
+    causes = list(differences(checkpoint["architecture"], model.blueprint()))
+    causes = causes or [_misfit(name, saved, current) for name in misfits]
     if strict:
-        causes = list(differences(checkpoint["architecture"], model.blueprint()))
-        causes = causes or [_misfit(name, saved, current) for name in misfits]
         if causes:
             raise UserError(
                 f"{path} is a checkpoint of another architecture: {'; '.join(causes[:4])}"
                 f"{'; and more' * (len(causes) > 4)}. Use the config and options that made it, "
-                "or pass --no_strict to load the weights that fit."
+                "or pass --no_strict to start training from the weights that fit."
             )
     elif not fitting.keys() & dict(model.named_parameters()).keys():
         raise UserError(f"{path} is a checkpoint of another architecture, and none of its weights fit. Check the path.")
-    elif misfits:
-        log.warning("%d weights of %s and the model do not match: %s", len(misfits), path, ", ".join(misfits))
+    elif causes:
+        log.warning("%s is of another architecture: %s. Not loaded: %s.", path, causes[0], ", ".join(misfits) or "none")
     model.load_state_dict(fitting, strict=False)
 
     decay = model.ema.decay if model.ema is not None else checkpoint["ema"] and checkpoint["ema"]["decay"]
@@ -81,7 +82,7 @@ def restore_weights(model: Task, checkpoint: Checkpoint, path: Path, strict: boo
     if model.ema is not None and checkpoint["ema"]:
         model.ema.updates = checkpoint["ema"]["updates"]
         model.ema.weights = {name: value for name, value in checkpoint["ema"]["weights"].items() if name in fitting}
-    return not misfits
+    return not causes
 
 
 def _shape(value: Any) -> list[int] | None:

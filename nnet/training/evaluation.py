@@ -100,9 +100,10 @@ def _ratios(model: Task, batch: Any, counts: Mapping[str, float]) -> dict[str, R
 def evaluate(model: Task, datasets: Mapping[str, Dataset], settings: Settings) -> dict[str, Scores]:
     processes = Processes.current()
     loaders = {name: evaluation_loader(name, each, model, settings, processes) for name, each in datasets.items()}
-    for dataset in datasets.values():
-        model.check(dataset)
-    with compilation.compiled(model, compilation.decide(settings.compile, model, sum(map(len, loaders.values())))):
+    for loader in loaders.values():
+        model.check(loader.samples)
+    worthwhile = compilation.decide(settings.compile, model, sum(map(len, loaders.values())))
+    with compilation.compiled(model, worthwhile, strict=settings.compile == "on"):
         return {name: score(model, name, loader, processes) for name, loader in loaders.items()}
 
 

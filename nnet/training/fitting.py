@@ -14,6 +14,7 @@ from nnet.files import remove_partial_files
 from nnet.training import compilation, resuming
 from nnet.training.callback import Callback
 from nnet.training.checkpoints import read_checkpoint, restore_weights
+from nnet.training.ema import EMA
 from nnet.training.evaluation import Scores, scores_table
 from nnet.training.loaders import TrainingLoader, describe, device_of, evaluation_loader
 from nnet.training.logs import Console, Records, text_log
@@ -51,35 +52,39 @@ def fit(
         loaders = {name: evaluation_loader(name, each, model, settings, processes) for name, each in validation.items()}
         for name, dataset in {"train": training, **validation}.items():
             log.info("%s: %s samples from %s", name, f"{len(dataset):,}", describe(dataset))
-        identity = {
-            "data": resuming.identify_data(run.loader),
-            "recipe": resuming.recipe_of(model, run.loader, settings),
-        }
+        identity = resuming.identify_run(model, run.loader, next(iter(loaders.values()), None), settings)
         in_place = source is not None and _resume(run, source, folder, identity, provenance)
         if run.step and run.step >= run.last_step:
             log.info("Nothing to do: %s", _why_stopped(run))
             return {}
+        if not run.step and model.ema is not None:  # loaded weights bring an average that is past its warm-up
+            model.ema = EMA(model.ema.decay)
         model.prepare(training)
-        for dataset in validation.values():
-            model.check(dataset)
+        for loader in loaders.values():
+            model.check(loader.samples)
         run.compiled = compilation.decide(settings.compile, model, run.position.total_steps, run.compiled)
         devices = processes.gather(_device_name(model))
 
         reports: list[Callback] = []
         if folder and processes.is_main:
             remove_partial_files(folder.path)
+            history = RunFolder(source.parent).read_metrics() if source and run.step else []
             if not in_place:
                 folder.move_old_run_aside(keep=provenance.config)
+            folder.write_metrics(record for record in history if record["step"] <= run.step)
             text.write_to(folder.path / "log.txt")
             provenance.write(folder, run.step, devices)
             reports.append(stack.enter_context(closing(Records(folder, run.step))))
         saving = [Checkpointing(folder, provenance, identity)] if folder else []
         if saving and not in_place and (run.step or not run.last_step):
-            saving[0].save(run)
+            saving[0].save(run, best=run.best is not None)
         _announce(run, devices)
         console = Console(stack.enter_context(Progress("training", run.last_step, "step", done=run.step)))
         run.callbacks = [console, *reports, Validation(loaders), *callbacks, *saving]
-        with compilation.compiled(model, run.compiled), torch.autograd.set_detect_anomaly(settings.detect_anomaly):
+        with (
+            compilation.compiled(model, run.compiled, strict=settings.compile == "on"),
+            torch.autograd.set_detect_anomaly(settings.detect_anomaly),
+        ):
             run.run()
         console.progress.close()
         _report(run)
@@ -96,16 +101,12 @@ def _check_arguments(model: Task, validation: Mapping[str, Dataset], callbacks: 
 
 
 def _checkpoint_to_resume(folder: RunFolder | None, settings: Settings) -> Path | None:
-    if settings.checkpoint is not None:
-        return (folder or RunFolder(Path())).find(settings.checkpoint)
-    if not settings.load_last:
-        return None
-    if folder is None:
+    if folder is None and settings.load_last:
         raise UserError("load_last needs a run folder. Give callback_path.")
-    last = find_last_checkpoint(folder.path)
-    if last is None:
-        log.info("No checkpoint in %s: starting fresh.", folder.path)
-    return last
+    source = (folder or RunFolder(Path())).to_resume(settings.checkpoint, settings.load_last)
+    if source is None and settings.load_last:
+        log.info("No checkpoint in %s: starting fresh.", settings.callback_path)
+    return source
 
 
 def _resume(
@@ -129,8 +130,12 @@ def _resume(
     )
     last = find_last_checkpoint(folder.path) if folder else None
     in_place = last is not None and source.samefile(last)
-    if not in_place:
-        run.best = None  # its best.ckpt stays with the other run
+    if run.best and not resuming.same_data(checkpoint["training"]["validation"], identity["validation"]):
+        log.info("The validation has changed, so the search for the best checkpoint starts again.")
+        run.best = None
+        run.model.schedule.forget_best()
+    if run.best and not in_place and run.best["step"] != run.step:
+        run.best = None  # those weights stay with the other run
     return in_place
 
 

@@ -93,11 +93,18 @@ def device_of(model: Task) -> torch.device:
     return next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
 
 
+class _Subset(torch.utils.data.Subset[Any]):
+    def __repr__(self) -> str:
+        return describe(self.dataset)
+
+
 class Loader:
     def __init__(
         self, dataset: Dataset, sampler: TrainingSampler | EvaluationSampler, model: Task, settings: Settings
     ) -> None:
-        self.dataset = dataset
+        self.dataset = self.samples = dataset  # `samples` are those that the loader gives
+        if isinstance(sampler, EvaluationSampler) and len(sampler.indices) < len(dataset):
+            self.samples = _Subset(dataset, sampler.indices.tolist())
         on_gpu = device_of(model).type == "cuda"
         workers = settings.num_workers if settings.num_workers is not None else getattr(dataset, "num_workers", None)
         if workers is None:  # on a CPU, workers would only take cores from the model

@@ -79,7 +79,6 @@ class Records(Callback):
 
         self.folder = folder
         self.last_plot = time.monotonic()
-        folder.forget_metrics_after(step)
         self.board = SummaryWriter(folder.path / "logs", purge_step=step + 1, flush_secs=30)
 
     def on_log(self, run: Trainer, record: dict[str, Any]) -> None:

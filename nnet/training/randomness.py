@@ -2,6 +2,8 @@
 
 import hashlib
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -22,3 +24,15 @@ def seed_everything(seed: int) -> None:
     seed_host(seed)
     if torch.cuda.is_available():
         torch.cuda.manual_seed_all(seed % 2**63)
+
+
+@contextmanager
+def generators_restored() -> Iterator[None]:
+    """Leave a calling program's random numbers as they were."""
+    python, numpy = random.getstate(), np.random.get_state()  # noqa: NPY002
+    try:
+        with torch.random.fork_rng(devices=[torch.cuda.current_device()] if torch.cuda.is_initialized() else []):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)  # noqa: NPY002

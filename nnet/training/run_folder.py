@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from datetime import datetime
 from itertools import count
@@ -57,6 +58,11 @@ class RunFolder:
         known = ", ".join(path.name for path in [*self.checkpoints(), self.best] if path.exists()) or "none"
         raise UserError(f"{name}: no such checkpoint, as a path or in {self.path}. That folder has: {known}.")
 
+    def to_resume(self, name: str | Path | None, load_last: bool) -> Path | None:
+        """With both, the named checkpoint only starts the run, so that a requeued job continues its own work."""
+        last = find_last_checkpoint(self.path) if load_last else None
+        return last or (None if name is None else self.find(name))
+
     def prune(self) -> None:
         for path in self.checkpoints()[:-CHECKPOINTS_KEPT]:
             path.unlink()
@@ -69,6 +75,7 @@ class RunFolder:
             return
         if self.record in old:
             old += [self.path / name for name in ("logs", "results") if (self.path / name).exists()]
+            old += self.path.glob("config_before_start_*.py")
         date = datetime.now().strftime(DATE_FORMAT)
         candidates = (self.path / "previous" / (f"{date}_{number}" if number else date) for number in count())
         aside = next(path for path in candidates if not path.exists())
@@ -93,11 +100,9 @@ class RunFolder:
                 continue
         return records
 
-    def forget_metrics_after(self, step: int) -> None:
-        """Drop the lines of steps that a resume will take again."""
-        kept = [record for record in self.read_metrics() if record["step"] <= step]
+    def write_metrics(self, records: Iterable[dict[str, Any]]) -> None:
         with atomic_write(self.metrics) as file:
-            file.writelines(json.dumps(record).encode() + b"\n" for record in kept)
+            file.writelines(json.dumps(record).encode() + b"\n" for record in records)
 
 
 def checkpoint_in(location: str | Path) -> Path:

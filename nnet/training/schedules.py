@@ -32,6 +32,9 @@ class Schedule:
     def observe(self, metric: float) -> None:
         """Take the main metric of a validation."""
 
+    def forget_best(self) -> None:
+        """Called when the validation changes, so that earlier values no longer compare."""
+
     def state_dict(self) -> dict[str, Any]:
         return {}
 
@@ -88,6 +91,9 @@ class Plateau(Schedule):
         self._best, self._waited = (metric, 0) if metric < self._best else (self._best, self._waited + 1)
         if self._waited > self.patience:
             self._factor, self._waited = self._factor * self.decay, 0
+
+    def forget_best(self) -> None:
+        self._best, self._waited = math.inf, 0
 
     def state_dict(self) -> dict[str, Any]:
         return {"best": self._best, "waited": self._waited, "factor": float(self._factor)}

@@ -32,10 +32,12 @@ def test_mistakes_on_the_command_line(oc20_cli, words, expected):
     oc20_cli(*words).refused(*expected)
 
 
-def test_compile_on_fails_loudly_without_a_compiler_and_auto_runs_eagerly(toy, monkeypatch):
-    monkeypatch.setenv("CXX", "no-such-compiler")
-    toy("--compile", "on").refused("no C++ compiler")
-    assert "off (auto: no C++ compiler" in toy("epochs=100000", "--max_steps", 1).succeeded().out
+def test_compile_on_fails_loudly_without_a_compiler_and_auto_runs_eagerly(toy, toy_config, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(toy_config.parent / "compiled"))
+    uninstall = "import torch._inductor.config\ntorch._inductor.config.cpp.cxx = ('no-such-compiler',)"
+    toy_config.write_text(toy_config.read_text() + uninstall)
+    toy("--compile", "on").refused("C++ compiler")
+    assert "off (auto: torch.compile does not work here" in toy("epochs=100000", "--max_steps", 1).succeeded().out
 
 
 @pytest.mark.parametrize(

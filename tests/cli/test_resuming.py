@@ -9,7 +9,7 @@ from structures import labelled_slabs
 
 
 def test_equiformer_stopped_mid_epoch_resumes_bit_for_bit_with_dropout_and_workers(oc20_cli, cli, tmp_path):
-    common = "dropout=true", "accumulated_steps=2", "--seed", 3
+    common = "dropout=true", "structures_per_pass=2", "--seed", 3
     oc20_cli(*common, "--step_log_period", 1, "--callback_path", "whole").succeeded()
     oc20_cli(*common, "--step_log_period", 1, "--callback_path", "parts", "--max_steps", 4, "-j", 2).succeeded()
     resume = "-c", "configs/oc20/equiformer.py", "--callback_path", "parts", "--load_last", "--step_log_period", 1
@@ -89,7 +89,35 @@ def test_an_earlier_checkpoint_branches_off_and_overwrites_nothing(toy, toy_fold
     toy("width=6").succeeded()
     toy("-i", "checkpoints_epoch_1_step_6.ckpt").succeeded()
     (old,) = (toy_folder / "previous").iterdir()
-    assert metrics(toy_folder) == [line for line in metrics(old) if line["step"] > 6]
+    assert_same_run(toy_folder, old)
+
+
+def test_a_requeued_job_that_started_from_a_named_checkpoint_continues_its_own_work(toy, toy_folder):
+    toy("--callback_path", "first", "--max_steps", 2).succeeded()
+    toy("-i", "first", "--load_last", "--max_steps", 5).succeeded()
+    assert "after step 5" in toy("-i", "first", "--load_last").succeeded().out
+    assert not (toy_folder / "previous").exists()
+
+
+def test_another_validation_set_restarts_the_search_for_the_best(toy, toy_config, toy_folder):
+    toy("--max_steps", 12).succeeded()
+    toy_config.write_text(toy_config.read_text() + "evaluation_dataset.x *= 100")
+    assert "Best loss at step 18" in toy("--load_last").succeeded().out
+    assert metrics(toy_folder, "val")[-1]["loss"] > metrics(toy_folder, "val")[-2]["loss"]
+
+
+def test_a_remembered_option_stays_text_and_is_unset_by_an_empty_value(toy, toy_config, tmp_path):
+    toy_config.write_text(toy_config.read_text() + "print('key is', nnet.option('key', 'unset'))")
+    (tmp_path / "dft").mkdir()
+    toy("key=dft", "--max_steps", 1).succeeded()
+    assert "key is dft\n" in toy("--load_last", "--max_steps", 2).succeeded().out
+    toy("--load_last", "key=", "--max_steps", 3).succeeded()
+    assert "key is dft" not in toy("--load_last").succeeded().out
+
+
+def test_evaluation_never_scores_random_weights(toy):
+    toy("--max_steps", 1).succeeded()
+    toy("-m", "evaluation", "width=9", "--no_strict").refused("another architecture")
 
 
 def test_no_strict_starts_from_the_weights_that_fit(toy, toy_folder):

@@ -19,7 +19,7 @@ import nnet
 CONFIG = "configs/oc20/equiformer.py"
 
 
-def test_the_three_commands_on_the_generated_sample_label_their_figures(cli, tmp_path):
+def test_the_three_commands_on_the_generated_sample_label_their_figures(cli, slabs, tmp_path):
     short = "--steps_per_epoch", 2, "epochs=2"
     cli("-c", CONFIG, "--mode", "training", *short, "--max_steps", 3).succeeded()
     resumed = cli("-c", CONFIG, "--mode", "training", "--load_last").succeeded()
@@ -37,6 +37,9 @@ def test_the_three_commands_on_the_generated_sample_label_their_figures(cli, tmp
     assert "Resuming from" in (folder / "log.txt").read_text()
     record = json.loads((folder / "run.json").read_text())
     assert record["options"]["epochs"] == 2 and record["devices"] == ["cpu"] and len(record["earlier_starts"]) == 1
+
+    cli("-c", CONFIG, "--mode", "evaluation", f"data={slabs}").succeeded()  # whose default size is another
+    assert json.loads((folder / "evaluation.json").read_text())["sources"] == {"val": str(slabs / "val")}
 
     example = cli("-c", "configs/examples/own_model.py", "epochs=2").succeeded()
     first, second = metrics(tmp_path / "callbacks/examples/own_model", "val")

@@ -14,6 +14,7 @@ from structures import labelled_slabs
 
 from nnet import UserError
 from nnet.datasets import OC20, oc20_download
+from nnet.datasets.download import download
 
 SLABS = labelled_slabs(12)
 TOTALS = [atoms.get_potential_energy() for atoms in SLABS]
@@ -49,6 +50,17 @@ def test_the_official_folder_layout_finds_its_validation_set(tmp_path):
     write_shards(tmp_path / "s2ef/2M/train")
     write_shards(tmp_path / "s2ef/all/val_id")
     assert len(OC20(tmp_path / "s2ef/2M", "train")) == len(OC20(tmp_path / "s2ef/2M", "val")) == 12
+
+
+def test_files_named_for_their_part_are_never_mixed(tmp_path):
+    parts = {"train_a.xyz": SLABS[:4], "train_b.traj": SLABS[4:7], "valid.xyz": SLABS[7:9], "test.xyz": SLABS[9:]}
+    for name, structures in parts.items():
+        ase.io.write(tmp_path / name, structures)
+    assert energies(OC20(tmp_path, "train")) == TOTALS[:7] and energies(OC20(tmp_path, "val")) == TOTALS[7:9]
+    for name in ("train_a.xyz", "train_b.traj"):
+        (tmp_path / name).rename(tmp_path / name[6:])
+    with pytest.raises(UserError, match=r"has test\.xyz, which is not for training"):
+        len(OC20(tmp_path, "train"))
 
 
 @pytest.mark.parametrize("as_train", [False, True])
@@ -142,6 +154,35 @@ def test_a_failed_download_says_where_to_put_the_file_and_then_uses_it(server, t
         len(OC20("200k", "train"))
     archive.rename(tmp_path / "cache/oc20/s2ef_train_200K.tar")
     assert len(OC20("200k", "train")) == 12
+
+
+def test_a_download_that_breaks_off_continues_from_there(tmp_path, monkeypatch):
+    content, starts = bytes(range(256)) * 1000, []
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            starts.append(int(self.headers["Range"].removeprefix("bytes=").rstrip("-")))
+            self.send_response(206)
+            self.send_header("Content-Length", len(content) - starts[-1])
+            self.end_headers()
+            self.wfile.write(content[starts[-1] :][:200_000])
+
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as loopback:
+        threading.Thread(target=lambda: [loopback.handle_request() for _ in range(2)], daemon=True).start()
+        arguments = f"http://127.0.0.1:{loopback.server_port}/a", hashlib.md5(content).hexdigest(), tmp_path / "a"
+        with pytest.raises(UserError, match="Run again to continue"):
+            download(*arguments)
+        download(*arguments)
+    assert (tmp_path / "a").read_bytes() == content and starts[1] > 150_000
+
+
+def test_a_cache_that_moves_is_not_converted_again(server, tmp_path, monkeypatch):
+    len(OC20("200k", "train"))
+    moved = shutil.copytree(tmp_path / "cache", tmp_path / "moved", copy_function=shutil.copy)
+    monkeypatch.setenv("NNET_CACHE", str(moved))
+    assert energies(OC20("200k", "train")) == ADSORPTION
+    assert len(list(moved.rglob("*.frames"))) == 2 and len(server) == 1
 
 
 def test_a_disk_that_is_too_small_is_refused_before_any_download(server):

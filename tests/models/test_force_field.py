@@ -78,7 +78,7 @@ def test_scores_and_baselines_follow_from_predictions_on_free_atoms(slabs):
 
 @pytest.mark.parametrize("forces", ["direct", "gradient"])
 def test_training_beats_both_baselines(slabs, forces):
-    network = tiny_equiformer(force_head=forces == "direct", blocks=1)
+    network = tiny_equiformer(force_head=forces == "direct")
     model = ForceField(
         network, forces=forces, force_weight=1, optimizer=nnet.Muon(lr=2e-2), schedule=nnet.WarmupCosine()
     )
@@ -144,6 +144,16 @@ def test_tags_are_read_only_by_a_network_that_asks_and_then_must_be_oc20s():
     assert np.isfinite(direct().predict([layers])[0]["energy"])
     with pytest.raises(UserError, match="tags run from 1 to 4"):
         ForceField(tiny_equiformer(tags=True)).predict([layers])
+
+
+def test_a_model_trained_with_tags_warns_of_input_without_them(slabs, messages):
+    model, (atoms,) = ForceField(tiny_equiformer(tags=True)), labelled_slabs(1)
+    model.prepare(Structures(slabs / "train"))
+    model.predict([atoms])
+    assert "no tags" not in messages.text
+    atoms.set_tags(0)
+    model.predict([atoms])
+    assert "input 0: no tags" in messages.text
 
 
 def test_total_energies_beside_adsorption_energies_are_warned_of(slabs, messages):

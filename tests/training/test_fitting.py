@@ -177,5 +177,28 @@ def test_a_users_own_model_is_really_compiled():
     assert seen == [True, True] and losses[0] == pytest.approx(losses[1], rel=1e-5)
 
 
+def test_fit_and_evaluate_leave_the_callers_random_numbers_alone():
+    model, state = Line(), torch.get_rng_state()
+    model.fit(Points())
+    model.evaluate(Points())
+    assert (torch.get_rng_state() == state).all()
+
+
+def test_a_new_run_from_trained_weights_warms_its_average_up_again():
+    model = Line().set_ema(0.99)
+    model.fit(Points(), epochs=5)
+    model.fit(Points(), max_steps=1)
+    assert model.evaluate(Points()) == model.set_ema(None).evaluate(Points())
+
+
+def test_other_numpy_samples_are_other_training_data(tmp_path):
+    def points(shift):
+        return [{"x": point["x"].numpy() + shift, "known": 1.0} for point in Points()]
+
+    Line().fit(points(0), callback_path=tmp_path, max_steps=1)
+    with pytest.raises(nnet.UserError, match="other training data"):
+        Line().fit(points(1), callback_path=tmp_path, load_last=True)
+
+
 def test_summary_counts_the_parameters():
     assert Line().summary().splitlines()[-1].split() == ["total", "3"]
