@@ -3,6 +3,8 @@
 import math
 import os
 
+import torch
+
 import nnet
 
 data = nnet.option("data", "sample", help="sample (generated), 200k, 2M, 20M, all, or your own folder, file or glob")
@@ -58,14 +60,15 @@ NETWORKS = {
     },
 }
 
-# size=paper follows EquiformerV2's recipe for S2EF-2M (Liao et al. 2024), in float32.
+# size=paper follows EquiformerV2's recipe for S2EF-2M (Liao et al. 2024), in float32. size=small was tuned by trial.
 batch_size = nnet.option("batch_size", 64 if paper else 4, help="structures per step, over all processes")
 if batch_size < 1:
     raise nnet.UserError("batch_size must be at least 1.")
 epochs = nnet.option("epochs", 12 if paper else 4 if on_sample else 20)
 lr = nnet.option("lr", 2e-4 if paper else 5e-3, help="the peak learning rate")
 dropout = nnet.option("dropout", paper, help="drop 10% of attention weights and 5% of residual branches")
-per_pass = nnet.option("structures_per_pass", 8, help="on each process at once; lower it to save memory")
+fits = 2 if paper and not torch.cuda.is_available() else 8
+per_pass = nnet.option("structures_per_pass", fits, help="on each process at once; lower it to save memory")
 accumulated_steps = math.ceil(batch_size / (max(per_pass, 1) * int(os.environ.get("WORLD_SIZE", 1))))
 ema_tau = 0.999
 eval_steps = math.ceil(10_000 / batch_size)  # a fixed subset during training; --mode evaluation scores everything

@@ -64,7 +64,7 @@ class Model(nn.Module):
         return {}
 
     def prepare(self, dataset: Dataset) -> None:
-        """Take statistics from the training set, into buffers. Called at every start, after any weights are loaded."""
+        """Take statistics from the training set, into buffers. Called when a run begins, but not on a resume."""
 
     def check(self, dataset: Dataset) -> None:
         """Raise `nnet.UserError` if an evaluation set cannot be scored. Called before any time is spent."""

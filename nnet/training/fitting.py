@@ -57,9 +57,9 @@ def fit(
         if run.step and run.step >= run.last_step:
             log.info("Nothing to do: %s", _why_stopped(run))
             return {}
-        if not run.step and model.ema is not None:  # loaded weights bring an average that is past its warm-up
-            model.ema = EMA(model.ema.decay)
-        model.prepare(training)
+        if not run.step:
+            model.ema = model.ema and EMA(model.ema.decay)  # loaded weights bring an average past its warm-up
+            model.prepare(training)
         for loader in loaders.values():
             model.check(loader.samples)
         run.compiled = compilation.decide(settings.compile, model, run.position.total_steps, run.compiled)

@@ -62,8 +62,9 @@ class Console(Callback):
         if record["split"] == "train" and "loss" in record:
             self.progress.status = f"loss {record['loss']:.4g}{note}"
             return
-        shown = [name for name in record if name == "loss" or name == run.model.main_metric or name in run.model.units]
-        values = ", ".join(f"{name} {record[name]:.4g}" for name in shown[:3])
+        first_with_units = [name for name in record if name in run.model.units][:2]
+        shown = dict.fromkeys([*first_with_units, run.model.main_metric, "loss"])
+        values = ", ".join(f"{name} {record[name]:.4g}" for name in shown if name in record)
         if values:
             log.info("epoch %d, step %d, %s%s: %s", run.epoch, run.step, record["split"], note, values)
 

@@ -78,9 +78,9 @@ def test_scores_and_baselines_follow_from_predictions_on_free_atoms(slabs):
 
 @pytest.mark.parametrize("forces", ["direct", "gradient"])
 def test_training_beats_both_baselines(slabs, forces):
-    network = tiny_equiformer(force_head=forces == "direct")
+    network = tiny_equiformer(force_head=forces == "direct", basis_size=32, radial_widths=(16,))
     model = ForceField(
-        network, forces=forces, force_weight=1, optimizer=nnet.Muon(lr=2e-2), schedule=nnet.WarmupCosine()
+        network, forces=forces, force_weight=1, optimizer=nnet.Muon(lr=1e-2), schedule=nnet.WarmupCosine()
     )
     dataset = Structures(slabs / "train", shuffle=True, batch_size=6)
     scores = model.fit(dataset, dataset, epochs=40, eval_period_epoch=0)["val"]

@@ -200,5 +200,14 @@ def test_other_numpy_samples_are_other_training_data(tmp_path):
         Line().fit(points(1), callback_path=tmp_path, load_last=True)
 
 
+def test_a_resume_does_not_prepare_again(tmp_path):
+    prepared = []
+    for max_steps in (1, 2):
+        model = Line()
+        model.prepare = lambda dataset, start=max_steps: prepared.append(start)
+        model.fit(Points(), callback_path=tmp_path, load_last=True, max_steps=max_steps)
+    assert prepared == [1]
+
+
 def test_summary_counts_the_parameters():
     assert Line().summary().splitlines()[-1].split() == ["total", "3"]
