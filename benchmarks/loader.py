@@ -1,14 +1,15 @@
 """How many real OC20 structures one loader worker delivers a second, graphs included, in each format.
 
-The peer is the usual way to the same graph: ASE's reader and ASE's neighbour list, on the same frames.
+The peer reads the raw shards without converting them: ASE's reader, then vesin's neighbour list and nothing more.
 """
 
+import io
+import lzma
 import time
 from functools import partial
-from itertools import islice
 
 import ase.io
-from ase.neighborlist import neighbor_list
+import vesin
 from timing import outside_data, restart_on_one_thread, seconds
 
 from nnet.cli.loading import load_model
@@ -26,7 +27,7 @@ FORMATS = {
     "aselmdb": "repacked/aselmdb/train_every4th.aselmdb",
 }
 BATCHES = 300
-PEER_FRAMES = 200
+PEER_FRAMES = 1000
 
 
 def measure(model: Model, dataset: Structures) -> tuple[float, float]:
@@ -42,8 +43,10 @@ def measure(model: Model, dataset: Structures) -> tuple[float, float]:
 
 
 def peer(path: str, cutoff: float) -> None:
-    for atoms in islice(ase.io.iread(path, ":"), PEER_FRAMES):
-        neighbor_list("ijD", atoms, cutoff)
+    with lzma.open(path, "rt") as file:  # ASE seeks backwards, which is very slow in a compressed file
+        text = io.StringIO(file.read())
+    for atoms in ase.io.read(text, f":{PEER_FRAMES}", "extxyz"):
+        vesin.ase_neighbor_list("ijD", atoms, cutoff)
 
 
 def main() -> None:
@@ -54,7 +57,7 @@ def main() -> None:
         rate, atoms = measure(model, Structures(folder / path, batch_size=8, shuffle=True))
         rows.append([name, f"{atoms:.0f}", f"{rate:.0f}"])
     shard = str(folder / "repacked/raw/train/0.extxyz.xz")
-    rows.append(["peer: ASE on raw shards", "", f"{PEER_FRAMES / seconds(partial(peer, shard, 5.0)):.0f}"])
+    rows.append(["peer: ASE and vesin on raw shards", "", f"{PEER_FRAMES / seconds(partial(peer, shard, 5.0)):.0f}"])
     print("One worker, batches of 8, cutoff 5 Å")
     print(table(rows))
 

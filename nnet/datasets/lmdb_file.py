@@ -1,14 +1,32 @@
 """Reading single-file LMDBs."""
 
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 import lmdb
+from torch.utils.data import get_worker_info
 
 from nnet.errors import UserError
 
+MOST_OPEN = 128
 
-def _open(path: Path) -> lmdb.Environment:
-    # Opened anew for each read: lmdb refuses a second handle on a file, even in a forked worker.
+_open_in_worker: dict[tuple[int, int], lmdb.Environment] = {}
+
+
+def _open(path: Path) -> AbstractContextManager[lmdb.Environment]:
+    """Only loader workers keep files open: lmdb refuses a second handle on a file, even in a forked child."""
+    if get_worker_info() is None:
+        return _new_handle(path)
+    status = path.stat()
+    file = status.st_dev, status.st_ino  # one key, however the path is spelled
+    if file not in _open_in_worker:
+        if len(_open_in_worker) >= MOST_OPEN:
+            _open_in_worker.pop(next(iter(_open_in_worker))).close()
+        _open_in_worker[file] = _new_handle(path)
+    return nullcontext(_open_in_worker[file])
+
+
+def _new_handle(path: Path) -> lmdb.Environment:
     return lmdb.open(str(path), subdir=False, readonly=True, lock=False, readahead=False, meminit=False)
 
 

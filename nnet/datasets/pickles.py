@@ -5,7 +5,9 @@ become NumPy arrays. Any other name is an error.
 """
 
 import io
+import math
 import pickle
+import re
 from collections import OrderedDict
 from typing import Any
 
@@ -49,35 +51,36 @@ class _NumpyArray(State):
 
 
 def _storage(data: bytes) -> np.ndarray:
-    """Read torch's old file format: five pickles, of which the fourth names the type, then a length and the values."""
-    stream = io.BytesIO(data)
-    kind = [_Unpickler(stream).load() for _ in range(5)][3]
-    if kind not in _STORAGES.values():
-        raise UserError("it holds something else in place of a tensor.")
-    return np.frombuffer(data, kind, count=int.from_bytes(stream.read(8), "little"), offset=stream.tell())
+    header = _STORAGE_HEADER.search(data, endpos=512)
+    if header is None or header[1] not in _STORAGES:
+        load_pickle(data)  # names the class, if there is one
+        raise UserError("it holds something else in place of a tensor of real numbers.")
+    return np.frombuffer(data, _STORAGES[header[1]], int.from_bytes(header[2], "little"), offset=header.end())
 
 
 def _tensor(storage: np.ndarray, offset: int, shape: tuple[int, ...], strides: tuple[int, ...], *_: Any) -> np.ndarray:
     size = storage.itemsize
     if 0 in shape:
         return np.empty(shape, storage.dtype)
-    if offset < 0 or np.prod(shape, dtype=float) > _MOST_VALUES:
+    if offset < 0 or math.prod(map(int, shape)) > _MOST_VALUES:
         raise UserError(f"it holds a tensor of shape {shape} at offset {offset}, which no structure needs.")
     # NumPy checks that the view stays inside the storage.
     return np.ndarray(shape, storage.dtype, storage, offset * size, [stride * size for stride in strides])
 
 
 _MOST_VALUES = 10**8
+# torch pickles a storage in its old file format: pickles that name its type and list its key, a length, the values.
+_STORAGE_HEADER = re.compile(rb"ctorch\n(\w+)Storage\n.*?\]q\x00X.{4}\d+q\x01a\.(.{8})", re.DOTALL)
 _STORAGES = {
-    "Double": "<f8",
-    "Float": "<f4",
-    "Half": "<f2",
-    "Long": "<i8",
-    "Int": "<i4",
-    "Short": "<i2",
-    "Char": "i1",
-    "Byte": "u1",
-    "Bool": "?",
+    b"Double": "<f8",
+    b"Float": "<f4",
+    b"Half": "<f2",
+    b"Long": "<i8",
+    b"Int": "<i4",
+    b"Short": "<i2",
+    b"Char": "i1",
+    b"Byte": "u1",
+    b"Bool": "?",
 }
 _KNOWN: dict[str, Any] = {
     "torch_geometric.data.data.Data": State,
@@ -86,7 +89,6 @@ _KNOWN: dict[str, Any] = {
     "torch_geometric.data.storage.GlobalStorage": State,
     "torch._utils._rebuild_tensor_v2": _tensor,
     "torch.storage._load_from_bytes": _storage,
-    **{f"torch.{name}Storage": kind for name, kind in _STORAGES.items()},
     "collections.OrderedDict": OrderedDict,
     "_codecs.encode": lambda text, _: text.encode("latin1"),  # how protocol 2 writes bytes
     "numpy.dtype": State,
@@ -105,9 +107,6 @@ class _Unpickler(pickle.Unpickler):
                 "Write the records again with only tensors and numbers."
             )
         return _KNOWN[f"{module}.{name}"]
-
-    def persistent_load(self, identity: Any) -> Any:
-        return identity[1]  # a storage's type
 
 
 def load_pickle(data: bytes) -> Any:

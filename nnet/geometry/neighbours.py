@@ -38,24 +38,21 @@ def find_neighbours(
         first, second = sorted((source[lengths.argmin()], target[lengths.argmin()]))
         raise UserError(f"atoms {first} and {second} are at one point. Correct or remove the structure.")
 
-    order = np.argsort(target * (2.0 * cutoff) + lengths, kind="stable")
+    order = np.argsort(target * (2.0 * cutoff) + lengths)
     target, lengths = target[order], lengths[order]
     degree = np.bincount(target, minlength=len(positions))
     start = (np.cumsum(degree) - degree)[target]
     rank = np.arange(len(target)) - start
-    if limit is not None:
+    if limit is not None and degree.max() > limit:
         keep = lengths <= lengths[start + np.minimum(degree[target], limit) - 1] + SAME_SHELL
         order, target, rank = order[keep], target[keep], rank[keep]
-    return Neighbours(source[order], target, vectors[order], rank)
+    return Neighbours(source[order], target, vectors.take(order, axis=0), rank)
 
 
 def _check_cell(periodic_vectors: np.ndarray) -> None:
-    if not len(periodic_vectors):
-        return
-    gram = periodic_vectors @ periodic_vectors.T
-    # The diagonal of the inverse Gram matrix holds 1 / height² for each pair of cell faces.
-    if np.linalg.det(gram) < 1e-12 or np.linalg.inv(gram).diagonal().max() > THINNEST_CELL**-2:
+    # The smallest singular value is the least distance between opposite faces, to within a factor of √3.
+    if len(periodic_vectors) and np.linalg.eigvalsh(periodic_vectors @ periodic_vectors.T)[0] < THINNEST_CELL**2:
         raise UserError(
-            f"the cell is under {THINNEST_CELL} Å thick along a periodic axis. "
+            f"the cell is under about {THINNEST_CELL} Å thick along a periodic axis. "
             "Give the cell in Å, or set pbc to False for that axis."
         )

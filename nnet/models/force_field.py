@@ -250,4 +250,4 @@ def _as_sample(structure: Any, origin: str) -> Any:
     frame = Frame(
         structure.numbers, structure.positions, structure.cell.array, structure.pbc, tags=structure.get_tags()
     )
-    return to_sample(frame, origin, torch.float64)
+    return to_sample(frame, origin, np.float64)

@@ -1,12 +1,17 @@
 """Batches of any structure: making them, and moving them to a device."""
 
 import dataclasses
+import pickle
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
 from torch import Tensor
+
+LARGEST_COPIED = 2**22  # bytes
 
 
 def default_collate(samples: list[Any]) -> Any:
@@ -36,3 +41,16 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
 
 def to_device(batch: Any, device: torch.device) -> Any:
     return batch if device.type == "cpu" else map_tensors(lambda tensor: tensor.to(device, non_blocking=True), batch)
+
+
+class _SmallTensorsByValue(ForkingPickler):
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is Tensor and value.layout == torch.strided and value.nbytes < LARGEST_COPIED:
+            with suppress(TypeError, RuntimeError):  # NumPy lacks some of torch's types
+                return torch.from_numpy, (value.numpy(),)
+        return NotImplemented
+
+
+def pickle_for_parent(value: Any) -> bytes:
+    """Pickle in a loader worker. torch would put every tensor in shared memory, at a round trip each."""
+    return bytes(_SmallTensorsByValue.dumps(value, pickle.HIGHEST_PROTOCOL))

@@ -1,5 +1,6 @@
 """Loading batches, in worker processes where that helps."""
 
+import pickle
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,7 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from nnet.children import available_cores
 from nnet.errors import UserError
-from nnet.training.batches import map_tensors
+from nnet.training.batches import map_tensors, pickle_for_parent
 from nnet.training.processes import Processes, add_into
 from nnet.training.randomness import derive_seed, seed_host
 from nnet.training.samplers import EvaluationSampler, Share, TrainingSampler
@@ -36,6 +37,13 @@ class Loaded:
 
     def pin_memory(self) -> "Loaded":
         return Loaded(map_tensors(torch.Tensor.pin_memory, self.pieces), self.counts, self.error)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle_loaded, (pickle_for_parent((self.pieces, self.counts, self.error)),)
+
+
+def _unpickle_loaded(data: bytes) -> Loaded:
+    return Loaded(*pickle.loads(data))
 
 
 class _Shares(torch.utils.data.Dataset[Loaded]):

@@ -126,6 +126,14 @@ def test_nothing_is_opened_before_the_first_use(tmp_path):
         len(dataset)
 
 
+def test_loader_workers_read_an_lmdb_under_two_names_after_their_parent_has(tmp_path):
+    (tmp_path / "b.lmdb").symlink_to(write(tmp_path / "a.lmdb"))
+    dataset = Structures(tmp_path)
+    assert_holds(dataset, SLABS * 2)
+    loader = torch.utils.data.DataLoader(dataset, batch_size=None, collate_fn=lambda sample: sample, num_workers=1)
+    assert_holds(list(loader), SLABS * 2)
+
+
 def test_deleted_rows_of_an_aselmdb_are_skipped(tmp_path):
     path = write(tmp_path / "a.aselmdb")
     with ase.db.connect(path) as database:
