@@ -18,6 +18,7 @@ from nnet.datasets.sample import to_sample
 from nnet.models.force_field import ForceField
 from nnet.networks.equiformer.importer import OC20, build_network
 from nnet.training.compilation import compiled
+from nnet.training.randomness import repeatable_sums
 
 SIZE = "v1_oc20"
 MATRIX = 2048
@@ -48,7 +49,7 @@ def main() -> None:
 
     rows = [["", "first step, s", "step, s", "GFLOP/s", "authors' step at that rate, s", "speed-up"]]
     for name in ["eager"] if arguments.eager_only else ["eager", "compiled"]:
-        with compiled(model, name == "compiled"):
+        with repeatable_sums(torch.device("cpu")), compiled(model, name == "compiled"):
             first = seconds(step)
             step()
             # The two alternate, because a shared machine's speed drifts.

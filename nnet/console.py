@@ -39,8 +39,7 @@ class Progress:
     def __init__(self, title: str, total: int, unit: str, done: int = 0) -> None:
         self.title, self.total, self.unit, self.done = title, total, unit, done
         self.status = ""
-        self._done_at_start = done
-        self._start = self._last_line = time.monotonic()
+        self._last_line, self._done_at_last_line = time.monotonic(), done
         self._bar = None
         if sys.stderr.isatty() and log.isEnabledFor(logging.INFO):
             self._bar = tqdm(
@@ -63,18 +62,22 @@ class Progress:
             self.write_line()
 
     def write_line(self) -> None:
-        self._last_line = time.monotonic()
+        """Give the rate since the last line, so that a slow start, such as compiling, soon stops counting."""
+        if self.done == self._done_at_last_line:
+            return
+        now = time.monotonic()
         line = tqdm.format_meter(
             self.done,
             self.total,
-            self._last_line - self._start,
+            now - self._last_line,
             prefix=self.title,
             unit=self.unit,
             unit_scale=self.unit == "B",
-            initial=self._done_at_start,
+            initial=self._done_at_last_line,
             postfix=self.status,
             bar_format="{desc}: {n_fmt}/{total_fmt}, {rate_fmt}, {remaining} left{postfix}",
         )
+        self._last_line, self._done_at_last_line = now, self.done
         log.log(logging.INFO if self._bar is None else logging.DEBUG, line)
 
     def close(self) -> None:

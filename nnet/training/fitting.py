@@ -21,6 +21,7 @@ from nnet.training.logs import Console, Records, text_log
 from nnet.training.periodic import Checkpointing, Validation
 from nnet.training.processes import Processes
 from nnet.training.provenance import Provenance
+from nnet.training.randomness import repeatable_sums
 from nnet.training.run_folder import RunFolder, find_last_checkpoint
 from nnet.training.schedules import Plateau
 from nnet.training.settings import Settings
@@ -82,6 +83,7 @@ def fit(
         console = Console(stack.enter_context(Progress("training", run.last_step, "step", done=run.step)))
         run.callbacks = [console, *reports, Validation(loaders), *callbacks, *saving]
         with (
+            repeatable_sums(device_of(model)),
             compilation.compiled(model, run.compiled, strict=settings.compile == "on"),
             torch.autograd.set_detect_anomaly(settings.detect_anomaly),
         ):

@@ -209,5 +209,24 @@ def test_a_resume_does_not_prepare_again(tmp_path):
     assert prepared == [1]
 
 
+def test_sums_over_several_threads_repeat_bit_for_bit():
+    class Lookup(Line):
+        def forward(self, batch):
+            rows = torch.randint(2, (100_000,))
+            return super().forward(batch) * (self.layer.weight[0][rows] * torch.rand(len(rows))).mean()
+
+    gradients = set()
+    torch.set_num_threads(2)
+    try:
+        for _ in range(5):
+            torch.manual_seed(0)
+            model = Lookup()
+            model.fit(Points())
+            gradients.add(tuple(model.layer.weight.grad[0].tolist()))
+    finally:
+        torch.set_num_threads(1)
+    assert len(gradients) == 1 and not torch.are_deterministic_algorithms_enabled()
+
+
 def test_summary_counts_the_parameters():
     assert Line().summary().splitlines()[-1].split() == ["total", "3"]
