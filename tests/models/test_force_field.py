@@ -78,12 +78,13 @@ def test_scores_and_baselines_follow_from_predictions_on_free_atoms(slabs):
 
 @pytest.mark.parametrize("forces", ["direct", "gradient"])
 def test_training_beats_both_baselines(slabs, forces):
-    network = tiny_equiformer(force_head=forces == "direct", basis_size=32, radial_widths=(16,))
+    wider = {"features": "16x0e+4x1e", "hidden_features": "32x0e+4x1e", "output_features": "32x0e+4x1e"}
+    network = tiny_equiformer(**wider, force_head=forces == "direct", basis_size=32, radial_widths=(16,))
     model = ForceField(
-        network, forces=forces, force_weight=1, optimizer=nnet.Muon(lr=1e-2), schedule=nnet.WarmupCosine()
+        network, forces=forces, force_weight=3, optimizer=nnet.Muon(lr=5e-3), schedule=nnet.WarmupCosine()
     )
     dataset = Structures(slabs / "train", shuffle=True, batch_size=6)
-    scores = model.fit(dataset, dataset, epochs=40, eval_period_epoch=0)["val"]
+    scores = model.fit(dataset, dataset, epochs=80, eval_period_epoch=0)["val"]
     assert scores["forces_mae"] < 0.6 * scores["baseline_forces_mae"]
     assert scores["energy_mae"] < 0.8 * scores["baseline_energy_mae"]
 
