@@ -16,7 +16,7 @@ from nnet.training.loaders import describe, size_of
 from nnet.training.logs import text_log
 from nnet.training.processes import Processes
 from nnet.training.resuming import announce_changes
-from nnet.training.run_folder import RunFolder, find_last_checkpoint
+from nnet.training.run_folder import RunFolder
 from nnet.training.task import Dataset
 
 log = logging.getLogger(__name__)
@@ -46,8 +46,7 @@ def training(plan: Plan, config: Config) -> None:
 
 
 def checkpoint_to_score(plan: Plan) -> Path:
-    name = plan.flags.get("checkpoint")
-    path = RunFolder(plan.folder).find(name) if name is not None else find_last_checkpoint(plan.folder)
+    path = RunFolder(plan.folder).to_score(plan.flags.get("checkpoint"))
     if path is None:
         raise UserError(f"no checkpoint in {plan.folder}. Train first, or name one with -i or --callback_path.")
     return path

@@ -16,7 +16,7 @@ from nnet.errors import UserError
 from nnet.options import Options
 from nnet.training.checkpoints import read_checkpoint
 from nnet.training.provenance import Provenance
-from nnet.training.run_folder import DATE_FORMAT, RunFolder, find_last_checkpoint
+from nnet.training.run_folder import DATE_FORMAT, RunFolder
 from nnet.training.settings import Settings, whole_number
 
 log = logging.getLogger(__name__)
@@ -124,7 +124,7 @@ def _earlier_run(folder: RunFolder, command: Command) -> Mapping[str, Any]:
     if command.mode == "training":
         path = folder.to_resume(name, command.flags.get("load_last", False))
     else:
-        path = folder.find(name) if name is not None else find_last_checkpoint(folder.path)
+        path = folder.to_score(name)
     if name is not None and command.flags.get("no_strict") and path == folder.find(name):
         return {}  # these weights are meant for another model
     return read_checkpoint(path) if path else folder.read_record()

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from nnet.blueprint import Blueprint
-from nnet.datasets.frame import Frame
+from nnet.datasets.frame import Frame, voigt
 from nnet.datasets.sample import to_sample
 from nnet.errors import UserError
 from nnet.geometry.graph import AtomGraph
@@ -157,7 +157,8 @@ class ForceField(Model):
             log.warning(
                 "the energies of %s lie %+.1f eV per atom from those of training. "
                 "Check that both are total energies, or both adsorption energies, in eV.",
-                *(describe(dataset), offset),
+                describe(dataset),
+                offset,
             )
 
     def _warn_if_untagged(self, subject: str, tagged: bool) -> None:
@@ -207,7 +208,7 @@ class ForceField(Model):
             for row, sample, total in zip(rows, inputs, totals.numpy(force=True), strict=True):
                 cell, pbc = periodicity(sample)
                 if pbc.all():
-                    row["stress"] = ((total + total.T) / (2 * abs(np.linalg.det(cell)))).flat[[0, 4, 8, 5, 2, 1]]
+                    row["stress"] = voigt((total + total.T) / (2 * abs(np.linalg.det(cell))))
         return rows
 
     def hot_blocks(self) -> Sequence[nn.Module]:

@@ -111,8 +111,6 @@ class Loader:
         self, dataset: Dataset, sampler: TrainingSampler | EvaluationSampler, model: Task, settings: Settings
     ) -> None:
         self.dataset = self.samples = dataset  # `samples` are those that the loader gives
-        if isinstance(sampler, EvaluationSampler) and len(sampler.indices) < len(dataset):
-            self.samples = _Subset(dataset, sampler.indices.tolist())
         on_gpu = device_of(model).type == "cuda"
         workers = settings.num_workers if settings.num_workers is not None else getattr(dataset, "num_workers", None)
         if workers is None:  # on a CPU, workers would only take cores from the model
@@ -166,4 +164,7 @@ def evaluation_loader(name: str, dataset: Dataset, model: Task, settings: Settin
     most = settings.eval_steps * batch_size if settings.eval_steps else None
     pieces = 1 if model.samples_interact else settings.accumulated_steps
     sampler = EvaluationSampler(dataset, processes, batch_size=batch_size, pieces=pieces, most=most)
-    return Loader(dataset, sampler, model, settings)
+    loader = Loader(dataset, sampler, model, settings)
+    if len(sampler.indices) < len(dataset):
+        loader.samples = _Subset(dataset, sampler.indices.tolist())
+    return loader

@@ -63,6 +63,9 @@ class RunFolder:
         last = find_last_checkpoint(self.path) if load_last else None
         return last or (None if name is None else self.find(name))
 
+    def to_score(self, name: str | Path | None) -> Path | None:
+        return find_last_checkpoint(self.path) if name is None else self.find(name)
+
     def prune(self) -> None:
         for path in self.checkpoints()[:-CHECKPOINTS_KEPT]:
             path.unlink()

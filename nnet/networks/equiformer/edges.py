@@ -36,10 +36,6 @@ class Edges(NamedTuple):
         """Add the features of each edge's two atoms, and turn the sum into the edge's frame."""
         messages = {}
         for kind in at_source:
-            message = _rows(at_source[kind], self.source) + _rows(at_target[kind], self.target)
+            message = at_source[kind].index_select(0, self.source) + at_target[kind].index_select(0, self.target)
             messages[kind] = self.wigner[degree(kind)] @ message if degree(kind) else message
         return messages
-
-
-def _rows(values: Tensor, index: Tensor) -> Tensor:
-    return values.index_select(0, index)
