@@ -44,7 +44,7 @@ def main() -> None:
 
     def step() -> None:
         optimizer.zero_grad()
-        model.losses(model.collate([sample], None))["energy"].backward()
+        model.losses(model.collate([model.preprocess(sample)], None))["energy"].backward()
         optimizer.step()
 
     rows = [["", "first step, s", "step, s", "GFLOP/s", "authors' step at that rate, s", "speed-up"]]
@@ -58,7 +58,7 @@ def main() -> None:
         rate = 2 * MATRIX**3 / min(time for _, time in rounds) / 1e9
         theirs = costs[processor][SIZE] / rate
         rows.append([name, f"{first:.1f}", f"{ours:.2f}", f"{rate:.0f}", f"{theirs:.2f}", f"{theirs / ours:.1f}"])
-    edges = len(model.collate([sample], None).graph.source)
+    edges = model.cost(model.preprocess(sample))
     print(f"{SIZE}, {len(sample.pos)} atoms, {edges} edges, {processor}; against the authors' recorded cost")
     print(table(rows))
 

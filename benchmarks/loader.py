@@ -16,7 +16,7 @@ from nnet.cli.loading import load_model
 from nnet.console import table
 from nnet.datasets.structures import Structures
 from nnet.models.model import Model
-from nnet.training.loaders import SAMPLES, TrainingLoader
+from nnet.training.loaders import training_loader
 from nnet.training.processes import Processes
 from nnet.training.settings import Settings
 
@@ -32,13 +32,15 @@ PEER_FRAMES = 1000
 
 def measure(model: Model, dataset: Structures) -> tuple[float, float]:
     """Return structures a second, and their mean number of atoms."""
-    batches = TrainingLoader(dataset, model, Settings(num_workers=1), Processes()).steps(0, BATCHES + 1)
-    next(batches)  # starts the worker
+    loader = training_loader(dataset, model, Settings(num_workers=1), Processes())
+    loader.sampler.stop = BATCHES + 1
+    loader.load(0)  # starts the worker
     structures = atoms = 0.0
     start = time.perf_counter()
-    for loaded in batches:
-        structures += loaded.total_counts()[SAMPLES]
-        atoms += loaded.pieces[0].graph.atoms
+    for step in range(1, BATCHES + 1):
+        graph = loader.load(step).pieces[0].batch.graph
+        structures += graph.structures
+        atoms += graph.atoms
     return structures / (time.perf_counter() - start), atoms / structures
 
 

@@ -5,6 +5,8 @@ import os
 import signal
 import threading
 
+from nnet.signals import STOP_SIGNALS
+
 
 def available_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -20,4 +22,23 @@ def follow_parent() -> None:
         os._exit(1)
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+    threading.Thread(target=wait, daemon=True).start()
+
+
+def obey_only_parent() -> None:
+    """In a process born with the stop signals blocked: exit when the parent terminates it, or is gone.
+
+    Schedulers signal every process of a job, and a loader worker that died of that would fail its rank before it saves.
+    """
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+
+    def wait() -> None:
+        while os.getppid() == parent.pid:
+            sent = signal.sigtimedwait(STOP_SIGNALS, 0.5)
+            if sent and sent.si_signo == signal.SIGTERM and sent.si_pid == parent.pid:
+                break
+        os._exit(0)
+
     threading.Thread(target=wait, daemon=True).start()

@@ -17,7 +17,7 @@ class _Console(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         warning = record.levelno >= logging.WARNING
         stream = sys.stderr if warning else sys.stdout
-        tqdm.write(("warning: " if warning else "") + record.getMessage(), file=stream)
+        tqdm.write(f"{record.levelname.lower()}: " * warning + record.getMessage(), file=stream)
         stream.flush()
 
 

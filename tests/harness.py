@@ -20,11 +20,11 @@ ROOT = Path(__file__).parent.parent
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
     [
-        "nnet.cli.launching",
+        "nnet.cli.dispatch",
         "nnet.datasets.oc20",
         "nnet.models.importing",
         "torch._dynamo",
-        "torch.utils.tensorboard",
+        "nnet.training.events",
         "matplotlib.figure",
         "matplotlib.backends.backend_pdf",
     ]

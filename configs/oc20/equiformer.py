@@ -1,7 +1,6 @@
 """Equiformer on OC20: energies and forces of adsorbates on catalyst surfaces."""
 
 import math
-import os
 
 import torch
 
@@ -67,9 +66,9 @@ if batch_size < 1:
 epochs = nnet.option("epochs", 12 if paper else 4 if on_sample else 20)
 lr = nnet.option("lr", 2e-4 if paper else 5e-3, help="the peak learning rate")
 dropout = nnet.option("dropout", paper, help="drop 10% of attention weights and 5% of residual branches")
-fits = 2 if paper and not torch.cuda.is_available() else 8
-per_pass = nnet.option("structures_per_pass", fits, help="on each process at once; lower it to save memory")
-accumulated_steps = math.ceil(batch_size / (max(per_pass, 1) * int(os.environ.get("WORLD_SIZE", 1))))
+# A GPU that runs out of memory lowers the budget by itself. On a CPU, the system kills the process instead.
+fits = 0 if torch.cuda.is_available() else 6_000 if paper else 20_000
+micro_batch_budget = nnet.option("edge_budget", fits, help="the most edges in one pass through the model; 0: any")
 ema_tau = 0.999
 eval_steps = math.ceil(10_000 / batch_size)  # a fixed subset during training; --mode evaluation scores everything
 eval_period_step = 5000

@@ -48,6 +48,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--no_strict", **switch, help="load the weights that fit, and list the rest")
     add("--saving_period_step", **number, help="save every N steps (0: never)")
     add("--saving_period_epoch", **number, help="save every N epochs (default 1)")
+    add("--saving_period_minutes", type=float, metavar="M", help="save at least every M minutes (default 15)")
 
     add = parser.add_argument_group("run folder").add_argument
     add("--callback_path", metavar="DIR", help="default: callbacks/<family>/<name>")
@@ -69,10 +70,27 @@ def build_parser() -> argparse.ArgumentParser:
     add("--eval_period_step", **number, help="validate every N steps (0: never)")
     add("--eval_period_epoch", **number, help="validate every N epochs (default 1)")
     add("--step_log_period", **number, help="log every N steps (default 10)")
+    add("--patience", **number, help="finish once N validations in a row bring no new best (0: never)")
     add("--compile", choices=("auto", "on", "off"), help="default: auto, which compiles long runs")
     add("--detect_anomaly", **switch, help="find the operation behind a NaN; slow")
 
+    add = parser.add_argument_group("memory").add_argument
+    add("--precision", metavar="{fp32,bf16,fp16}", help="of the matrix products (default fp32)")
+    add("--micro_batch_budget", **number, help="the most edges, or other cost, in one pass through the model")
+    add("--activation_checkpointing", **switch, help="compute the hot blocks twice, to keep less in memory")
+
+    add = parser.add_argument_group("clusters").add_argument
+    add("--sweep", **switch, help="train every combination of values such as lr=1e-4,4e-4")
+    add("--submit", **switch, help="run as a SLURM job that saves and requeues at its time limit")
+    add("--partition", metavar="NAME", help="default: the cluster's")
+    add("--nodes", **number, help="default 1")
+    add("--gpus", **number, help="per node (default 1; 0 with --cpu)")
+    add("--memory", metavar="GB", help="per node (default: the cluster's)")
+    add("--time", metavar="LIMIT", help="of each start, such as 12h or 1-00:00:00 (default: the partition's)")
+    add("--slurm", action="append", metavar="NAME=VALUE", help="another option of sbatch; repeat for more")
+
     add = parser.add_argument_group("other").add_argument
+    add("--wandb", **switch, help="also log to Weights & Biases, in one run across resumes")
     add("--show_dict", **switch, help="print the name and shape of every weight")
     add("--show_modules", **switch, help="print the tree of modules")
     return parser

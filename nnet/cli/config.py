@@ -57,7 +57,8 @@ def find_config(name: str | Path) -> Path:
     raise UserError(f"{name}: no such config.{suggestion(str(name), known)} The shipped ones: {', '.join(known)}.")
 
 
-def run_config(path: Path, typed: Mapping[str, str], seed: int) -> Config:
+def run_config(path: Path, typed: Mapping[str, str], seed: int, source: bytes | None = None) -> Config:
+    """Run the file at `path`, or `source` as if it were that file."""
     folder = str(path.resolve().parent)
     if folder not in sys.path:
         sys.path.append(folder)  # last, so that a config called `ase.py` or `random.py` hides no library
@@ -67,7 +68,7 @@ def run_config(path: Path, typed: Mapping[str, str], seed: int) -> Config:
     seed_everything(seed)
     with options_typed(typed) as options:
         try:
-            source = path.read_bytes()
+            source = path.read_bytes() if source is None else source
             exec(compile(source, module.__file__, "exec", dont_inherit=True), vars(module))
         except (Exception, SystemExit) as error:
             raise UserError(_explain(error, path)) from None

@@ -1,14 +1,18 @@
 """The `nnet` command: its help, its errors and its exit status."""
 
+import signal
 import sys
 from collections.abc import Sequence
 
 from nnet.cli.arguments import Command, build_parser, parse
 from nnet.errors import UserError
+from nnet.signals import Stopped
 
 
 def main(words: Sequence[str] | None = None) -> int:
     """Run a command line. Return 0 when done, 2 for the user's mistake, and another status for anything else."""
+    # Every file is whole or absent, so Ctrl-C may end the process on the spot. Libraries swallow a KeyboardInterrupt.
+    on_interrupt = signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:
         command = parse(sys.argv[1:] if words is None else words)
         if command.flags.get("help"):
@@ -16,15 +20,16 @@ def main(words: Sequence[str] | None = None) -> int:
             return 0
         if command.config is None:
             raise UserError("no config. Try: nnet -c configs/oc20/equiformer.py, or see --help.")
-        from nnet.cli.launching import launch  # imports torch
+        from nnet.cli.dispatch import dispatch  # imports torch
 
-        return launch(command)
+        return dispatch(command)
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
-    except KeyboardInterrupt:
-        print("Interrupted. --load_last continues from the last checkpoint.", file=sys.stderr)
-        return 130
+    except Stopped as stopped:
+        return 128 + stopped.signal
+    finally:
+        signal.signal(signal.SIGINT, on_interrupt)
 
 
 def _help(command: Command) -> str:

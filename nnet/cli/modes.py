@@ -1,7 +1,10 @@
 """What each mode does, on each process."""
 
+import ctypes
 import logging
+import platform
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from nnet.cli.config import Config
@@ -11,12 +14,12 @@ from nnet.errors import UserError
 from nnet.files import make_folder, write_json
 from nnet.training.checkpoints import read_checkpoint, restore_weights
 from nnet.training.evaluation import evaluate, name_datasets, scores_table
-from nnet.training.fitting import fit
-from nnet.training.loaders import describe, size_of
+from nnet.training.fitting import check_arguments, fit
 from nnet.training.logs import text_log
-from nnet.training.processes import Processes
+from nnet.training.processes import Processes, leave_processes
 from nnet.training.resuming import announce_changes
 from nnet.training.run_folder import RunFolder
+from nnet.training.sources import open_source
 from nnet.training.task import Dataset
 
 log = logging.getLogger(__name__)
@@ -30,6 +33,17 @@ def datasets_of(mode: str, config: Config) -> dict[str, Dataset]:
         return validation | tests
     training = config.require("training_dataset") if mode == "training" else config.get("training_dataset")
     return ({} if training is None else {"train": training}) | validation | (tests if mode == "pass" else {})
+
+
+def refuse_early(plan: Plan, config: Config) -> None:
+    """Raise what can be known before any download, process or job starts."""
+    model, settings = config.model, plan.settings(config)
+    if plan.mode == "training":
+        config.require("training_dataset")
+        validation = name_datasets(config.get("evaluation_dataset"), "val")
+        check_arguments(model, validation, settings, config.get("callbacks", ()))
+    if plan.mode == "evaluation":
+        checkpoint_to_score(plan)
 
 
 def training(plan: Plan, config: Config) -> None:
@@ -58,6 +72,8 @@ def evaluation(plan: Plan, config: Config) -> None:
         config.require("evaluation_dataset")
     with text_log() as text:
         path = checkpoint_to_score(plan)
+        if settings.checkpoint is None:
+            RunFolder(plan.folder).warn_of_damaged(path)
         checkpoint = read_checkpoint(path)
         if len(set(Processes.current().gather(checkpoint["step"]))) > 1:
             raise UserError(f"the run in {plan.folder} saved a checkpoint while it was being opened. Try again.")
@@ -88,10 +104,8 @@ def evaluation(plan: Plan, config: Config) -> None:
 def prepare_only(plan: Plan, config: Config) -> None:
     """Download, convert and check everything, and write nothing to the run folder."""
     model, datasets = config.model, datasets_of(plan.mode, config)
-    plan.settings(config)
     for name, dataset in datasets.items():
-        size = size_of(dataset, f"the dataset '{name}'")
-        log.info("%s: %s samples from %s", name, f"{size:,}", describe(dataset))
+        log.info("%s: %s", name, open_source(dataset, f"the dataset '{name}'", needs_size=False))
     for name, dataset in datasets.items():
         (model.prepare if name == "train" else model.check)(dataset)
     model.summary()
@@ -105,9 +119,19 @@ MODES: dict[str, Callable[[Plan, Config], None]] = {
 }
 
 
+def keep_freed_memory() -> None:
+    """Stop glibc from returning large tensors to the system, only to fault their pages in again on the next step."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3  # from malloc.h
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
+
+
 def run_mode(plan: Plan, config: Config) -> None:
+    keep_freed_memory()
     if plan.mode != "pass":
         config.model.distribute_strategy(cpu=plan.flags.get("cpu", False), backend=plan.flags.get("backend"))
+        plan = replace(plan, folder=Processes.current().gather(plan.folder)[0])  # each node may have read its own clock
     if plan.flags.get("show_modules"):
         log.info("%s", config.model)
     if plan.flags.get("show_dict"):
@@ -116,3 +140,4 @@ def run_mode(plan: Plan, config: Config) -> None:
             table([["weight", "shape"], *([name, str(list(getattr(value, "shape", [])))] for name, value in weights)])
         )
     MODES[plan.mode](plan, config)
+    leave_processes()

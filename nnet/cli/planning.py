@@ -21,16 +21,21 @@ from nnet.training.settings import Settings, whole_number
 
 log = logging.getLogger(__name__)
 
-REMEMBERED_FLAGS = ("seed", "steps_per_epoch")  # those that change the result
+REMEMBERED_FLAGS = ("seed", "steps_per_epoch", "precision", "patience")  # those that change the result
 _SETTINGS_IN_CONFIG = (
     "epochs",
     "accumulated_steps",
+    "micro_batch_budget",
+    "activation_checkpointing",
+    "precision",
+    "patience",
     "steps_per_epoch",
     "eval_steps",
     "eval_period_step",
     "eval_period_epoch",
     "saving_period_step",
     "saving_period_epoch",
+    "saving_period_minutes",
     "step_log_period",
     "worker_init_fn",
 )
@@ -46,13 +51,12 @@ class Plan:
     flags: dict[str, Any]
     options: dict[str, str]
     folder: Path
+    source: bytes | None = None  # the config as it was: a job may start days later, after an edit for another
 
     def run_config(self) -> Config:
-        return run_config(self.config, self.options, whole_number("--seed", self.flags.get("seed", 0), 0))
+        return run_config(self.config, self.options, whole_number("--seed", self.flags.get("seed", 0), 0), self.source)
 
     def settings(self, config: Config) -> Settings:
-        if config.get("precision", "fp32") not in ("fp32", "float32"):
-            raise UserError(f"{config.path}: precision is {config.get('precision')!r}, but only 'fp32' is supported.")
         values = {name: config.get(name) for name in _SETTINGS_IN_CONFIG if config.get(name) is not None}
         if self.mode == "evaluation":  # a config's subset is for validation during training
             values.pop("eval_steps", None)
@@ -71,7 +75,8 @@ class Plan:
         return Provenance(config.path, config.source, config.options.plain_values() | absolute, self.flags, remembered)
 
 
-def make_plan(command: Command) -> tuple[Plan, Config]:
+def make_plan(command: Command, folder: Path | None = None) -> tuple[Plan, Config]:
+    """A `folder` replaces the one that the command and the config name."""
     assert command.config is not None
     path = find_config(command.config)
     continues = command.mode != "training" or "load_last" in command.flags or "checkpoint" in command.flags
@@ -87,13 +92,12 @@ def make_plan(command: Command) -> tuple[Plan, Config]:
     try:
         config = typed.run_config()
     except UserError:  # it may need an option that only the folder remembers
-        plan = plan_in(_run_folder(path, command.flags, continues))
+        plan = plan_in(folder or _run_folder(path, command.flags, continues))
         if plan.options == typed.options:
             raise
         config = plan.run_config()
     else:
-        named = {name: config.get(name) for name in ("callback_path", "callback_tag", "datetime_callback")}
-        plan = plan_in(_run_folder(path, named | command.flags, continues))
+        plan = plan_in(folder or _run_folder(path, _folder_choices(config) | command.flags, continues))
         if (plan.options, plan.flags) != (typed.options, typed.flags):
             config = plan.run_config()
 
@@ -106,7 +110,19 @@ def make_plan(command: Command) -> tuple[Plan, Config]:
         log.info("Remembered from the run: %s", " ".join(reapplied))
     for name in plan.options.keys() - declared.keys():
         log.warning("the run had the option '%s', which the config no longer has.", name)
-    return plan, config
+    return replace(plan, source=config.source), config
+
+
+def run_folder_of(command: Command) -> Path:
+    """Return the folder that the command would continue in, without looking at what it remembers."""
+    assert command.config is not None
+    config = Plan(find_config(command.config), command.mode, command.flags, command.options, Path()).run_config()
+    config.options.refuse_unknown(list(command.options), command.config)
+    return _run_folder(config.path, _folder_choices(config) | command.flags, continues=True)
+
+
+def _folder_choices(config: Config) -> dict[str, Any]:
+    return {name: config.get(name) for name in ("callback_path", "callback_tag", "datetime_callback")}
 
 
 def _run_folder(config: Path, choices: Mapping[str, Any], continues: bool) -> Path:

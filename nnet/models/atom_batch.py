@@ -1,8 +1,8 @@
-"""From samples to the graph and labels of a batch, checked on the way. This runs in loader workers."""
+"""From samples to the graph and labels of a batch, checked on the way."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,6 +13,18 @@ from nnet.errors import UserError
 from nnet.geometry.graph import AtomGraph
 from nnet.geometry.neighbours import Neighbours, find_neighbours
 from nnet.networks.atomistic import AtomisticNetwork
+
+
+class Structure(NamedTuple):
+    """One sample with its edges, checked."""
+
+    sample: Any
+    neighbours: Neighbours
+    numbers: np.ndarray
+    tags: np.ndarray
+    free: np.ndarray
+    energy: np.ndarray | None
+    forces: np.ndarray | None
 
 
 @dataclass(frozen=True)
@@ -97,18 +109,20 @@ def neighbours_of(sample: Any, network: AtomisticNetwork) -> Neighbours:
         raise UserError(f"{origin_of(sample)}: {error}") from None
 
 
-def make_batch(samples: Sequence[Any], network: AtomisticNetwork, labels: Collection[str]) -> AtomBatch:
-    def joined(name: str, shape: tuple[int, ...]) -> Tensor | None:
-        if name not in labels:
-            return None
-        return torch.from_numpy(np.concatenate([label_of(sample, name).reshape(shape) for sample in samples]))
-
-    neighbours = [neighbours_of(sample, network) for sample in samples]
-    numbers = [numbers_of(sample, network) for sample in samples]
-    return AtomBatch(
-        AtomGraph.join(numbers, [tags_of(sample, network) for sample in samples], neighbours),
-        torch.from_numpy(np.concatenate([free_atoms(sample) for sample in samples])),
-        joined("energy", (1,)),
-        joined("forces", (-1, 3)),
-        tuple(map(origin_of, samples)),
+def to_structure(sample: Any, network: AtomisticNetwork, labels: Collection[str]) -> Structure:
+    return Structure(
+        sample,
+        neighbours_of(sample, network),
+        numbers_of(sample, network),
+        tags_of(sample, network),
+        free_atoms(sample),
+        label_of(sample, "energy").reshape(1) if "energy" in labels else None,
+        label_of(sample, "forces").reshape(-1, 3) if "forces" in labels else None,
     )
+
+
+def make_batch(structures: Sequence[Structure]) -> AtomBatch:
+    samples, neighbours, numbers, tags, free, *labels = zip(*structures, strict=True)
+    energy, forces = (None if parts[0] is None else torch.from_numpy(np.concatenate(parts)) for parts in labels)
+    graph = AtomGraph.join(numbers, tags, neighbours)
+    return AtomBatch(graph, torch.from_numpy(np.concatenate(free)), energy, forces, tuple(map(origin_of, samples)))

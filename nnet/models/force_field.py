@@ -16,19 +16,29 @@ from nnet.datasets.sample import to_sample
 from nnet.errors import UserError
 from nnet.geometry.graph import AtomGraph
 from nnet.models import s2ef_metrics
-from nnet.models.atom_batch import AtomBatch, make_batch, origin_of, periodicity, symbols, tags_of
+from nnet.models.atom_batch import (
+    AtomBatch,
+    Structure,
+    make_batch,
+    origin_of,
+    periodicity,
+    symbols,
+    tags_of,
+    to_structure,
+)
 from nnet.models.model import Model
 from nnet.models.normaliser import Normaliser
 from nnet.models.statistics import MOST_STRUCTURES, Survey, robust_rms
 from nnet.networks.atomistic import AtomisticNetwork
+from nnet.networks.precision import full_precision
 from nnet.training.batches import to_device
 from nnet.training.evaluation import BASELINE
-from nnet.training.loaders import DEFAULT_BATCH_SIZE, describe, device_of
-from nnet.training.task import Collate, Dataset, Ratio
+from nnet.training.sources import DEFAULT_BATCH_SIZE, describe
+from nnet.training.task import Collate, Dataset, Ratio, device_of
 
 log = logging.getLogger(__name__)
 
-MOST_CHECKED = 20_000  # structures of an evaluation set, before a run
+MOST_CHECKED = 20_000  # structures, of a set that gives no statistics
 SUSPICIOUS_OFFSET = 2.0  # eV per atom: total and adsorption energies differ by about 5
 
 
@@ -46,6 +56,7 @@ class ForceField(Model):
     """
 
     NAME = "force_field"
+    cost_unit = "edges"
     units = s2ef_metrics.UNITS
     baseline = "zero forces, and a fitted energy per element"
 
@@ -76,13 +87,16 @@ class ForceField(Model):
             return self._with_gradient_forces(replace(batch.graph, vectors=vectors.detach().requires_grad_()))
         outputs = self.network(replace(batch.graph, vectors=vectors))
         energy = outputs.energy.double() * self.normaliser.energy_scale + self.normaliser.baseline(batch.graph)
-        return Prediction(energy, None if outputs.vectors is None else outputs.vectors * self.normaliser.vector_scale)
+        if outputs.vectors is None:
+            return Prediction(energy, None)
+        return Prediction(energy, outputs.vectors.to(vectors.dtype) * self.normaliser.vector_scale)
 
     def _with_gradient_forces(self, graph: AtomGraph) -> Prediction:
         will_train = torch.is_grad_enabled()
         with torch.enable_grad():
             energy = self.network(graph).energy.double() * self.normaliser.energy_scale
-            (gradient,) = torch.autograd.grad(energy.sum(), graph.vectors, create_graph=will_train)
+            with full_precision(energy):  # each operation keeps its forward type
+                (gradient,) = torch.autograd.grad(energy.sum(), graph.vectors, create_graph=will_train)
         # An edge's vector is its source's position minus its target's.
         forces = (
             gradient.new_zeros(graph.atoms, 3)
@@ -91,11 +105,19 @@ class ForceField(Model):
         )
         return Prediction(energy + self.normaliser.baseline(graph), forces, gradient)
 
-    def collate(self, samples: list[Any], collate_fn: Collate | None) -> AtomBatch:
-        if collate_fn is not None:
-            collated = collate_fn(samples)
-            samples = collated.to_data_list() if hasattr(collated, "to_data_list") else collated
-        return make_batch(samples, self.network, self.labels)
+    def preprocess(self, sample: Any) -> Structure:
+        return to_structure(sample, self.network, self.labels)
+
+    def cost(self, sample: Structure) -> int:
+        return len(sample.neighbours.source)
+
+    def collate(self, samples: list[Structure], collate_fn: Collate | None) -> AtomBatch:
+        if collate_fn is not None:  # it may move atoms, so the edges are found again
+            collated = collate_fn([structure.sample for structure in samples])
+            samples = list(
+                map(self.preprocess, collated.to_data_list() if hasattr(collated, "to_data_list") else collated)
+            )
+        return make_batch(samples)
 
     def counts(self, batch: AtomBatch) -> dict[str, float]:
         return {"forces": int(batch.free.sum())}
@@ -125,6 +147,7 @@ class ForceField(Model):
 
     def prepare(self, dataset: Dataset) -> None:
         if self.normaliser.seen.any():  # loaded weights only make sense with their own normalisers
+            Survey.of(dataset, self.network, self.labels, MOST_CHECKED)  # refuses bad frames
             return
         survey = Survey.of(dataset, self.network, self.labels, MOST_STRUCTURES)
         references, rank = survey.fit_references()
@@ -193,7 +216,7 @@ class ForceField(Model):
         return super().predict(samples, batch_size)
 
     def predictions(self, inputs: list[Any]) -> list[dict[str, Any]]:
-        batch = to_device(make_batch(inputs, self.network, labels=()), device_of(self))
+        batch = to_device(make_batch([to_structure(each, self.network, labels=()) for each in inputs]), device_of(self))
         self._refuse_unseen_in(batch)
         graph, predicted = batch.graph, self(batch)
         rows: list[dict[str, Any]] = [{"energy": energy} for energy in predicted.energy.numpy(force=True)]

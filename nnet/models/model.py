@@ -14,14 +14,14 @@ from nnet.training import checkpoints, evaluation, fitting
 from nnet.training.batches import default_collate, map_tensors, to_device
 from nnet.training.callback import Callback
 from nnet.training.ema import EMA
-from nnet.training.loaders import DEFAULT_BATCH_SIZE, device_of
 from nnet.training.optimizers import AdamW
 from nnet.training.processes import Processes, join_processes
 from nnet.training.randomness import generators_restored
 from nnet.training.run_folder import checkpoint_in
 from nnet.training.schedules import Schedule
 from nnet.training.settings import Settings, whole_number
-from nnet.training.task import Collate, Dataset, Ratio
+from nnet.training.sources import DEFAULT_BATCH_SIZE
+from nnet.training.task import SAMPLES, Collate, Dataset, Ratio, device_of
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,8 @@ class Model(nn.Module):
     """A network with its losses. A subclass writes `losses`; every other hook has a default."""
 
     main_metric = "loss"  # its lowest validation value marks the best checkpoint
-    samples_interact = False  # set it for batch norm or contrastive losses: a batch is then never accumulated
+    samples_interact = False  # set it for batch norm or contrastive losses: a batch is then never divided
+    cost_unit = SAMPLES  # what `cost` counts. With another unit, batches are balanced among processes
     units: Mapping[str, str] = {}  # of each metric, for tables and plots
     baseline = "trivial prediction"  # what the metrics named "baseline_*" are of
 
@@ -69,13 +70,21 @@ class Model(nn.Module):
     def check(self, dataset: Dataset) -> None:
         """Raise `nnet.UserError` if an evaluation set cannot be scored. Called before any time is spent."""
 
+    def preprocess(self, sample: Any) -> Any:
+        """Do the slow work on one sample, in a loader worker. A `nnet.UserError` from here skips a training step."""
+        return sample
+
+    def cost(self, sample: Any) -> int:
+        """Return a number that a preprocessed sample's time and memory grow with, in `cost_unit`."""
+        return 1
+
     def collate(self, samples: list[Any], collate_fn: Collate | None) -> Any:
-        """Make a batch, in a loader worker. `collate_fn` is the dataset's own, if it has one."""
+        """Make a batch of preprocessed samples. `collate_fn` is the dataset's own, if it has one."""
         return (collate_fn or default_collate)(samples)
 
     def predictions(self, inputs: list[Any]) -> list[dict[str, Any]]:
         """Predict for one batch of inputs. By default `forward(batch)` returns a row per input, or a dict of such."""
-        outputs = self(to_device(self.collate(inputs, None), device_of(self)))
+        outputs = self(to_device(self.collate(list(map(self.preprocess, inputs)), None), device_of(self)))
         outputs = outputs if isinstance(outputs, Mapping) else {"output": outputs}
         arrays = map_tensors(lambda tensor: tensor.numpy(force=True), outputs)
         if uneven := [name for name, values in arrays.items() if len(values) != len(inputs)]:
@@ -159,7 +168,7 @@ class Model(nn.Module):
         return text
 
     def distribute_strategy(self, *, cpu: bool = False, backend: str | None = None) -> Self:
-        """Move to this process's GPU. Under torchrun, join the others, so that `fit` and `evaluate` share work."""
+        """Move to this process's GPU. Under torchrun or srun, join the others, so that `fit` shares the work."""
         device = join_processes(cpu, backend)
         if not Processes.current().is_main:
             silence_logs()

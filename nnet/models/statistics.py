@@ -9,9 +9,8 @@ import numpy as np
 from nnet.console import Progress
 from nnet.models.atom_batch import free_atoms, label_of, neighbours_of, numbers_of, origin_of, tags_of
 from nnet.networks.atomistic import ELEMENTS, AtomisticNetwork
-from nnet.training.loaders import read_sample
 from nnet.training.processes import Processes
-from nnet.training.samplers import fixed_subset
+from nnet.training.sources import Source, fixed_subset, open_source
 from nnet.training.task import Dataset
 
 MOST_STRUCTURES = 100_000
@@ -32,10 +31,11 @@ class Survey:
     @classmethod
     def of(cls, dataset: Dataset, network: AtomisticNetwork, labels: Collection[str], most: int) -> "Survey":
         """Every process reads a stretch, and all get the survey that one alone would."""
-        indices, processes = fixed_subset(len(dataset), most), Processes.current()
+        source = open_source(dataset, "the dataset", needs_size=False)
+        indices, processes = source.subset(most), Processes.current()
         with_graph = set(indices[fixed_subset(len(indices), MOST_GRAPHS)].tolist())
         mine = indices.tensor_split(processes.size)[processes.rank].tolist()
-        parts = processes.gather(cls._read(dataset, network, labels, mine, with_graph))
+        parts = processes.gather(cls._read(source, network, labels, mine, with_graph))
         return cls(
             np.concatenate([part.compositions for part in parts]),
             np.concatenate([part.energies for part in parts]),
@@ -48,7 +48,7 @@ class Survey:
     @classmethod
     def _read(
         cls,
-        dataset: Dataset,
+        source: Source,
         network: AtomisticNetwork,
         labels: Collection[str],
         indices: list[int],
@@ -59,7 +59,7 @@ class Survey:
         first_with: dict[int, str] = {}
         with Progress("surveying", len(indices), "structure") as progress:
             for row, index in enumerate(indices):
-                sample = read_sample(dataset, index, seed=0)
+                sample = source.read(index)
                 numbers = numbers_of(sample, network)
                 compositions[row] = np.bincount(numbers, minlength=ELEMENTS)
                 for number in compositions[row].nonzero()[0].tolist():

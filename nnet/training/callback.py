@@ -18,10 +18,10 @@ class Callback:
         """Called before the first step, also of a resumed run."""
 
     def after_step(self, run: Trainer) -> None:
-        """Called after each update of the weights."""
+        """Called after each step, and after its validation if it has one."""
 
     def on_log(self, run: Trainer, record: dict[str, Any]) -> None:
         """Called with each line of `metrics.jsonl`: a logged step or a validation."""
 
     def on_end(self, run: Trainer) -> None:
-        """Called after the last step of this start."""
+        """Called after the last step of this start, also when a signal stops it."""

@@ -1,6 +1,9 @@
 """The checkpoint file: tensors and plain data under stable names. docs/run-folder.md lists its entries."""
 
+import io
 import logging
+import zipfile
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -39,8 +42,27 @@ def checkpoint_of(model: Task) -> Checkpoint:
 
 
 def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
+    content = io.BytesIO()  # writing to a file, torch would hide a full disk behind an error of its own
+    torch.save(map_tensors(torch.Tensor.cpu, checkpoint), content)
     with atomic_write(path) as file:
-        torch.save(map_tensors(torch.Tensor.cpu, checkpoint), file)
+        file.write(content.getbuffer())
+
+
+def is_damaged(path: Path) -> bool:
+    """Check the archive's checksums, which `torch.load` does not."""
+    status = path.stat()
+    return _is_damaged(path.absolute(), status.st_size, status.st_ctime_ns)
+
+
+@lru_cache(maxsize=8)
+def _is_damaged(path: Path, *version: int) -> bool:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.testzip() is not None
+    except PermissionError:
+        return False
+    except Exception:  # a damaged archive fails in many ways
+        return True
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
@@ -50,6 +72,8 @@ def read_checkpoint(path: Path) -> Checkpoint:
             f"{path} is not an nnet checkpoint. If it is the authors' Equiformer, "
             "build the model with nnet.import_checkpoint(path, 'equiformer')."
         )
+    if is_damaged(path):
+        raise UserError(f"{path} is damaged: its checksums do not match. Copy it again, or use another one.")
     if checkpoint["format"] > FORMAT:
         raise UserError(f"{path} was written by nnet {checkpoint['nnet']}, in a newer format. Upgrade nnet.")
     return checkpoint

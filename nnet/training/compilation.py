@@ -9,8 +9,7 @@ from typing import Any
 import torch
 
 from nnet.errors import UserError, first_line
-from nnet.training.loaders import device_of
-from nnet.training.task import Task
+from nnet.training.task import Task, device_of
 
 log = logging.getLogger(__name__)
 
@@ -57,6 +56,7 @@ def compiled(model: Task, enabled: bool = True, strict: bool = True) -> Iterator
         yield
         return
     from torch._dynamo import config as dynamo
+    from torch._functorch import config as autograd
     from torch.fx.experimental import _config as shapes
 
     blocks = model.hot_blocks()
@@ -64,9 +64,21 @@ def compiled(model: Task, enabled: bool = True, strict: bool = True) -> Iterator
     with ExitStack() as stack:
         # Sizes that happen to be equal in the first batch must not be taken as equal for good.
         stack.enter_context(shapes.patch(use_duck_shape=False))  # type: ignore[attr-defined]
-        stack.enter_context(dynamo.patch(optimize_ddp=False, recompile_limit=32, fail_on_recompile_limit_hit=strict))
+        stack.enter_context(dynamo.patch(recompile_limit=32, fail_on_recompile_limit_hit=strict))
+        stack.enter_context(autograd.patch(backward_pass_autocast="off"))  # as in `Gradients`
         for owner, name in targets:
             # With torch's own random numbers, dropout is the same as in an eager run.
-            setattr(owner, name, torch.compile(getattr(owner, name), dynamic=True, options={"fallback_random": True}))
-            stack.callback(delattr, owner, name)
+            method = torch.compile(getattr(owner, name), dynamic=True, options={"fallback_random": True})
+            stack.enter_context(replaced(owner, name, method))
         yield
+
+
+@contextmanager
+def replaced(owner: Any, name: str, method: Any) -> Iterator[None]:
+    """Give one object another method for a while."""
+    earlier = vars(owner).get(name)
+    setattr(owner, name, method)
+    try:
+        yield
+    finally:
+        delattr(owner, name) if earlier is None else setattr(owner, name, earlier)

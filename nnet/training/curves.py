@@ -9,7 +9,7 @@ import numpy as np
 from nnet.files import atomic_write
 from nnet.training.evaluation import BASELINE
 
-BOOKKEEPING = ("step", "epoch", "split", "seconds", "samples", "generated")
+BOOKKEEPING = ("step", "epoch", "split", "seconds", "samples", "generated", "skipped")
 MOST_POINTS = 1000
 COLUMNS = 3
 

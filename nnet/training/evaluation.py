@@ -1,6 +1,6 @@
 """Scoring a model: sums and counts over every sample, divided once at the end."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -12,12 +12,15 @@ from nnet.console import Progress, table
 from nnet.errors import UserError
 from nnet.training import compilation
 from nnet.training.batches import to_device
+from nnet.training.budget import free_memory, is_out_of_memory
 from nnet.training.gradients import checked_losses
-from nnet.training.loaders import SAMPLES, Loader, describe, device_of, evaluation_loader, is_generated
-from nnet.training.processes import Processes, add_into
+from nnet.training.loaders import EvaluationLoader, Loader
+from nnet.training.precision import autocast
+from nnet.training.processes import Processes, added
 from nnet.training.randomness import derive_seed, seed_everything
 from nnet.training.settings import Settings
-from nnet.training.task import Dataset, Ratio, Task
+from nnet.training.sources import describe, is_generated
+from nnet.training.task import SAMPLES, Dataset, Ratio, Task, device_of
 
 BASELINE = "baseline_"  # the prefix of the trivial baseline's value of a metric
 
@@ -59,26 +62,47 @@ def evaluating(model: Task) -> Iterator[None]:
         model.train(was_training)
 
 
-def score(model: Task, name: str, loader: Loader, processes: Processes) -> Scores:
-    device = device_of(model)
+def score(
+    model: Task, name: str, loader: Loader, precision: str, before_batch: Callable[[], None] = lambda: None
+) -> Scores:
     totals: dict[str, Any] = {}
-    samples = 0
-    with evaluating(model), Progress(f"evaluating {name}", len(loader), "batch") as progress:
-        for number, loaded in enumerate(loader):
-            seed_everything(derive_seed(0, "evaluation", number))
-            for batch, counts in zip(loaded.pieces, loaded.counts, strict=True):
-                ratios = _ratios(model, to_device(batch, device), counts)
-                add_into(totals, {key: np.array([float(part) for part in ratio]) for key, ratio in ratios.items()})
-                samples += int(counts[SAMPLES])
+    batches = loader.sampler.steps_per_pass
+    with evaluating(model), Progress(f"evaluating {name}", batches, "batch") as progress:
+        for number in range(batches):
+            before_batch()
+            totals = added([totals, _sums_of_batch(model, loader, number, precision)])
             progress.update()
-    metrics = {key: float(total / count) for key, (total, count) in processes.add_up(totals).items() if count}
+    loader.pause()
+    totals = Processes.current().add_up(totals)
+    samples = int(totals.pop(SAMPLES)[0])
+    metrics = {key: float(total / count) for key, (total, count) in totals.items() if count}
     losses = {key: metrics.pop(key) for key in list(metrics) if key.startswith("loss_")}
-    return Scores(
-        sum(processes.gather(samples)),
-        metrics | with_total(losses),
-        describe(loader.dataset),
-        is_generated(loader.dataset),
-    )
+    dataset = loader.source.dataset
+    return Scores(samples, metrics | with_total(losses), describe(dataset), is_generated(dataset))
+
+
+def _sums_of_batch(model: Task, loader: Loader, number: int, precision: str) -> dict[str, Any]:
+    """Return this process's (sum, count) of each metric, dividing the batch further whenever memory runs out."""
+    device = device_of(model)
+    while True:
+        loaded, sums = loader.load(number), []
+        if loaded.error:
+            raise loaded.error
+        seed_everything(derive_seed(0, "evaluation", number))
+        for piece in loaded.pieces:
+            try:
+                with autocast(device, precision):
+                    ratios = _ratios(model, to_device(piece.batch, device), piece.counts)
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+                break
+            ratios[SAMPLES] = piece.counts[SAMPLES], 0
+            sums.append({key: np.array([float(part) for part in ratio]) for key, ratio in ratios.items()})
+        else:
+            return added(sums)
+        free_memory()
+        loader.budget.lower([piece.weights], "in evaluation")
 
 
 def with_total(losses: Mapping[str, float]) -> dict[str, float]:
@@ -99,12 +123,13 @@ def _ratios(model: Task, batch: Any, counts: Mapping[str, float]) -> dict[str, R
 
 def evaluate(model: Task, datasets: Mapping[str, Dataset], settings: Settings) -> dict[str, Scores]:
     processes = Processes.current()
-    loaders = {name: evaluation_loader(name, each, model, settings, processes) for name, each in datasets.items()}
+    with processes.main_first():
+        loaders = {name: EvaluationLoader(name, each, model, settings, processes) for name, each in datasets.items()}
     for loader in loaders.values():
-        model.check(loader.samples)
-    worthwhile = compilation.decide(settings.compile, model, sum(map(len, loaders.values())))
+        model.check(loader.scored)
+    worthwhile = compilation.decide(settings.compile, model, sum(len(each.sampler) for each in loaders.values()))
     with compilation.compiled(model, worthwhile, strict=settings.compile == "on"):
-        return {name: score(model, name, loader, processes) for name, loader in loaders.items()}
+        return {name: score(model, name, loader, settings.precision) for name, loader in loaders.items()}
 
 
 def scores_table(model: Task, results: Mapping[str, Scores], weights: str) -> str:

@@ -8,24 +8,26 @@ from typing import Any
 
 import torch
 
+from nnet import signals
 from nnet.console import Progress
 from nnet.errors import UserError
-from nnet.files import remove_partial_files
+from nnet.files import full_disk_explained, remove_partial_files
 from nnet.training import compilation, resuming
 from nnet.training.callback import Callback
-from nnet.training.checkpoints import read_checkpoint, restore_weights
 from nnet.training.ema import EMA
 from nnet.training.evaluation import Scores, scores_table
-from nnet.training.loaders import TrainingLoader, describe, device_of, evaluation_loader
+from nnet.training.loaders import EvaluationLoader, training_loader
 from nnet.training.logs import Console, Records, text_log
 from nnet.training.periodic import Checkpointing, Validation
 from nnet.training.processes import Processes
 from nnet.training.provenance import Provenance
 from nnet.training.randomness import repeatable_sums
-from nnet.training.run_folder import RunFolder, find_last_checkpoint
+from nnet.training.recomputation import recomputed
+from nnet.training.run_folder import RunFolder
 from nnet.training.schedules import Plateau
 from nnet.training.settings import Settings
-from nnet.training.task import Dataset, Task
+from nnet.training.task import Dataset, Task, device_of
+from nnet.training.tracking import WandB, require_wandb
 from nnet.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -40,105 +42,110 @@ def fit(
     provenance: Provenance | None = None,
 ) -> dict[str, Scores]:
     """Train, and return the last validation. The folder's files change only once every check has passed."""
-    _check_arguments(model, validation, callbacks)
+    check_arguments(model, validation, settings, callbacks)
     processes, provenance = Processes.current(), provenance or Provenance()
     folder = None if settings.callback_path is None else RunFolder(Path(settings.callback_path))
-    with ExitStack() as stack:
-        text = stack.enter_context(text_log())
+    with text_log() as text, full_disk_explained(folder.path if folder else Path()), ExitStack() as stack:
         if folder and processes.is_main:
             stack.enter_context(folder.claim())
-        source = processes.gather(_checkpoint_to_resume(folder, settings) if processes.is_main else None)[0]
-
-        run = Trainer(model, TrainingLoader(training, model, settings, processes), settings, processes)
-        loaders = {name: evaluation_loader(name, each, model, settings, processes) for name, each in validation.items()}
-        for name, dataset in {"train": training, **validation}.items():
-            log.info("%s: %s samples from %s", name, f"{len(dataset):,}", describe(dataset))
-        identity = resuming.identify_run(model, run.loader, next(iter(loaders.values()), None), settings)
-        in_place = source is not None and _resume(run, source, folder, identity, provenance)
-        if run.step and run.step >= run.last_step:
+        source = processes.gather(resuming.choose_checkpoint(folder, settings) if processes.is_main else None)[0]
+        run, loaders = _open_data(model, training, validation, settings, stack)
+        identity = resuming.identify_run(run, next(iter(loaders.values()), None))
+        in_place = source is not None and resuming.resume(run, source, identity, provenance.options)
+        if run.step and run.step >= run.last_step and not run.validating:
             log.info("Nothing to do: %s", _why_stopped(run))
             return {}
-        if not run.step:
-            model.ema = model.ema and EMA(model.ema.decay)  # loaded weights bring an average past its warm-up
-            model.prepare(training)
-        for loader in loaders.values():
-            model.check(loader.samples)
-        run.compiled = compilation.decide(settings.compile, model, run.position.total_steps, run.compiled)
+        _prepare(run, loaders)
         devices = processes.gather(_device_name(model))
 
         reports: list[Callback] = []
+        saving = [Checkpointing(folder, provenance, identity)] if folder else []
+        if folder:
+            stack.enter_context(signals.deferred())  # until here there was nothing to save, so a signal acted at once
         if folder and processes.is_main:
-            remove_partial_files(folder.path)
-            history = RunFolder(source.parent).read_metrics() if source and run.step else []
-            if not in_place:
-                folder.move_old_run_aside(keep=provenance.config)
-            folder.write_metrics(record for record in history if record["step"] <= run.step)
+            history = _take_over(folder, run, source, in_place, provenance)
             text.write_to(folder.path / "log.txt")
             provenance.write(folder, run.step, devices)
-            reports.append(stack.enter_context(closing(Records(folder, run.step))))
-        saving = [Checkpointing(folder, provenance, identity)] if folder else []
+            reports.append(Records(folder, run.step, history))
         if saving and not in_place and (run.step or not run.last_step):
-            saving[0].save(run, best=run.best is not None)
+            saving[0].save(run, best=run.best is not None and run.best["step"] == run.step)
+        if folder and processes.is_main and settings.wandb:
+            reports.append(stack.enter_context(WandB(folder, identity["recipe"] | provenance.options)))
         _announce(run, devices)
-        console = Console(stack.enter_context(Progress("training", run.last_step, "step", done=run.step)))
-        run.callbacks = [console, *reports, Validation(loaders), *callbacks, *saving]
-        with (
-            repeatable_sums(device_of(model)),
-            compilation.compiled(model, run.compiled, strict=settings.compile == "on"),
-            torch.autograd.set_detect_anomaly(settings.detect_anomaly),
-        ):
-            run.run()
-        console.progress.close()
+        _train(run, [*reports, Validation(loaders), *callbacks, *saving])
         _report(run)
         return run.scores
 
 
-def _check_arguments(model: Task, validation: Mapping[str, Dataset], callbacks: Sequence[Callback]) -> None:
-    if isinstance(model.schedule, Plateau) and not validation:
-        raise UserError("a Plateau schedule follows the validation metric. Give an evaluation_dataset.")
+def check_arguments(
+    model: Task, validation: Mapping[str, Dataset], settings: Settings, callbacks: Sequence[Callback]
+) -> None:
+    if not validation and (isinstance(model.schedule, Plateau) or settings.patience):
+        follower = "patience" if settings.patience else "a Plateau schedule"
+        raise UserError(f"{follower} follows the validation metric. Give an evaluation_dataset.")
     if "train" in validation:
         raise UserError("an evaluation set may not be named 'train', which is the training log's name. Rename it.")
     if not isinstance(callbacks, list | tuple) or not all(isinstance(each, Callback) for each in callbacks):
         raise UserError("callbacks must be a list of instances of nnet.Callback.")
+    if settings.activation_checkpointing and not model.hot_blocks():
+        raise UserError(
+            f"activation checkpointing recomputes a model's blocks. Give {type(model).__name__} hot_blocks."
+        )
+    for name in ("load_last", "wandb"):
+        if getattr(settings, name) and settings.callback_path is None:
+            raise UserError(f"{name} needs a run folder. Give callback_path.")
+    if settings.wandb:
+        require_wandb()
 
 
-def _checkpoint_to_resume(folder: RunFolder | None, settings: Settings) -> Path | None:
-    if folder is None and settings.load_last:
-        raise UserError("load_last needs a run folder. Give callback_path.")
-    source = (folder or RunFolder(Path())).to_resume(settings.checkpoint, settings.load_last)
-    if source is None and settings.load_last:
-        log.info("No checkpoint in %s: starting fresh.", settings.callback_path)
-    return source
+def _open_data(
+    model: Task, training: Dataset, validation: Mapping[str, Dataset], settings: Settings, stack: ExitStack
+) -> tuple[Trainer, dict[str, EvaluationLoader]]:
+    processes = Processes.current()
+    with processes.main_first():
+        loader = training_loader(training, model, settings, processes)
+        loaders = {name: EvaluationLoader(name, each, model, settings, processes) for name, each in validation.items()}
+    for name, each in {"train": loader, **loaders}.items():
+        stack.enter_context(closing(each))
+        log.info("%s: %s", name, each.source)
+    return Trainer(model, loader, settings, processes), loaders
 
 
-def _resume(
-    run: Trainer, source: Path, folder: RunFolder | None, identity: Mapping[str, Any], provenance: Provenance
-) -> bool:
-    """Restore a checkpoint. Return whether it continues the folder's own run, rather than branching off."""
-    checkpoint, wants_ema = read_checkpoint(source), run.model.ema is not None
-    whole = restore_weights(run.model, checkpoint, source, strict=not run.settings.no_strict)
-    if not wants_ema:
-        run.model.ema = None
-    if checkpoint["training"] is None and not run.settings.no_strict:
-        raise UserError(f"{source} holds weights but no training state. Pass --no_strict to start a new run from them.")
-    if checkpoint["training"] is None or not whole:
-        log.info("Starting a new run from the weights of %s", source)
-        return False
-    resuming.check_same_data(checkpoint, source, identity["data"], provenance.options)
-    run.load_state_dict(checkpoint["step"], checkpoint["training"])
-    log.info("Resuming from %s, after step %d.", source, run.step)
-    resuming.announce_changes(
-        checkpoint["training"]["recipe"] | checkpoint["options"], identity["recipe"] | provenance.options
-    )
-    last = find_last_checkpoint(folder.path) if folder else None
-    in_place = last is not None and source.samefile(last)
-    if run.best and not resuming.same_data(checkpoint["training"]["validation"], identity["validation"]):
-        log.info("The validation has changed, so the search for the best checkpoint starts again.")
-        run.best = None
-        run.model.schedule.forget_best()
-    if run.best and not in_place and run.best["step"] != run.step:
-        run.best = None  # those weights stay with the other run
-    return in_place
+def _prepare(run: Trainer, loaders: Mapping[str, EvaluationLoader]) -> None:
+    model = run.model
+    if not run.step:
+        model.ema = model.ema and EMA(model.ema.decay)  # loaded weights bring an average past its warm-up
+        model.prepare(run.loader.source.dataset)
+    for loader in loaders.values():
+        model.check(loader.scored)
+    run.compiled = compilation.decide(run.settings.compile, model, run.position.total_steps, run.compiled)
+
+
+def _take_over(
+    folder: RunFolder, run: Trainer, source: Path | None, in_place: bool, provenance: Provenance
+) -> list[dict[str, Any]]:
+    """Clear the folder of what does not belong to the run as it stands, and return the lines logged so far."""
+    remove_partial_files(folder.path)
+    history = RunFolder(source.parent).read_metrics() if source and run.step else []
+    if source and in_place:
+        folder.set_aside_damaged(newer_than=source)
+    else:
+        folder.move_old_run_aside(keep=provenance.config)
+    # A validation that was cut short is done again, and so is whatever came after it.
+    return [line for line in history if line["step"] + (run.validating and line["split"] != "train") <= run.step]
+
+
+def _train(run: Trainer, callbacks: Sequence[Callback]) -> None:
+    model, settings = run.model, run.settings
+    with (
+        Progress("training", run.last_step, "step", done=run.step) as progress,
+        repeatable_sums(device_of(model)),
+        compilation.compiled(model, bool(run.compiled), strict=settings.compile == "on"),
+        recomputed(model, settings.activation_checkpointing),
+        torch.autograd.set_detect_anomaly(settings.detect_anomaly),
+    ):
+        run.callbacks = [Console(progress), *callbacks]
+        run.run()
 
 
 def _device_name(model: Task) -> str:
@@ -148,10 +155,11 @@ def _device_name(model: Task) -> str:
 
 def _announce(run: Trainer, devices: Sequence[str]) -> None:
     log.info(
-        "Training %s parameters on %d x %s: %d epochs of %s steps, batch size %d.%s",
+        "Training %s parameters on %d x %s%s: %d epochs of %s steps, batch size %d.%s",
         f"{sum(parameter.numel() for parameter in run.model.parameters()):,}",
         len(devices),
         devices[0],
+        "" if run.settings.precision == "fp32" else f" in {run.settings.precision}",
         run.position.epochs,
         f"{run.position.steps_per_epoch:,}",
         run.loader.sampler.batch_size,
@@ -164,12 +172,17 @@ def _announce(run: Trainer, devices: Sequence[str]) -> None:
 def _why_stopped(run: Trainer) -> str:
     if run.position.finished:
         return f"the run has finished its {run.position.epochs} epochs ({run.step:,} steps)."
+    if run.out_of_patience:
+        return f"the run has finished early, at step {run.step:,}: {run.waited} validations brought no new best."
     return f"the run is at step {run.step:,} of {run.position.total_steps:,}, and --max_steps is {run.last_step:,}."
 
 
 def _report(run: Trainer) -> None:
+    if run.skipped:
+        log.warning("%d of %d steps made no update. The log names their samples.", run.skipped, run.step)
     if not run.position.finished:
-        log.info("Stopped: %s Continue with --load_last.", _why_stopped(run))
+        log.info("Stopped: %s%s", _why_stopped(run), " Continue with --load_last." * (not run.finished))
+    if not run.finished:
         return
     if run.scores:
         log.info(scores_table(run.model, run.scores, f"{'EMA' if run.model.ema else 'raw'} weights of step {run.step}"))

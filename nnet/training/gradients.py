@@ -1,19 +1,43 @@
-"""The gradient of one global batch, the same however it is divided among processes and passes."""
+"""The gradient of one global batch, the same however it is divided among processes and passes.
 
-from collections.abc import Mapping
-from contextlib import nullcontext
+Gradients are added over the ranks once, after all have finished their passes. `DistributedDataParallel` would start
+during the last pass, and a rank that ran out of memory there could never rejoin the others.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
+from torch import Tensor
 
 from nnet.errors import UserError
 from nnet.training.batches import to_device
-from nnet.training.loaders import SAMPLES, Loaded, device_of
-from nnet.training.processes import Processes, add_into
+from nnet.training.budget import Weight, free_memory, is_out_of_memory
+from nnet.training.loaders import BadSample, Loaded, Loader, Piece
+from nnet.training.precision import LossScale, autocast
+from nnet.training.processes import Processes, SharedError, added
 from nnet.training.randomness import derive_seed, seed_everything
-from nnet.training.task import Task
+from nnet.training.settings import Settings
+from nnet.training.task import SAMPLES, Task, device_of
+
+MOST_NAMED = 64  # samples, in the message about a skipped step
+
+Terms = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Gradient:
+    """The gradient itself is on the parameters. It must not be used if there is a `fault`."""
+
+    losses: Terms = field(default_factory=dict)  # this process's part of each
+    norm: float = math.nan
+    fault: str | None = None
+
+
+class _OutOfMemory(Exception):
+    """Raised on every rank, with the samples of each pass that failed."""
 
 
 def checked_losses(model: Task, batch: Any) -> Mapping[str, Tensor]:
@@ -28,49 +52,101 @@ def checked_losses(model: Task, batch: Any) -> Mapping[str, Tensor]:
     return losses
 
 
-class _Objective(nn.Module):
-    """Computes the loss inside `forward`, because DDP only synchronises what passes through there."""
-
-    def __init__(self, model: Task) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, batch: Any, counts: Mapping[str, float], factor: int) -> tuple[Tensor, dict[str, Tensor]]:
-        sums = {} if batch is None else checked_losses(self.model, batch)
-        terms = {name: total / (counts.get(name, counts[SAMPLES]) or 1) for name, total in sums.items()}
-        loss: Any = sum(terms.values())
-        if not (isinstance(loss, Tensor) and loss.requires_grad):
-            # With nothing to learn from, a rank still has to join the others' reduction.
-            loss = sum(parameter.flatten()[:0].sum() for parameter in self.parameters())
-        return loss * factor, {name: term.detach() for name, term in terms.items()}
-
-
 class Gradients:
-    def __init__(self, model: Task, processes: Processes, seed: int) -> None:
-        self.processes, self.seed, self.device = processes, seed, device_of(model)
+    def __init__(self, model: Task, loader: Loader, settings: Settings, processes: Processes) -> None:
+        self.model, self.loader, self.settings, self.processes = model, loader, settings, processes
         self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        self.objective: nn.Module = _Objective(model)
-        if processes.size > 1:
-            self.objective = DistributedDataParallel(self.objective, find_unused_parameters=True)
-            self.objective.broadcast_buffers = False
+        self.device, self.scale = device_of(model), LossScale(settings.precision)
 
-    def accumulate(self, loaded: Loaded, step: int) -> dict[str, Tensor]:
-        """Leave the batch's gradient on the parameters, and return this process's part of each loss."""
-        counts = self.processes.add_up(loaded.total_counts())
-        pieces = loaded.pieces or [None]
-        losses: dict[str, Tensor] = {}
+    def compute(self, step: int) -> Gradient:
+        """Compute the gradient of a step, counted from 0. Every rank gets the same norm and the same fault."""
+        while True:
+            try:
+                return self._of(self.loader.load(step), step)
+            except _OutOfMemory as shortage:
+                failed = shortage.args
+            free_memory()
+            try:
+                self.loader.budget.lower(failed, f"at step {step + 1}")
+            except UserError as error:
+                raise SharedError(str(error)) from None
+
+    def _of(self, loaded: Loaded, step: int) -> Gradient:
+        pieces, budget = loaded.pieces, self.loader.budget
+        too_large = budget.exceeded_by(weight for piece in pieces for weight in piece.weights)
+        reports = self.processes.gather((loaded.error, added(piece.counts for piece in pieces), too_large))
+        for error, _, too_large in reports:
+            if isinstance(error, BadSample):
+                return Gradient(fault=str(error))
+            if error:
+                raise SharedError(str(error))
+            budget.name_too_large(too_large)
+        counts = added(counts for _, counts, _ in reports)
+
+        scale = self.scale.value
+        while True:
+            terms = self._backward(pieces, counts, step, scale)
+            loss, norm = self._combine(terms, scale)
+            if math.isfinite(loss) and math.isfinite(norm):
+                self.scale.worked(scale)
+                return Gradient(added(terms), norm)
+            if scale <= 1 or not math.isfinite(loss):
+                return Gradient(fault=self._blame(pieces, terms, "gradient" if math.isfinite(loss) else "loss"))
+            scale /= 2
+
+    def _backward(self, pieces: Sequence[Piece], counts: Mapping[str, float], step: int, scale: float) -> list[Terms]:
+        """Leave this process's part of the gradient on the parameters, and return each piece's part of the losses."""
         for parameter in self.parameters:
             parameter.grad = None
-        for number, batch in enumerate(pieces, start=1):
-            seed_everything(derive_seed(self.seed, "step", step, self.processes.rank, number))
-            hold = isinstance(self.objective, DistributedDataParallel) and number < len(pieces)
-            with self.objective.no_sync() if hold else nullcontext():  # type: ignore[operator]
-                # DDP averages over ranks, and the terms are already divided by global counts.
-                loss, terms = self.objective(to_device(batch, self.device), counts, self.processes.size)
-                loss.backward()
-            add_into(losses, terms)
-        # An unused parameter must fare the same whether or not an idle rank gave it a gradient of zero.
+        terms: list[Terms] = []
+        failed: list[Weight] = []
+        for number, piece in enumerate(pieces):
+            seed_everything(derive_seed(self.settings.seed, "step", step, self.processes.rank, number))
+            try:
+                terms.append(self._one_pass(piece.batch, counts, scale))
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+                failed = piece.weights
+                break
+        if any(self.processes.highest(bool(failed))):
+            raise _OutOfMemory(*filter(None, self.processes.gather(failed)))
+        return terms
+
+    def _one_pass(self, batch: Any, counts: Mapping[str, float], scale: float) -> Terms:
+        with autocast(self.device, self.settings.precision):
+            sums = checked_losses(self.model, to_device(batch, self.device))
+        terms = {name: total / (counts.get(name, counts[SAMPLES]) or 1) for name, total in sums.items()}
+        loss: Any = sum(terms.values())
+        if isinstance(loss, Tensor) and loss.requires_grad:
+            (loss * scale).backward()
+        return {name: term.detach() for name, term in terms.items()}
+
+    def _combine(self, terms: Sequence[Terms], scale: float) -> tuple[float, float]:
+        """Add the gradient over the ranks, and return the loss and the gradient's norm."""
+        gradients = []
         for parameter in self.parameters:
-            if parameter.grad is None:
+            if parameter.grad is None:  # an unused parameter must fare the same whichever rank had which samples
                 parameter.grad = torch.zeros_like(parameter)
-        return losses
+            gradients.append(parameter.grad)
+        loss = torch.zeros((), device=self.device)
+        for term in added(terms).values():
+            loss += term
+        self.processes.add_in_place([*gradients, loss])
+        if scale != 1:
+            torch._foreach_div_(gradients, scale)
+        norm = torch.nn.utils.get_total_norm(gradients, foreach=True)
+        total, size = torch.stack([loss, norm]).tolist()  # the one point of a step that waits for the device
+        return total, size
+
+    def _blame(self, pieces: Sequence[Piece], terms: Sequence[Terms], subject: str) -> str:
+        """Name the samples of the passes whose loss is not finite, or else all."""
+        suspects = [
+            weight.name
+            for piece, losses in zip(pieces, terms, strict=True)
+            if subject == "gradient" or not all(map(math.isfinite, losses.values()))
+            for weight in piece.weights
+        ]
+        names = [name for each in self.processes.gather(suspects) for name in each]
+        more = f"; and {len(names) - MOST_NAMED} more" if len(names) > MOST_NAMED else ""
+        return f"the {subject} is not finite on {'; '.join(names[:MOST_NAMED]) or 'this batch'}{more}."

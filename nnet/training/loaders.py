@@ -2,44 +2,57 @@
 
 import pickle
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 
-from nnet.children import available_cores
+from nnet import signals
+from nnet.children import available_cores, obey_only_parent
 from nnet.errors import UserError
+from nnet.training.balancing import balance
 from nnet.training.batches import map_tensors, pickle_for_parent
-from nnet.training.processes import Processes, add_into
+from nnet.training.budget import Budget, Weight, pack
+from nnet.training.processes import Processes
 from nnet.training.randomness import derive_seed, seed_host
-from nnet.training.samplers import EvaluationSampler, Share, TrainingSampler
+from nnet.training.samplers import EvaluationSampler, Share, ShareSampler, TrainingSampler
 from nnet.training.settings import Settings, whole_number
-from nnet.training.task import Dataset, Task
+from nnet.training.sources import Source, Subset, open_source
+from nnet.training.task import SAMPLES, Dataset, Task, device_of
 
-DEFAULT_BATCH_SIZE = 8
-SAMPLES = "samples"  # the count that a loss is divided by unless the model gives it another
+
+class BadSample(UserError):
+    """The model refused one sample. The rest of the data may well be sound."""
+
+
+class Sample(NamedTuple):
+    data: Any  # as the model's `preprocess` left it
+    weight: Weight
+    seed: int  # for a collate function that draws random numbers
+
+
+class Piece(NamedTuple):
+    """What goes through the model at once."""
+
+    batch: Any
+    counts: dict[str, float]
+    weights: list[Weight]
 
 
 @dataclass
 class Loaded:
-    """One process's share of a batch, ready for the model."""
+    """One process's share of a batch."""
 
-    pieces: list[Any] = field(default_factory=list)
-    counts: list[dict[str, float]] = field(default_factory=list)  # per piece
+    samples: list[Sample] = field(default_factory=list)  # not yet collated
+    pieces: list[Piece] = field(default_factory=list)
     error: UserError | None = None  # sent as a value: a worker's exception would arrive wrapped in its traceback
 
-    def total_counts(self) -> dict[str, float]:
-        totals: dict[str, float] = {}
-        for counts in self.counts:
-            add_into(totals, counts)
-        return totals
-
     def pin_memory(self) -> "Loaded":
-        return Loaded(map_tensors(torch.Tensor.pin_memory, self.pieces), self.counts, self.error)
+        return replace(self, pieces=map_tensors(torch.Tensor.pin_memory, self.pieces))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle_loaded, (pickle_for_parent((self.pieces, self.counts, self.error)),)
+        return _unpickle_loaded, (pickle_for_parent((self.samples, self.pieces, self.error)),)
 
 
 def _unpickle_loaded(data: bytes) -> Loaded:
@@ -47,124 +60,129 @@ def _unpickle_loaded(data: bytes) -> Loaded:
 
 
 class _Shares(torch.utils.data.Dataset[Loaded]):
-    def __init__(self, dataset: Dataset, model: Task) -> None:
-        self.dataset, self.model = dataset, model
+    """The work of a loader worker."""
+
+    def __init__(self, source: Source, model: Task, budget: Budget, passes: int, collates: bool) -> None:
+        self.source, self.model, self.budget, self.passes, self.collates = source, model, budget, passes, collates
 
     def __getitem__(self, share: Share) -> Loaded:
-        loaded = Loaded()
         try:
-            for indices in share.pieces:
-                samples = [read_sample(self.dataset, index, share.seed) for index in indices]
-                batch = self.model.collate(samples, getattr(self.dataset, "collate_fn", None))
-                counts = {name: float(count) for name, count in self.model.counts(batch).items()}
-                loaded.pieces.append(batch)
-                loaded.counts.append({**counts, SAMPLES: len(samples)})
+            samples = [self._sample(share, index) for index in share.indices]
         except UserError as error:
             return Loaded(error=error)
+        return self.collate(samples) if self.collates else Loaded(samples)
+
+    def _sample(self, share: Share, index: int) -> Sample:
+        sample = self.source.read(index, share.seed, share.epoch)
+        try:
+            data = self.model.preprocess(sample)
+        except UserError as error:
+            raise BadSample(str(error)) from None
+        weight = Weight(str(getattr(sample, "origin", f"sample {index}")), max(int(self.model.cost(data)), 1))
+        return Sample(data, weight, derive_seed(share.seed, share.epoch, index, "collate"))
+
+    def collate(self, samples: list[Sample]) -> Loaded:
+        loaded, collate_fn = Loaded(), getattr(self.source.dataset, "collate_fn", None)
+        for positions in pack([sample.weight.cost for sample in samples], self.budget.limit, self.passes):
+            group = [samples[position] for position in positions]
+            seed_host(group[0].seed)
+            try:
+                batch = self.model.collate([sample.data for sample in group], collate_fn)
+                counts = {name: float(count) for name, count in self.model.counts(batch).items()}
+            except UserError as error:
+                return Loaded(error=error)
+            loaded.pieces.append(Piece(batch, counts | {SAMPLES: len(group)}, [sample.weight for sample in group]))
         return loaded
-
-
-def read_sample(dataset: Dataset, index: int, seed: int) -> Any:
-    seed_host(derive_seed(seed, index))
-    return dataset[index]
-
-
-def size_of(dataset: Dataset, name: str) -> int:
-    """Open a dataset and return its length."""
-    if (
-        isinstance(dataset, IterableDataset | str)
-        or not hasattr(dataset, "__len__")
-        or not hasattr(dataset, "__getitem__")
-    ):
-        raise UserError(f"{name} is a {type(dataset).__name__}. Give a dataset with __len__ and __getitem__.")
-    if not len(dataset):
-        raise UserError(f"{name} is empty. Give it at least one sample.")
-    return len(dataset)
-
-
-def batch_size_of(dataset: Dataset) -> int:
-    return whole_number("batch_size", getattr(dataset, "batch_size", DEFAULT_BATCH_SIZE), 1)
-
-
-def describe(dataset: Dataset) -> str:
-    """Name a dataset by its own short `repr` if it has one, or else by its class."""
-    own_repr = type(dataset).__repr__ is not object.__repr__ and not isinstance(dataset, list | tuple)
-    text = repr(dataset) if own_repr else type(dataset).__name__
-    return text + " (generated)" * (is_generated(dataset) and "generated" not in text)
-
-
-def is_generated(dataset: Dataset) -> bool:
-    return bool(getattr(dataset, "generated", False))
-
-
-def device_of(model: Task) -> torch.device:
-    return next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
-
-
-class _Subset(torch.utils.data.Subset[Any]):
-    def __repr__(self) -> str:
-        return describe(self.dataset)
 
 
 class Loader:
     def __init__(
-        self, dataset: Dataset, sampler: TrainingSampler | EvaluationSampler, model: Task, settings: Settings
+        self,
+        source: Source,
+        sampler: ShareSampler,
+        model: Task,
+        settings: Settings,
+        balanced_among: Processes | None = None,
     ) -> None:
-        self.dataset = self.samples = dataset  # `samples` are those that the loader gives
-        on_gpu = device_of(model).type == "cuda"
-        workers = settings.num_workers if settings.num_workers is not None else getattr(dataset, "num_workers", None)
+        self.source, self.sampler, self._settings, self._peers = source, sampler, settings, balanced_among
+        self.budget = Budget(settings.micro_batch_budget, model.cost_unit, divisible=not model.samples_interact)
+        passes = 1 if model.samples_interact else settings.accumulated_steps
+        self._shares = _Shares(source, model, self.budget, passes, collates=balanced_among is None)
+        self._on_gpu = device_of(model).type == "cuda"
+        self._loader: DataLoader[Loaded] | None = None
+        self._batches: Iterator[Loaded] = iter(())
+        self._next, self._limit = -1, self.budget.limit
+
+    def load(self, number: int) -> Loaded:
+        """Return this process's share of a batch, divided under the budget. Workers read the next ones meanwhile."""
+        if self._limit != self.budget.limit:  # the workers have the old one
+            self.close()
+        if number != self._next:
+            self._start(number)
+        loaded, self._next = next(self._batches), number + 1
+        if self._peers is None:
+            return loaded
+        samples = balance(loaded.samples, [sample.weight.cost for sample in loaded.samples], self._peers)
+        return loaded if loaded.error else self._shares.collate(samples)
+
+    def _start(self, number: int) -> None:
+        self.source.rewind()
+        self.sampler.start, self._limit = number, self.budget.limit
+        self._loader = self._loader or self._make_loader()
+        with signals.blocked():
+            self._batches = iter(self._loader)
+
+    def _make_loader(self) -> DataLoader[Loaded]:
+        dataset, workers = self.source.dataset, self._settings.num_workers
+        if workers is None:
+            workers = getattr(dataset, "num_workers", None)
         if workers is None:  # on a CPU, workers would only take cores from the model
-            workers = max(1, min(4, available_cores() // torch.cuda.device_count() - 1)) if on_gpu else 0
-        self._loader = DataLoader(
-            _Shares(dataset, model),
+            workers = max(1, min(4, available_cores() // torch.cuda.device_count() - 1)) if self._on_gpu else 0
+        workers = min(whole_number("num_workers", workers, 0), self.source.most_workers)
+        own_init = self._settings.worker_init_fn
+
+        def start_worker(number: int) -> None:
+            obey_only_parent()
+            if own_init is not None:
+                own_init(number)
+
+        return DataLoader(
+            self._shares,
             batch_size=None,
-            sampler=sampler,
-            num_workers=whole_number("num_workers", workers, 0),
+            sampler=self.sampler,
+            num_workers=workers,
             # Forked workers have the config's classes without importing anything.
             multiprocessing_context="fork" if workers else None,
             persistent_workers=bool(workers and getattr(dataset, "persistent_workers", False)),
-            worker_init_fn=settings.worker_init_fn,
-            pin_memory=on_gpu,
+            worker_init_fn=start_worker,
+            pin_memory=self._on_gpu,
             generator=torch.Generator(),
         )
 
-    def __len__(self) -> int:
-        return len(self._loader)
+    def pause(self) -> None:
+        """End the workers, unless they are persistent."""
+        self._batches, self._next = iter(()), -1
 
-    def __iter__(self) -> Iterator[Loaded]:
-        for loaded in self._loader:
-            if loaded.error is not None:
-                raise loaded.error
-            yield loaded
+    def close(self) -> None:
+        self.pause()
+        self._loader = None
 
 
-class TrainingLoader(Loader):
-    def __init__(self, dataset: Dataset, model: Task, settings: Settings, processes: Processes) -> None:
-        size_of(dataset, "training_dataset")
-        if model.samples_interact and settings.accumulated_steps > 1:
-            raise UserError("this model's samples interact, so its batches cannot be divided. Set accumulated_steps=1.")
-        self.sampler = TrainingSampler(
-            dataset,
-            processes,
-            batch_size=batch_size_of(dataset),
-            pieces=settings.accumulated_steps,
-            shuffle=bool(getattr(dataset, "shuffle", True)),
-            seed=settings.seed,
+def training_loader(dataset: Dataset, model: Task, settings: Settings, processes: Processes) -> Loader:
+    if model.samples_interact and (settings.accumulated_steps > 1 or settings.micro_batch_budget):
+        raise UserError(
+            "this model's samples interact, so its batches cannot be divided. "
+            "Remove accumulated_steps and micro_batch_budget."
         )
-        super().__init__(dataset, self.sampler, model, settings)
+    source = open_source(dataset, "training_dataset", needs_size=not settings.steps_per_epoch)
+    sampler = TrainingSampler(source.size, processes, source.batch_size, source.shuffle, settings.seed)
+    uneven = processes.size > 1 and model.cost_unit != SAMPLES
+    return Loader(source, sampler, model, settings, processes if uneven else None)
 
-    def steps(self, start: int, stop: int) -> Iterator[Loaded]:
-        self.sampler.start, self.sampler.stop = start, stop
-        return iter(self)
 
-
-def evaluation_loader(name: str, dataset: Dataset, model: Task, settings: Settings, processes: Processes) -> Loader:
-    size_of(dataset, f"the dataset '{name}'")
-    batch_size = batch_size_of(dataset)
-    most = settings.eval_steps * batch_size if settings.eval_steps else None
-    pieces = 1 if model.samples_interact else settings.accumulated_steps
-    sampler = EvaluationSampler(dataset, processes, batch_size=batch_size, pieces=pieces, most=most)
-    loader = Loader(dataset, sampler, model, settings)
-    if len(sampler.indices) < len(dataset):
-        loader.samples = _Subset(dataset, sampler.indices.tolist())
-    return loader
+class EvaluationLoader(Loader):
+    def __init__(self, name: str, dataset: Dataset, model: Task, settings: Settings, processes: Processes) -> None:
+        source = open_source(dataset, f"the dataset '{name}'", needs_size=not settings.eval_steps)
+        indices = source.subset(settings.eval_steps and settings.eval_steps * source.batch_size)
+        super().__init__(source, EvaluationSampler(indices, processes, source.batch_size), model, settings)
+        self.scored: Dataset = dataset if len(indices) == source.size else Subset(source, indices)

@@ -4,8 +4,8 @@ import json
 import logging
 import math
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from logging.handlers import MemoryHandler
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,17 @@ log = logging.getLogger(__name__)
 SECONDS_BETWEEN_PLOTS = 300
 
 
+class _LogFile(logging.FileHandler):
+    """A copy of the console. If the disk is full, the files that matter more will say so."""
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        pass
+
+    def close(self) -> None:
+        with suppress(OSError):
+            super().close()
+
+
 class TextLog(MemoryHandler):
     """Holds messages back until `write_to`, so that a start that is refused leaves the folder's log as it was."""
 
@@ -28,7 +39,7 @@ class TextLog(MemoryHandler):
         super().__init__(capacity=1)
 
     def write_to(self, path: Path) -> None:
-        self.target = logging.FileHandler(path, encoding="utf-8")
+        self.target = _LogFile(path, encoding="utf-8")
         self.target.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
         self.flush()
 
@@ -39,7 +50,7 @@ def text_log() -> Iterator[TextLog]:
     logging.getLogger("nnet").addHandler(handler)
     try:
         yield handler
-    except BaseException as error:
+    except Exception as error:
         handler.handle(logging.makeLogRecord({"msg": f"Stopped by {error!r}", "levelno": logging.ERROR}))
         raise
     finally:
@@ -55,7 +66,7 @@ class Console(Callback):
 
     def after_step(self, run: Trainer) -> None:
         self.progress.title = f"epoch {run.epoch}/{run.position.epochs}"
-        self.progress.update()
+        self.progress.update(run.step - self.progress.done)
 
     def on_log(self, run: Trainer, record: dict[str, Any]) -> None:
         note = " (generated data)" if record.get("generated") else ""
@@ -72,25 +83,33 @@ class Console(Callback):
         self.progress.write_line()
 
 
+def scalars_of(record: Mapping[str, Any]) -> dict[str, float]:
+    """Name a line's numbers as TensorBoard and W&B show them."""
+    group = record["split"] + "_generated" * bool(record.get("generated"))
+    numbers = {name: value for name, value in record.items() if isinstance(value, int | float)}
+    return {f"{group}/{name}": value for name, value in numbers.items() if name not in BOOKKEEPING}
+
+
 class Records(Callback):
     """`metrics.jsonl`, the TensorBoard events and `train_stats.pdf`."""
 
-    def __init__(self, folder: RunFolder, step: int) -> None:
-        from torch.utils.tensorboard import SummaryWriter
+    def __init__(self, folder: RunFolder, step: int, history: Sequence[dict[str, Any]]) -> None:
+        """Continue from `history`, the lines up to `step`. Whatever else was logged from that step on is dropped."""
+        from nnet.training.events import Events  # imports tensorboard
 
-        self.folder = folder
-        self.last_plot = time.monotonic()
-        self.board = SummaryWriter(folder.path / "logs", purge_step=step + 1, flush_secs=30)
+        self.folder, self.last_plot = folder, time.monotonic()
+        folder.write_metrics(history)
+        self.events = Events(folder.path / "logs", step)
+        for record in history:
+            if record["step"] == step:
+                self.events.add(step, scalars_of(record))
 
     def on_log(self, run: Trainer, record: dict[str, Any]) -> None:
         # JSON has no NaN.
         plain = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in record.items()}
         with self.folder.metrics.open("a") as file:
             file.write(json.dumps(plain) + "\n")
-        group = record["split"] + "_generated" * bool(record.get("generated"))
-        for name, value in record.items():
-            if name not in BOOKKEEPING and isinstance(value, int | float):
-                self.board.add_scalar(f"{group}/{name}", value, run.step)
+        self.events.add(run.step, scalars_of(plain))
         if time.monotonic() - self.last_plot > SECONDS_BETWEEN_PLOTS:
             self._plot(run)
 
@@ -100,6 +119,3 @@ class Records(Callback):
     def _plot(self, run: Trainer) -> None:
         plot_curves(self.folder.read_metrics(), run.model.units, self.folder.path / "train_stats.pdf")
         self.last_plot = time.monotonic()
-
-    def close(self) -> None:
-        self.board.close()

@@ -1,32 +1,56 @@
 """The callbacks that validate and save."""
 
+import logging
 import math
+import time
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
 
+from nnet import signals
 from nnet.errors import UserError
+from nnet.files import sync
 from nnet.training.callback import Callback
 from nnet.training.checkpoints import checkpoint_of, write_checkpoint
 from nnet.training.evaluation import score
-from nnet.training.loaders import Loader
+from nnet.training.loaders import EvaluationLoader
 from nnet.training.provenance import Provenance
 from nnet.training.run_folder import RunFolder
 from nnet.training.trainer import Trainer
 
+log = logging.getLogger(__name__)
+
+
+def _stop_if_signalled(run: Trainer, number: int | None = None) -> None:
+    """Stop every rank if any has had a signal. `number` is that signal, if the ranks have just compared notes."""
+    if number is None:
+        (number,) = run.processes.highest(signals.received())
+    if number:
+        stopped = signals.Stopped(number)
+        log.info("%s: stopping after step %d. Continue with --load_last.", stopped.signal.name, run.step)
+        raise stopped
+
 
 class Validation(Callback):
-    """Scores every evaluation set. The first one decides what is best, and drives a plateau schedule."""
+    """Scores every evaluation set. The first one decides what is best, a plateau schedule, and early stopping."""
 
-    def __init__(self, loaders: Mapping[str, Loader]) -> None:
+    def __init__(self, loaders: Mapping[str, EvaluationLoader]) -> None:
         self.loaders = loaders
 
     def after_step(self, run: Trainer) -> None:
-        if not self.loaders or not run.position.is_due(run.settings.eval_period_step, run.settings.eval_period_epoch):
-            return
-        run.processes.merge_buffers(run.model.buffers())
-        run.scores = {name: score(run.model, name, loader, run.processes) for name, loader in self.loaders.items()}
+        run.validating |= run.position.is_due(run.settings.eval_period_step, run.settings.eval_period_epoch)
+        if run.validating and self.loaders:
+            self._validate(run)
+        run.validating = False
+
+    def _validate(self, run: Trainer) -> None:
+        run.processes.make_same(run.model.buffers())
+        check = partial(_stop_if_signalled, run)
+        run.scores = {
+            name: score(run.model, name, loader, run.settings.precision, check) for name, loader in self.loaders.items()
+        }
         for name, scores in run.scores.items():
             run.log(name, scores.as_dict())
         metrics, main = next(iter(run.scores.values())).metrics, run.model.main_metric
@@ -35,8 +59,9 @@ class Validation(Callback):
                 f"the validation set gave no '{main}'. Set the model's main_metric to one of {list(metrics)}."
             )
         run.model.schedule.observe(metrics[main])
+        run.waited += 1
         if math.isfinite(metrics[main]) and (run.best is None or metrics[main] < run.best["value"]):
-            run.best = {"step": run.step, "metric": main, "value": metrics[main]}
+            run.best, run.waited = {"step": run.step, "metric": main, "value": metrics[main]}, 0
 
 
 class Checkpointing(Callback):
@@ -45,19 +70,36 @@ class Checkpointing(Callback):
     def __init__(self, folder: RunFolder, provenance: Provenance, identity: Mapping[str, Any]) -> None:
         self.folder, self.provenance, self.identity = folder, provenance, identity
 
+    def on_start(self, run: Trainer) -> None:
+        self._note_saved(run)
+
     def after_step(self, run: Trainer) -> None:
-        periods = run.settings.saving_period_step, run.settings.saving_period_epoch
-        due = run.step == run.last_step or run.position.is_due(*periods)
+        minutes = run.settings.saving_period_minutes
+        overdue = 0 < minutes * 60 <= time.monotonic() - self._saved_at
+        signal, by_clock = run.processes.highest(signals.received(), overdue)
+        due = bool(by_clock) or run.position.is_due(run.settings.saving_period_step, run.settings.saving_period_epoch)
         is_best = run.best is not None and run.best["step"] == run.step
         if due or is_best:
             self.save(run, periodic=due, best=is_best)
+        _stop_if_signalled(run, signal)
+
+    def on_end(self, run: Trainer) -> None:
+        if self._saved != (run.step, run.validating):
+            self.save(run)
+
+    def _note_saved(self, run: Trainer) -> None:
+        self._saved, self._saved_at = (run.step, run.validating), time.monotonic()
 
     def save(self, run: Trainer, periodic: bool = True, best: bool = False) -> None:
-        if not all(torch.isfinite(parameter).all() for parameter in run.model.parameters()):
-            raise run.diverged("the weights are")
-        run.processes.merge_buffers(run.model.buffers())
-        if not run.is_main:
-            return
+        if not torch.nn.utils.get_total_norm(run.model.parameters(), math.inf).isfinite():
+            raise run.diverged(f"the weights are not finite at step {run.step}.")
+        run.processes.make_same(run.model.buffers())
+        if run.is_main:
+            self._write(run, periodic, best)
+        if periodic:
+            self._note_saved(run)
+
+    def _write(self, run: Trainer, periodic: bool, best: bool) -> None:
         checkpoint = checkpoint_of(run.model) | {
             "step": run.step,
             "epoch": run.epoch,
@@ -65,7 +107,8 @@ class Checkpointing(Callback):
             "remembered": self.provenance.remembered,
             "training": {**run.state_dict(), **self.identity},
         }
-        if best:
+        sync(self.folder.metrics)  # no resume logs these steps again
+        if best:  # first: a resume from the other file would never write this one
             write_checkpoint(self.folder.best, checkpoint)
         if periodic:
             write_checkpoint(self.folder.checkpoint_path(run.epoch, run.step), checkpoint)

@@ -1,8 +1,8 @@
 """The processes of a run, and what they tell each other."""
 
 import os
-import socket
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
@@ -10,28 +10,42 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
+
+from nnet.errors import UserError, first_line
+from nnet.training.placement import Placement
 
 T = TypeVar("T")
 
 TIMEOUT = timedelta(hours=2)  # ranks wait for each other through compilation and uneven evaluations
+PREPARATION_TIMEOUT = timedelta(days=7)
 
 
-def get_open_port() -> int:
-    """Return a TCP port that is free on this machine."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
+class SharedError(UserError):
+    """An error that every rank raises between the same two steps, so that the run can still be saved."""
+
+
+class LostContact(RuntimeError):
+    """Another rank has died or is stuck. The cause is in that rank's output."""
 
 
 def join_processes(cpu: bool = False, backend: str | None = None) -> torch.device:
-    """Join the group that the launcher's environment variables describe, if any, and return this process's device."""
-    device = torch.device("cpu")
+    """Join the processes that a launcher started with this one, if any, and return this process's device."""
+    device, placement = torch.device("cpu"), Placement.current()
     if not cpu and torch.cuda.is_available():
-        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        # A scheduler may show each process only its own GPU.
+        device = torch.device("cuda", placement.local_number % torch.cuda.device_count())
         torch.cuda.set_device(device)
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
+    if placement.copies > 1 and not dist.is_initialized():
+        os.environ.update(placement.variables()[0])
         dist.init_process_group(backend or ("nccl" if device.type == "cuda" else "gloo"), timeout=TIMEOUT)
     return device
+
+
+def leave_processes() -> None:
+    if dist.is_initialized():
+        Processes.current().barrier()
+        dist.destroy_process_group()
 
 
 @cache
@@ -40,8 +54,18 @@ def _host_group(world: Any) -> Any:
     return world if dist.get_backend() == "gloo" else dist.new_group(backend="gloo", timeout=TIMEOUT)
 
 
+@contextmanager
+def _talking() -> Iterator[Any]:
+    try:
+        yield _host_group(dist.group.WORLD)
+    except RuntimeError as error:
+        raise LostContact(f"rank {dist.get_rank()} lost contact with the others ({first_line(error)}).") from error
+
+
 @dataclass(frozen=True)
 class Processes:
+    """Every rank must call the same methods in the same order."""
+
     rank: int = 0
     size: int = 1
 
@@ -57,29 +81,77 @@ class Processes:
         """Return every rank's value, on every rank."""
         values = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value, group=_host_group(dist.group.WORLD))
+            with _talking() as group:
+                dist.all_gather_object(values, value, group=group)
         return values
 
     def add_up(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """Sum by name over the ranks. A rank may lack some names, or all."""
-        totals: dict[str, Any] = {}
-        for each in self.gather(dict(values)):
-            add_into(totals, each)
-        return totals
+        return added(self.gather(dict(values)))
 
-    def merge_buffers(self, buffers: Iterable[torch.Tensor]) -> None:
-        """Give all ranks the same buffers: a flag raised on any rank holds, and other values are the main rank's."""
+    def highest(self, *numbers: int) -> list[int]:
+        """Return the maximum of each number over the ranks."""
         if self.size == 1:
-            return
-        for buffer in buffers:
-            merged = buffer.to(torch.uint8) if buffer.dtype == torch.bool else buffer.contiguous()
-            if buffer.dtype == torch.bool:
-                dist.all_reduce(merged, dist.ReduceOp.MAX)
-            else:
-                dist.broadcast(merged, 0)
-            buffer.copy_(merged)
+            return list(numbers)
+        values = torch.tensor(numbers, dtype=torch.int64)
+        with _talking() as group:
+            dist.all_reduce(values, dist.ReduceOp.MAX, group=group)
+        return values.tolist()
+
+    def barrier(self) -> None:
+        self.highest(0)
+
+    def swap(self, partner: int, value: T) -> T:
+        """Give a value to one rank, and return the one that it gives."""
+        box = [value]
+        with _talking() as group:
+            if self.rank < partner:
+                dist.send_object_list([value], partner, group)
+            dist.recv_object_list(box, partner, group)
+            if self.rank > partner:
+                dist.send_object_list([value], partner, group)
+        return box[0]
+
+    def add_in_place(self, tensors: Sequence[Tensor]) -> None:
+        """Sum tensors over the ranks, in one message per type."""
+        for dtype in dict.fromkeys(tensor.dtype for tensor in tensors) if self.size > 1 else ():
+            alike = [tensor for tensor in tensors if tensor.dtype == dtype]
+            flat = torch._utils._flatten_dense_tensors(alike)
+            with _talking():
+                dist.all_reduce(flat)
+            torch._foreach_copy_(alike, torch._utils._unflatten_dense_tensors(flat, alike))
+
+    @torch.no_grad()
+    def make_same(self, tensors: Iterable[Tensor]) -> None:
+        """Give all ranks the same values: a flag raised on any rank holds, and other values are the main rank's."""
+        for tensor in tensors if self.size > 1 else ():
+            merged = tensor.to(torch.uint8) if tensor.dtype == torch.bool else tensor.contiguous()
+            with _talking():
+                if tensor.dtype == torch.bool:
+                    dist.all_reduce(merged, dist.ReduceOp.MAX)
+                else:
+                    dist.broadcast(merged, 0)
+            tensor.copy_(merged)
+
+    @contextmanager
+    def main_first(self) -> Iterator[None]:
+        """Let the main rank download and convert, for days if need be, before the others look."""
+        if not self.is_main:
+            self._wait_long()
+        yield
+        if self.is_main:
+            self._wait_long()
+        self._wait_long()
+
+    def _wait_long(self) -> None:
+        if self.size > 1:
+            with _talking() as group:
+                dist.monitored_barrier(group, PREPARATION_TIMEOUT)
 
 
-def add_into(totals: dict[str, Any], values: Mapping[str, Any]) -> None:
-    for name, value in values.items():
-        totals[name] = totals[name] + value if name in totals else value
+def added(parts: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+    totals: dict[str, Any] = {}
+    for part in parts:
+        for name, value in part.items():
+            totals[name] = totals[name] + value if name in totals else value
+    return totals

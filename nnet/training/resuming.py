@@ -1,85 +1,92 @@
-"""What may differ between a checkpoint and the run that resumes it. A change is printed or refused, never ignored."""
+"""Continuing from a checkpoint. What differs from it is printed or refused, never ignored."""
 
-import dataclasses
 import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-
 from nnet.blueprint import all_settings
 from nnet.errors import UserError
-from nnet.training.checkpoints import Checkpoint
-from nnet.training.loaders import Loader, TrainingLoader, describe, read_sample
-from nnet.training.samplers import fixed_subset
+from nnet.training.checkpoints import Checkpoint, read_checkpoint, restore_weights
+from nnet.training.identity import identify, same_data
+from nnet.training.loaders import EvaluationLoader
+from nnet.training.run_folder import RunFolder
 from nnet.training.settings import Settings
-from nnet.training.task import Dataset, Task
+from nnet.training.sources import amount, is_stream, open_source
+from nnet.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
-FINGERPRINT_SAMPLES = 256
+
+def choose_checkpoint(folder: RunFolder | None, settings: Settings) -> Path | None:
+    source = (folder or RunFolder(Path())).to_resume(settings.checkpoint, settings.load_last)
+    if folder and source and settings.load_last:
+        folder.warn_of_damaged(source)
+    if source is None and settings.load_last:
+        log.info("No checkpoint in %s: starting fresh.", settings.callback_path)
+    return source
 
 
-def identify_run(
-    model: Task, training: TrainingLoader, validation: Loader | None, settings: Settings
-) -> dict[str, Any]:
+def identify_run(run: Trainer, validation: EvaluationLoader | None) -> dict[str, Any]:
     """Return what a checkpoint keeps so that a resume can be compared with it."""
+    data = identify(run.loader.source)
+    if not all(same_data(data, other) for other in run.processes.gather(data)):
+        raise UserError(
+            f"{data['name']} gives each process other samples. nnet divides the data itself, "
+            "so every process must see all of them, in one order. Remove the dataset's own sharding, or seed it."
+        )
+    if data["fingerprint"] is None and is_stream(run.loader.source.dataset):
+        log.warning("%s gives other samples each time it starts, so a resume will not be exact.", data["name"])
     return {
-        "data": _identify_data(training.dataset) | {"batch_size": training.sampler.batch_size},
-        "validation": None if validation is None else _identify_data(validation.samples),
-        "recipe": _recipe(model, training, settings),
+        "data": data | {"batch_size": run.loader.sampler.batch_size},
+        "validation": validation and identify(open_source(validation.scored, "the validation set")),
+        "recipe": _recipe(run),
     }
 
 
-def _recipe(model: Task, loader: TrainingLoader, settings: Settings) -> dict[str, Any]:
+def _recipe(run: Trainer) -> dict[str, Any]:
     """List what shapes the result and may still change on a resume."""
+    model = run.model
+    names = "epochs", "seed", "steps_per_epoch", "accumulated_steps", "micro_batch_budget", "precision", "patience"
     return {
         "optimizer": repr(model.optimizer),
         "schedule": repr(model.schedule),
         "clip_norm": model.clip_norm and float(model.clip_norm),
         "ema_tau": model.ema and model.ema.decay,
-        "epochs": settings.epochs,
-        "seed": settings.seed,
-        "shuffle": loader.sampler.shuffle,
-        "steps_per_epoch": settings.steps_per_epoch,
-        "accumulated_steps": settings.accumulated_steps,
+        "shuffle": run.loader.sampler.shuffle,
+        "processes": run.processes.size,
+        **{name: getattr(run.settings, name) for name in names},
         **all_settings(model.blueprint()),
     }
 
 
-def _identify_data(dataset: Dataset) -> dict[str, Any]:
-    """Identify data by content, so that they may move or be converted again."""
-    indices = fixed_subset(len(dataset), FINGERPRINT_SAMPLES).tolist()
-    sums = [_sums(read_sample(dataset, index, seed=0)) for index in indices]
-    again = [_sums(read_sample(dataset, index, seed=0)) for index in indices[:4]]
-    # A dataset that draws from a generator of its own is known by its size alone.
-    fingerprint = torch.tensor(np.array(sums)) if np.array_equal(sums[:4], again) else None
-    return {"name": describe(dataset), "size": len(dataset), "fingerprint": fingerprint}
-
-
-def _sums(value: Any) -> np.ndarray:
-    """Reduce the numbers in a sample to two. Unlike a hash, they survive another machine's rounding."""
-    if isinstance(value, torch.Tensor):
-        value = value.numpy(force=True) if not value.is_floating_point() else value.double().numpy(force=True)
-    if isinstance(value, np.ndarray | np.number | int | float) and np.asarray(value).dtype.kind in "biuf":
-        numbers = np.nan_to_num(np.asarray(value, dtype=float), posinf=0, neginf=0)
-        return np.log1p([np.abs(numbers).sum(), np.abs(numbers + 1).sum()])
-    if hasattr(value, "to_dict") or dataclasses.is_dataclass(value):
-        value = value.to_dict() if hasattr(value, "to_dict") else vars(value)
-    parts = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
-    return sum(map(_sums, parts), np.zeros(2))
-
-
-def same_data(saved: Mapping[str, Any] | None, current: Mapping[str, Any] | None) -> bool:
-    if saved is None or current is None or saved["size"] != current["size"]:
+def resume(run: Trainer, source: Path, identity: Mapping[str, Any], options: Mapping[str, Any]) -> bool:
+    """Restore a checkpoint. Return whether it continues the folder's own run, rather than branching off."""
+    checkpoint, wants_ema = read_checkpoint(source), run.model.ema is not None
+    whole = restore_weights(run.model, checkpoint, source, strict=not run.settings.no_strict)
+    if not wants_ema:
+        run.model.ema = None
+    saved = checkpoint["training"]
+    if saved is None and not run.settings.no_strict:
+        raise UserError(f"{source} holds weights but no training state. Pass --no_strict to start a new run from them.")
+    if saved is None or not whole:
+        log.info("Starting a new run from the weights of %s", source)
         return False
-    before, now = saved["fingerprint"], current["fingerprint"]
-    return before is None or now is None or torch.allclose(before, now, rtol=0, atol=1e-5)
+    _check_same_data(checkpoint, source, identity["data"], options)
+    log.info("Resuming from %s, after step %d.", source, checkpoint["step"])
+    run.load_state_dict(checkpoint["step"], saved)
+    announce_changes(saved["recipe"] | checkpoint["options"], {**identity["recipe"], **options})
+    in_place = run.processes.gather(run.is_main and run.path is not None and RunFolder(run.path).is_last(source))[0]
+    if run.best and not same_data(saved["validation"], identity["validation"]):
+        log.info("The validation has changed, so the search for the best checkpoint starts again.")
+        run.best, run.waited = None, 0
+        run.model.schedule.forget_best()
+    if run.best and not in_place and run.best["step"] != run.step:
+        run.best, run.waited = None, 0  # those weights stay with the other run
+    return in_place
 
 
-def check_same_data(checkpoint: Checkpoint, path: Path, data: Mapping[str, Any], options: Mapping[str, Any]) -> None:
+def _check_same_data(checkpoint: Checkpoint, path: Path, data: Mapping[str, Any], options: Mapping[str, Any]) -> None:
     saved = checkpoint["training"]["data"]
     cure = "Resume with the earlier value, or start a new run without --load_last or -i."
     if saved["batch_size"] != data["batch_size"]:
@@ -88,8 +95,8 @@ def check_same_data(checkpoint: Checkpoint, path: Path, data: Mapping[str, Any],
         return
     changed = "; ".join(changes(checkpoint["options"], options))
     raise UserError(
-        f"{path} was trained on other training data: {saved['size']:,} samples from {saved['name']}, and this run has "
-        f"{data['size']:,} different ones from {data['name']}{f' ({changed})' if changed else ''}. {cure}"
+        f"{path} was trained on other training data: {amount(saved['size'])} samples from {saved['name']}, and this "
+        f"run has {amount(data['size'])} different ones from {data['name']}{f' ({changed})' if changed else ''}. {cure}"
     )
 
 

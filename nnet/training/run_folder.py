@@ -12,6 +12,7 @@ from typing import Any
 
 from nnet.errors import UserError
 from nnet.files import atomic_write, locked, make_folder
+from nnet.training.checkpoints import is_damaged
 
 log = logging.getLogger(__name__)
 
@@ -19,6 +20,7 @@ CHECKPOINTS_KEPT = 3
 DATE_FORMAT = "%Y-%m-%d_%H-%M-%S"
 _CHECKPOINT = re.compile(r"checkpoints_epoch_\d+_step_(\d+)\.ckpt")
 _RECORDS = ("run.json", "metrics.jsonl", "best.ckpt", "config.py", "evaluation.json", "log.txt", "train_stats.pdf")
+_BESIDE_RECORDS = ("logs", "results", "wandb", "wandb_id.txt", "config_before_start_*.py", "*.ckpt.damaged")
 
 
 def find_last_checkpoint(folder: str | Path) -> Path | None:
@@ -32,6 +34,7 @@ class RunFolder:
         self.best = path / "best.ckpt"
         self.metrics = path / "metrics.jsonl"
         self.record = path / "run.json"
+        self.wandb_id = path / "wandb_id.txt"
 
     def claim(self) -> AbstractContextManager[None]:
         make_folder(self.path, "Choose another with --callback_path.")
@@ -48,37 +51,64 @@ class RunFolder:
             path for _, path in sorted((int(match[1]), path) for match, path in matches if match and path.is_file())
         ]
 
+    def last(self) -> Path | None:
+        """Return the newest checkpoint that is not damaged."""
+        paths = self.checkpoints()
+        last = next((path for path in reversed(paths) if not is_damaged(path)), None)
+        if paths and last is None:
+            raise UserError(
+                f"{paths[-1]} is truncated or damaged, and no earlier checkpoint is whole. Restore a copy, "
+                f"or leave out --load_last and {'name the best with -i best' if self.best.exists() else 'start again'}."
+            )
+        return last
+
+    def is_last(self, path: Path) -> bool:
+        whole = (each for each in reversed(self.checkpoints()) if not is_damaged(each))
+        return path.parent.samefile(self.path) and next(whole, Path()).name == path.name
+
+    def _newer_than(self, path: Path) -> list[Path]:
+        paths = self.checkpoints()
+        names = [each.name for each in paths]
+        return paths[names.index(path.name) + 1 :] if path.name in names else []
+
+    def warn_of_damaged(self, last: Path) -> None:
+        for path in filter(is_damaged, self._newer_than(last)):
+            log.warning("%s is truncated or damaged. Using %s instead.", path, last.name)
+
+    def set_aside_damaged(self, newer_than: Path) -> None:
+        for path in self._newer_than(newer_than):
+            path.rename(f"{path}.damaged")
+
     def find(self, name: str | Path) -> Path:
         """Resolve `-i`: a name inside this folder, with or without `.ckpt`, a path, or another run's folder."""
         for path in (self.path / name, self.path / f"{name}.ckpt", Path(name).expanduser()):
             if path.is_file():
                 return path
-        if last := find_last_checkpoint(Path(name).expanduser()):
+        if last := RunFolder(Path(name).expanduser()).last():
             return last
         known = ", ".join(path.name for path in [*self.checkpoints(), self.best] if path.exists()) or "none"
         raise UserError(f"{name}: no such checkpoint, as a path or in {self.path}. That folder has: {known}.")
 
     def to_resume(self, name: str | Path | None, load_last: bool) -> Path | None:
         """With both, the named checkpoint only starts the run, so that a requeued job continues its own work."""
-        last = find_last_checkpoint(self.path) if load_last else None
+        last = self.last() if load_last else None
         return last or (None if name is None else self.find(name))
 
     def to_score(self, name: str | Path | None) -> Path | None:
-        return find_last_checkpoint(self.path) if name is None else self.find(name)
+        return self.last() if name is None else self.find(name)
 
     def prune(self) -> None:
         for path in self.checkpoints()[:-CHECKPOINTS_KEPT]:
             path.unlink()
 
-    def move_old_run_aside(self, keep: Path | None = None) -> None:
+    def move_old_run_aside(self, keep: Path | None = None) -> Path | None:
         """Move a run's files, and only those, into `previous/`: the folder may also hold tagged runs."""
         old = [*self.checkpoints(), *(self.path / name for name in _RECORDS if (self.path / name).exists())]
         old = [path for path in old if keep is None or not path.samefile(keep)]
         if not old:
-            return
+            return None
         if self.record in old:
-            old += [self.path / name for name in ("logs", "results") if (self.path / name).exists()]
-            old += self.path.glob("config_before_start_*.py")
+            old += [path for pattern in _BESIDE_RECORDS for path in self.path.glob(pattern)]
         date = datetime.now().strftime(DATE_FORMAT)
         candidates = (self.path / "previous" / (f"{date}_{number}" if number else date) for number in count())
         aside = next(path for path in candidates if not path.exists())
@@ -86,6 +116,7 @@ class RunFolder:
         for path in old:
             path.rename(aside / path.name)
         log.info("Moved the earlier run in %s to %s", self.path, aside)
+        return aside
 
     def read_record(self) -> dict[str, Any]:
         try:
@@ -103,6 +134,9 @@ class RunFolder:
                 continue
         return records
 
+    def has_generated_data(self) -> bool:
+        return self.metrics.exists() and b'"generated": true' in self.metrics.read_bytes()
+
     def write_metrics(self, records: Iterable[dict[str, Any]]) -> None:
         with atomic_write(self.metrics) as file:
             file.writelines(json.dumps(record).encode() + b"\n" for record in records)
@@ -113,7 +147,7 @@ def checkpoint_in(location: str | Path) -> Path:
     folder = RunFolder(Path(location).expanduser())
     if not folder.path.is_dir():
         return folder.path
-    path = folder.best if folder.best.is_file() else find_last_checkpoint(folder.path)
+    path = folder.best if folder.best.is_file() else folder.last()
     if path is None:
         raise UserError(f"{location} holds no checkpoint. Give a run folder or a .ckpt file.")
     return path

@@ -3,85 +3,90 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch.utils.data import DistributedSampler
 
 from nnet.training.processes import Processes
 from nnet.training.randomness import derive_seed
-from nnet.training.task import Dataset
+
+FEISTEL_ROUNDS = 8
+SHUFFLED_AT_ONCE = 4096
 
 
 class Share(NamedTuple):
-    """One process's part of a batch."""
+    """One process's part of a batch. With an index, `seed` and `epoch` fix the random numbers of that sample."""
 
-    pieces: list[list[int]]  # indices, a list for each pass through the model; no list is empty
-    seed: int  # with an index, fixes the random numbers that the dataset draws for that sample
-
-
-def _divide(indices: list[int], parts: int) -> list[list[int]]:
-    return [piece for part in range(parts) if (piece := indices[part::parts])]
+    indices: list[int]
+    seed: int
+    epoch: int
 
 
-class TrainingSampler(DistributedSampler[Share]):
-    """Yields this process's share of steps `start` to `stop`.
+class ShareSampler(DistributedSampler[Share]):
+    """Yields this process's share of batches `start` to `stop`."""
 
-    Global batches are cut from one order per pass over the data, whatever the number of processes,
-    so any step's batch is found without replaying the earlier ones.
-    """
-
-    def __init__(
-        self, dataset: Dataset, processes: Processes, *, batch_size: int, pieces: int, shuffle: bool, seed: int
-    ) -> None:
-        super().__init__(dataset, processes.size, processes.rank, shuffle, seed)
-        self.size, self.batch_size, self.pieces = len(dataset), batch_size, pieces
-        self.steps_per_pass = -(-self.size // batch_size)
+    def __init__(self, size: int, processes: Processes, batch_size: int, shuffle: bool = False, seed: int = 0) -> None:
+        super().__init__(range(size), processes.size, processes.rank, shuffle, seed)  # type: ignore[arg-type]
+        self.size, self.batch_size = size, batch_size
+        self.steps_per_pass = -(-size // batch_size)
         self.start, self.stop = 0, self.steps_per_pass
 
     def __len__(self) -> int:
         return max(self.stop - self.start, 0)
 
+
+class TrainingSampler(ShareSampler):
+    """Global batches are cut from one order per pass over the data, whatever the number of processes."""
+
     def __iter__(self) -> Iterator[Share]:
-        order = None
-        for step in range(self.start, self.stop):
+        step, batches_at_once = self.start, -(-SHUFFLED_AT_ONCE // self.batch_size)
+        while step < self.stop:
             epoch, batch = divmod(step, self.steps_per_pass)
-            if order is None or batch == 0:
-                self.set_epoch(epoch)
-                order = self._order()
-            indices = order[batch * self.batch_size : (batch + 1) * self.batch_size].tolist()
-            pieces = _divide(indices[self.rank :: self.num_replicas], self.pieces)
-            yield Share(pieces, derive_seed(self.seed, "training", epoch))
-
-    def _order(self) -> torch.Tensor:
-        if not self.shuffle:
-            return torch.arange(self.size)
-        generator = torch.Generator().manual_seed(derive_seed(self.seed, "order", self.epoch))
-        return torch.randperm(self.size, generator=generator)
+            end = batch + min(batches_at_once, self.stop - step)
+            order = np.arange(batch * self.batch_size, min(end * self.batch_size, self.size))
+            if self.shuffle:
+                order = shuffled(order, self.size, derive_seed(self.seed, "order", epoch))
+            for first in range(0, len(order), self.batch_size):
+                mine = order[first : first + self.batch_size][self.rank :: self.num_replicas]
+                yield Share(mine.tolist(), derive_seed(self.seed, "training"), epoch)
+                step += 1
 
 
-class EvaluationSampler(DistributedSampler[Share]):
-    """Yields each sample once over all processes. With `most` set, it yields a subset that never changes."""
+class EvaluationSampler(ShareSampler):
+    """Yields each of `indices` once over all processes."""
 
-    def __init__(
-        self, dataset: Dataset, processes: Processes, *, batch_size: int, pieces: int, most: int | None
-    ) -> None:
-        super().__init__(dataset, processes.size, processes.rank, shuffle=False)
-        self.indices = fixed_subset(len(dataset), most)
-        self.batch_size, self.pieces = batch_size, pieces
-
-    def __len__(self) -> int:
-        return -(-len(self.indices) // self.batch_size)
+    def __init__(self, indices: torch.Tensor, processes: Processes, batch_size: int) -> None:
+        super().__init__(len(indices), processes, batch_size)
+        self.indices = indices
 
     def __iter__(self) -> Iterator[Share]:
-        for number, batch in enumerate(self.indices.split(self.batch_size)):
-            # Ranks take turns at the larger share, since nothing makes them wait for each other here.
-            mine = batch[(self.rank + number) % self.num_replicas :: self.num_replicas]
-            yield Share(_divide(mine.tolist(), self.pieces), derive_seed(0, "evaluation"))
+        for number in range(self.start, self.stop):
+            batch = self.indices[number * self.batch_size : (number + 1) * self.batch_size]
+            # Ranks take turns at the larger share.
+            yield Share(batch[(self.rank + number) % self.num_replicas :: self.num_replicas].tolist(), 0, 0)
 
 
-def fixed_subset(size: int, most: int | None) -> torch.Tensor:
-    """Return at most `most` sorted indices, always the same: one at random from each of as many equal stretches."""
-    if most is None or most >= size:
-        return torch.arange(size)
-    bounds = torch.arange(most + 1) * size // most
-    offsets = torch.randint(2**62, (most,), generator=torch.Generator().manual_seed(0))
-    return bounds[:-1] + offsets % bounds.diff()
+def shuffled(places: np.ndarray, size: int, seed: int) -> np.ndarray:
+    """Return the values at `places` of a random permutation of range(size), without making the rest of it.
+
+    A Feistel network permutes the numbers of so many bits. A value past the end goes through it again until it is
+    inside (cycle walking: Black and Rogaway 2002).
+    """
+    half = np.uint64(max(-(-size.bit_length() // 2), 3))  # narrower halves give visibly uneven orders
+    mask = (np.uint64(1) << half) - np.uint64(1)
+    keys = [np.uint64(derive_seed(seed, number)) << np.uint64(32) for number in range(FEISTEL_ROUNDS)]
+    values, outside = places.astype(np.uint64), np.ones(len(places), dtype=bool)
+    while outside.any():
+        left, right = values[outside] >> half, values[outside] & mask
+        for key in keys:
+            left, right = right, left ^ (_mix(right + key) & mask)
+        values[outside] = (left << half) | right
+        outside = values >= size
+    return values.astype(np.int64)
+
+
+def _mix(values: np.ndarray) -> np.ndarray:
+    """The output function of SplitMix64."""
+    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return values ^ (values >> np.uint64(31))

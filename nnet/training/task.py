@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
+import torch
 from torch import Tensor, nn
 
 from nnet.blueprint import Blueprint
@@ -12,7 +13,9 @@ if TYPE_CHECKING:
     from nnet.training.optimizers import AdamW
     from nnet.training.schedules import Schedule
 
-Dataset = Any  # has __len__ and __getitem__
+SAMPLES = "samples"  # what a loss is divided by, and what a batch costs, unless the model says otherwise
+
+Dataset = Any  # has __len__ and __getitem__, or is an IterableDataset
 Collate = Callable[[list[Any]], Any]
 Ratio = tuple[Tensor | float, Tensor | float]  # a sum and its count; both add up over batches and processes
 
@@ -26,11 +29,14 @@ class Task(Protocol):
     ema: "EMA | None"
     main_metric: str
     samples_interact: bool
+    cost_unit: str
     units: Mapping[str, str]
     baseline: str
 
     def prepare(self, dataset: Dataset) -> None: ...
     def check(self, dataset: Dataset) -> None: ...
+    def preprocess(self, sample: Any) -> Any: ...
+    def cost(self, sample: Any) -> int: ...
     def collate(self, samples: list[Any], collate_fn: Collate | None) -> Any: ...
     def counts(self, batch: Any) -> Mapping[str, float]: ...
     def losses(self, batch: Any) -> Mapping[str, Tensor]: ...
@@ -48,3 +54,7 @@ class Task(Protocol):
     def buffers(self) -> Iterator[Tensor]: ...
     def state_dict(self) -> dict[str, Any]: ...
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Any: ...
+
+
+def device_of(model: Task) -> torch.device:
+    return next((parameter.device for parameter in model.parameters()), torch.device("cpu"))

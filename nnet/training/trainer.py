@@ -1,5 +1,6 @@
 """The training loop."""
 
+import logging
 import math
 import time
 from collections.abc import Mapping, Sequence
@@ -9,24 +10,34 @@ from typing import Any
 import torch
 
 from nnet.errors import UserError
+from nnet.signals import Stopped
 from nnet.training.callback import Callback
 from nnet.training.evaluation import Scores, with_total
-from nnet.training.gradients import Gradients
-from nnet.training.loaders import TrainingLoader, is_generated
+from nnet.training.gradients import Gradient, Gradients
+from nnet.training.loaders import Loader
 from nnet.training.position import Position
-from nnet.training.processes import Processes
+from nnet.training.processes import Processes, SharedError
 from nnet.training.settings import Settings
+from nnet.training.sources import is_generated
 from nnet.training.task import Task
+
+log = logging.getLogger(__name__)
+
+MOST_SKIPPED_IN_A_ROW = 5
 
 
 class Trainer:
-    def __init__(self, model: Task, loader: TrainingLoader, settings: Settings, processes: Processes) -> None:
+    def __init__(self, model: Task, loader: Loader, settings: Settings, processes: Processes) -> None:
         self.model, self.loader, self.settings, self.processes = model, loader, settings, processes
         self.position = Position(settings.steps_per_epoch or loader.sampler.steps_per_pass, settings.epochs)
         self.optimizer = model.optimizer.build(model.parameters())
+        self.gradients = Gradients(model, loader, settings, processes)
         self.callbacks: Sequence[Callback] = ()
         self.best: dict[str, Any] | None = None  # the step and main metric of the best validation so far
+        self.waited = 0  # validations since then
         self.scores: dict[str, Scores] = {}  # of the latest validation
+        self.validating = False  # true in a checkpoint if a signal cut that step's validation short
+        self.skipped = self.skipped_in_a_row = 0
         self.compiled: bool | None = None
         model.schedule.load_state_dict({})
 
@@ -47,47 +58,86 @@ class Trainer:
         return self.processes.is_main
 
     @property
+    def out_of_patience(self) -> bool:
+        return 0 < self.settings.patience <= self.waited
+
+    @property
+    def finished(self) -> bool:
+        return (self.position.finished or self.out_of_patience) and not self.validating
+
+    @property
     def last_step(self) -> int:
         """The step after which this start stops."""
-        limit = self.settings.max_steps
+        limit = self.step if self.out_of_patience else self.settings.max_steps
         return self.position.total_steps if limit is None else min(limit, self.position.total_steps)
 
     def run(self) -> None:
-        gradients = Gradients(self.model, self.processes, self.settings.seed)
+        self.processes.make_same([*self.model.parameters(), *self.model.buffers()])
+        self.loader.sampler.stop = self.last_step
         self.model.train()
         for callback in self.callbacks:
             callback.on_start(self)
         start = time.monotonic() - self.position.seconds
-        for batch in self.loader.steps(self.step, self.last_step):
-            losses = gradients.accumulate(batch, self.step)
-            statistics = self._update(gradients.parameters)
-            self.position.step += 1
-            self.position.seconds = time.monotonic() - start
-            if self.step == 1 or self.position.is_due(self.settings.step_log_period):
-                self._log_step(losses, statistics)
-            for callback in self.callbacks:  # validation, the config's own, checkpoints
-                callback.after_step(self)
-        for callback in self.callbacks:
-            callback.on_end(self)
+        try:
+            if self.validating:
+                self._after_step()
+            while self.step < self.last_step:
+                values = self._take_step()
+                self.position.seconds = time.monotonic() - start
+                if values:
+                    self.log("train", values)
+                self._after_step()
+        except (Stopped, SharedError):  # all ranks raise these together
+            self._end()
+            raise
+        self._end()
 
-    def _update(self, parameters: Sequence[torch.Tensor]) -> dict[str, Any]:
-        statistics: dict[str, Any] = {"lr": self.model.optimizer.lr * self.model.schedule.factor(self.position)}
+    def _take_step(self) -> dict[str, Any] | None:
+        """Update the weights, and return the values to log if that is due."""
+        # Statistics such as batch norm's must not keep what a bad batch did to them.
+        buffers = [(buffer, buffer.clone()) for buffer in self.model.buffers()] if self.model.samples_interact else []
+        gradient = self.gradients.compute(self.step)
+        rate = self.model.optimizer.lr * self.model.schedule.factor(self.position)
+        self.position.step += 1
+        if gradient.fault:
+            for buffer, before in buffers:
+                buffer.copy_(before)
+            self._skip(gradient.fault)
+            return self._labelled({"loss": math.nan, "lr": rate, "skipped": True})
+        self._update(gradient, rate)
+        if self.step > 1 and not self.position.is_due(self.settings.step_log_period):
+            return None
+        losses = self.processes.add_up({f"loss_{name}": float(loss) for name, loss in gradient.losses.items()})
+        return self._labelled(with_total(losses) | {"lr": rate, "grad_norm": gradient.norm})
+
+    def _update(self, gradient: Gradient, rate: float) -> None:
         for group in self.optimizer.param_groups:
-            group["lr"] = statistics["lr"]
-        if self.model.clip_norm:
-            statistics["grad_norm"] = torch.nn.utils.clip_grad_norm_(parameters, self.model.clip_norm, foreach=True)
+            group["lr"] = rate
+        if self.model.clip_norm and gradient.norm > self.model.clip_norm:
+            norm = torch.tensor(gradient.norm, dtype=torch.float64)
+            torch.nn.utils.clip_grads_with_norm_(self.gradients.parameters, self.model.clip_norm, norm, foreach=True)
         self.optimizer.step()
         if self.model.ema is not None:
             self.model.ema.update(self.model.named_parameters())
-        return statistics
+        self.skipped_in_a_row = 0
 
-    def _log_step(self, losses: Mapping[str, torch.Tensor], statistics: Mapping[str, Any]) -> None:
-        # Values leave the device only here, so the steps between never wait for it.
-        values = with_total(self.processes.add_up({f"loss_{name}": float(loss) for name, loss in losses.items()}))
-        if not math.isfinite(values["loss"]):
-            raise self.diverged("the loss is")
-        values |= {name: float(value) for name, value in statistics.items()}
-        self.log("train", values | ({"generated": True} if is_generated(self.loader.dataset) else {}))
+    def _skip(self, fault: str) -> None:
+        self.skipped, self.skipped_in_a_row = self.skipped + 1, self.skipped_in_a_row + 1
+        if self.skipped_in_a_row >= MOST_SKIPPED_IN_A_ROW:
+            raise self.diverged(f"{self.skipped_in_a_row} steps in a row failed. At step {self.step}, {fault}")
+        log.warning("step %d makes no update: %s", self.step, fault)
+
+    def _labelled(self, values: dict[str, Any]) -> dict[str, Any]:
+        return values | ({"generated": True} if is_generated(self.loader.source.dataset) else {})
+
+    def _after_step(self) -> None:
+        for callback in self.callbacks:  # validation, the config's own, checkpoints
+            callback.after_step(self)
+
+    def _end(self) -> None:
+        for callback in reversed(self.callbacks):  # the checkpoint first: a scheduler's kill may be seconds away
+            callback.on_end(self)
+        self.processes.barrier()  # a launcher ends all ranks when one exits
 
     def log(self, split: str, values: Mapping[str, Any]) -> None:
         """Add a line to `metrics.jsonl` and TensorBoard."""
@@ -96,10 +146,10 @@ class Trainer:
         for callback in self.callbacks:
             callback.on_log(self, record)
 
-    def diverged(self, subject: str) -> UserError:
+    def diverged(self, symptom: str) -> UserError:
         return UserError(
-            f"{subject} not finite at step {self.step}. No checkpoint holds these weights. "
-            "Resume with --load_last and a lower lr=, or find the cause with --detect_anomaly."
+            f"{symptom} Nothing is saved from this point. Check the data, resume with --load_last and a lower lr=, "
+            "or find the operation with --detect_anomaly."
         )
 
     def _parameter_names(self) -> dict[torch.Tensor, str]:
@@ -112,9 +162,17 @@ class Trainer:
             "optimizer": {names[parameter]: state for parameter, state in self.optimizer.state.items()},
             "optimizer_name": type(self.model.optimizer).__name__,
             "schedule": self.model.schedule.state_dict(),
+            "scaler": self.gradients.scale.state_dict(),
+            "budget": self.loader.budget.state_dict(),
             "best": self.best,
+            "waited": self.waited,
+            "validating": self.validating,
+            "skipped": self.skipped,
+            "skipped_in_a_row": self.skipped_in_a_row,
             "seconds": self.position.seconds,
             "compiled": self.compiled,
+            "total_steps": self.position.total_steps,
+            "finished": self.finished,
         }
 
     def load_state_dict(self, step: int, state: Mapping[str, Any]) -> None:
@@ -124,8 +182,12 @@ class Trainer:
                 "Resume with the same optimiser, or call model.load(checkpoint) in the config and start a new run."
             )
         self.position.step, self.position.seconds = step, state["seconds"]
-        self.best, self.compiled = state["best"], state["compiled"]
+        self.best, self.waited, self.validating = state["best"], state["waited"], state["validating"]
+        self.skipped, self.skipped_in_a_row = state["skipped"], state["skipped_in_a_row"]
+        self.compiled = state["compiled"]
         self.model.schedule.load_state_dict(state["schedule"])
+        self.gradients.scale.load_state_dict(state["scaler"])
+        self.loader.budget.load_state_dict(state["budget"])
         # Only the moments are restored. Rates and decays stay as the config has them now.
         names = self._parameter_names()
         ordered = [names[parameter] for group in self.optimizer.param_groups for parameter in group["params"]]

@@ -9,7 +9,7 @@ from structures import labelled_slabs
 
 
 def test_equiformer_stopped_mid_epoch_resumes_bit_for_bit_with_dropout_and_workers(oc20_cli, cli, tmp_path):
-    common = "dropout=true", "structures_per_pass=2", "--seed", 3
+    common = "dropout=true", "edge_budget=200", "--seed", 3
     oc20_cli(*common, "--step_log_period", 1, "--callback_path", "whole").succeeded()
     oc20_cli(*common, "--step_log_period", 1, "--callback_path", "parts", "--max_steps", 4, "-j", 2).succeeded()
     resume = "-c", "configs/oc20/equiformer.py", "--callback_path", "parts", "--load_last", "--step_log_period", 1

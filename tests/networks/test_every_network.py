@@ -134,7 +134,7 @@ def test_a_lone_atom_has_a_finite_energy_no_force_and_finite_gradients(model):
     assert np.isfinite(result["energy"]) and not result["forces"].any()
     sample = to_sample(frame_from_atoms(ase.Atoms("O"), LabelKeys()), "a lone atom")
     sample.energy, sample.forces = torch.ones(1), torch.zeros(1, 3)
-    sum(model.losses(model.collate([sample], None)).values()).backward()
+    sum(model.losses(model.collate([model.preprocess(sample)], None)).values()).backward()
     gradients = torch.cat([parameter.grad.flatten() for parameter in model.parameters() if parameter.grad is not None])
     assert gradients.isfinite().all() and gradients.any()
 
@@ -172,7 +172,7 @@ def test_stress_matches_finite_differences_and_a_molecule_has_none(build):
 def test_compiled_losses_and_gradients_are_the_eager_ones_for_batches_of_any_size(name):
     model = force_field(next(iter(NETWORKS[name].values())), "direct").float()
     samples = [to_sample(frame_from_atoms(atoms, LabelKeys()), "a slab") for atoms in labelled_slabs(7)]
-    batches = [model.collate(part, None) for part in (samples[:2], samples[2:])]
+    batches = [model.collate(list(map(model.preprocess, part)), None) for part in (samples[:2], samples[2:])]
 
     def losses_and_gradients(batch):
         torch.manual_seed(1)

@@ -10,6 +10,7 @@ from nnet.networks.equiformer.edges import Edges
 from nnet.networks.equiformer.irreps import SCALAR, Features, Irreps, Path, tensor_product_paths
 from nnet.networks.equiformer.layers import LEAKY_GAIN, Gate, Linear, smooth_leaky_relu
 from nnet.networks.equiformer.messages import CoupledSum, RadialConvolution, weighted_sum
+from nnet.networks.precision import full_precision
 
 
 @dataclass(frozen=True)
@@ -57,9 +58,12 @@ class EdgeAttention(nn.Module):
         scores, messages[SCALAR] = messages[SCALAR].split(self.scalar_split, dim=2)
         scores = smooth_leaky_relu(scores.squeeze(1)).unflatten(1, self.logit_weight.shape)
         attention = self.dropout(edges.softmax(LEAKY_GAIN * (scores * self.logit_weight).sum(dim=2)))
-        if self.value is None:
-            return weighted_sum(messages, attention, edges)
-        return self.value(self.gate(messages), attention, edges, couplings)
+        values = messages if self.value is None else self.gate(messages)
+        values = {kind: value.to(attention.dtype) for kind, value in values.items()}
+        with full_precision(attention):
+            if self.value is None:
+                return weighted_sum(values, attention, edges)
+            return self.value(values, attention, edges, couplings)
 
 
 class Attention(nn.Module):
@@ -71,4 +75,6 @@ class Attention(nn.Module):
         self.projection = Linear(shape.values, outputs)
 
     def forward(self, x: Features, edges: Edges, couplings: dict[str, Tensor]) -> Features:
-        return self.projection(self.over_edges(self.from_source(x), self.from_target(x), edges, couplings))
+        sums = self.over_edges(self.from_source(x), self.from_target(x), edges, couplings)
+        with full_precision(edges.basis):  # in the force head, this gives the forces
+            return self.projection(sums)

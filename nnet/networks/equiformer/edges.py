@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from nnet.networks.equiformer.irreps import Features, degree
+from nnet.networks.precision import full_precision
 
 
 class Edges(NamedTuple):
@@ -36,6 +37,8 @@ class Edges(NamedTuple):
         """Add the features of each edge's two atoms, and turn the sum into the edge's frame."""
         messages = {}
         for kind in at_source:
-            message = at_source[kind].index_select(0, self.source) + at_target[kind].index_select(0, self.target)
-            messages[kind] = self.wigner[degree(kind)] @ message if degree(kind) else message
+            sources, targets = at_source[kind].to(self.basis.dtype), at_target[kind].to(self.basis.dtype)
+            message = sources.index_select(0, self.source) + targets.index_select(0, self.target)
+            with full_precision(message):
+                messages[kind] = self.wigner[degree(kind)] @ message if degree(kind) else message
         return messages

@@ -19,6 +19,7 @@ from nnet.networks.equiformer.irreps import SCALAR, Features, Irreps, degree, pa
 from nnet.networks.equiformer.layers import FeedForward, Linear, Norm, add
 from nnet.networks.equiformer.messages import Couplings
 from nnet.networks.equiformer.radial import BASES
+from nnet.networks.precision import full_precision
 
 
 class Block(nn.Module):
@@ -35,7 +36,9 @@ class Block(nn.Module):
 
     def forward(self, x: Features, graph: AtomGraph, edges: Edges, couplings: dict[str, Tensor]) -> Features:
         x = add(x, self._drop(self.attention(self.attention_norm(x), edges, couplings), graph))
-        return add(self.shortcut(x), self._drop(self.feed_forward(self.feed_forward_norm(x)), graph))
+        with full_precision(graph.vectors):
+            kept = self.shortcut(x)
+        return add(kept, self._drop(self.feed_forward(self.feed_forward_norm(x)), graph))
 
     def _drop(self, branch: Features, graph: AtomGraph) -> Features:
         """Stochastic depth: remove the branch for whole structures."""
@@ -146,19 +149,22 @@ class Equiformer(AtomisticNetwork):
             self.force_head = Attention(output, {vector: 1}, shape)
 
     def forward(self, graph: AtomGraph) -> AtomOutputs:
-        edges = self._edges(graph)
-        couplings = self.couplings(edges)
-        x = self._embed(graph, edges)
+        with full_precision(graph.vectors):
+            edges = self._edges(graph)
+            couplings = self.couplings(edges)
+            x = self._embed(graph, edges)
         for block in self.blocks:
             x = block(x, graph, edges, couplings)
         x = self.norm(x)
 
-        atom_energies = self.energy_head(x)[SCALAR].flatten()
+        with full_precision(graph.vectors):
+            atom_energies = self.energy_head(x)[SCALAR].flatten()
         energy = graph.sum_per_structure(atom_energies.double()) * self.mean_atoms.rsqrt()
         if self.force_head is None:
             return AtomOutputs(energy)
         if self.force_couplings.paths != self.couplings.paths:
-            couplings = self.force_couplings(edges)
+            with full_precision(graph.vectors):
+                couplings = self.force_couplings(edges)
         (vectors,) = self.force_head(x, edges, couplings).values()
         return AtomOutputs(energy, vectors.squeeze(2))
 

@@ -7,6 +7,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
+from nnet.networks.precision import full_precision
+
 
 def _bell(exponent: Tensor) -> Tensor:
     # exp(-40) is 4e-18. Far below that lie subnormal numbers, which slow a CPU's matrix products many times over.
@@ -79,4 +81,6 @@ class RadialNetwork(nn.Module):
         self.offset = nn.Parameter(torch.empty(1, outputs).uniform_(-bound, bound))
 
     def forward(self, basis: Tensor) -> Tensor:
-        return torch.addmm(self.offset, self.hidden(basis), self.weight.T)
+        with full_precision(basis):
+            hidden = self.hidden(basis)
+        return torch.addmm(self.offset, hidden, self.weight.T)

@@ -1,0 +1,128 @@
+"""Ranks as child processes that live and die together."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Sequence
+from contextlib import suppress
+from multiprocessing import resource_tracker
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from typing import NamedTuple
+
+import torch
+
+from nnet import signals
+from nnet.children import follow_parent
+from nnet.cli.modes import run_mode
+from nnet.cli.planning import Plan
+from nnet.console import show_logs, silence_logs
+from nnet.errors import UserError
+from nnet.training.processes import LostContact
+
+SECONDS_FOR_THE_CAUSE = 2.0  # after a rank reports broken connections, the one that broke them may still be dying
+
+Ranks = dict[Connection, BaseProcess]
+
+
+class Ending(NamedTuple):
+    status: int = 0
+    error: str = ""
+    signal: int = 0  # one of the stop signals, if it ended the rank
+    is_echo: bool = False  # of another rank's death
+
+
+def spawn(plan: Plan, environments: Sequence[dict[str, str]]) -> int:
+    """Run a rank in each environment. Return the exit status, or raise `Stopped`."""
+    context = multiprocessing.get_context("spawn")
+    threads = torch.get_num_threads() // (1 if "OMP_NUM_THREADS" in os.environ else len(environments))
+    ranks: Ranks = {}
+    resource_tracker.ensure_running()  # starting it unblocks SIGINT
+    with signals.deferred():
+        try:
+            for variables in environments:
+                receiver, sender = context.Pipe(duplex=False)
+                arguments = plan, variables, max(threads, 1), sender
+                process: BaseProcess = context.Process(None, _run_rank, f"rank {variables['RANK']}", arguments)
+                with signals.blocked([signal.SIGINT]):  # or Ctrl-C would print a traceback from its imports
+                    process.start()
+                sender.close()
+                ranks[receiver] = process
+            ending = _supervise(ranks)
+        finally:
+            for process in ranks.values():
+                process.kill()
+                process.join()
+        stop = signals.received() or ending.signal
+        if ending.error and not (stop and (ending.is_echo or ending.signal)):
+            print(f"error: {ending.error}", file=sys.stderr)
+        if ending.status and stop:
+            raise signals.Stopped(stop)
+        return ending.status
+
+
+def _supervise(ranks: Ranks) -> Ending:
+    """Pass a stop signal on, and wait until every rank has ended or one has failed.
+
+    A rank that fails stays alive until it is killed, so the others never report its broken connections as their own.
+    """
+    waiting, endings, passed_on, deadline = dict(ranks), list[Ending](), False, None
+    while waiting and not (deadline and time.monotonic() >= deadline):
+        # A killed rank's pipe may be held open by its loader workers, so its exit status is polled as well.
+        wait(list(waiting), timeout=0.05)
+        if signals.received() and not passed_on:
+            passed_on = True
+            _pass_on(signals.received(), waiting)
+        ended = [receiver for receiver, process in waiting.items() if not process.is_alive() or receiver.poll()]
+        endings += [_ending(receiver, waiting.pop(receiver)) for receiver in ended]
+        if any(ending.error and not ending.is_echo for ending in endings):
+            break
+        if any(ending.is_echo for ending in endings):
+            deadline = deadline or time.monotonic() + SECONDS_FOR_THE_CAUSE
+    if not any(ending.error for ending in endings):
+        for process in ranks.values():
+            process.join()
+    return max(endings, key=lambda ending: (bool(ending.error), not ending.is_echo, ending.status))
+
+
+def _pass_on(number: int, ranks: Ranks) -> None:
+    for process in ranks.values():
+        if process.is_alive() and process.pid:
+            os.kill(process.pid, number)
+            if number == signal.SIGINT:  # which a rank ignores until it trains
+                process.terminate()
+
+
+def _ending(receiver: Connection, process: BaseProcess) -> Ending:
+    with suppress(EOFError):
+        if receiver.poll():
+            return receiver.recv()
+    process.join()
+    code = process.exitcode or 0
+    cause = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+    return Ending(1, f"{process.name} {cause}.", -code if -code in signals.STOP_SIGNALS else 0)
+
+
+def _run_rank(plan: Plan, variables: dict[str, str], threads: int, parent: Connection) -> None:
+    follow_parent()
+    os.environ.update(variables)
+    torch.set_num_threads(threads)
+    (show_logs if variables["RANK"] == "0" else silence_logs)()
+    try:
+        run_mode(plan, plan.run_config())
+        ending = Ending()
+    except signals.Stopped as stopped:
+        ending = Ending(128 + stopped.signal, signal=stopped.signal)
+    except UserError as error:
+        ending = Ending(2, str(error))
+    except LostContact as error:
+        ending = Ending(1, str(error), is_echo=True)
+    except Exception:
+        ending = Ending(1, f"rank {variables['RANK']} failed:\n{traceback.format_exc().rstrip()}")
+    parent.send(ending)
+    if ending.error:
+        threading.Event().wait()

@@ -1,0 +1,169 @@
+"""`--submit`: sending plans to SLURM through submitit."""
+
+import getpass
+import logging
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from nnet import signals
+from nnet.cli.job import Job
+from nnet.cli.planning import Plan
+from nnet.cli.resources import Resources
+from nnet.errors import UserError
+from nnet.files import make_folder
+from nnet.training.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+LOGS = "slurm"  # the folder of job scripts and their output
+MOST_REQUEUES = 10**6
+NO_LIMIT = 10**8  # seconds
+
+
+def has_slurm() -> bool:
+    return shutil.which("sbatch") is not None and shutil.which("srun") is not None
+
+
+def submit(plan: Plan, resources: Resources) -> int:
+    if plan.mode == "training":
+        if job := queued_jobs([plan.folder]).get(plan.folder):
+            raise UserError(
+                f"job {job} is already queued or running for {plan.folder}. "
+                f"Cancel it with `scancel {job}`, or choose a folder with --callback_tag."
+            )
+        if has_slurm():
+            _check_with_slurm(resources)
+        plan = _resumable(plan)
+    if not has_slurm():
+        return run_locally(plan, resources)
+    submit_to_slurm([plan], resources, plan.folder)
+    return 0
+
+
+def _resumable(plan: Plan) -> Plan:
+    """Every start of a job passes --load_last, so an earlier run has to be out of the way before the first."""
+    folder, flags = RunFolder(plan.folder), plan.flags | {"load_last": True}
+    with folder.claim():
+        if "load_last" not in plan.flags:
+            source = folder.to_resume(plan.flags.get("checkpoint"), load_last=False)
+            aside = None if source and folder.is_last(source) else folder.move_old_run_aside(keep=plan.config)
+            if source and aside and not source.exists():
+                flags["checkpoint"] = str(aside / source.name)
+    return replace(plan, flags=flags)
+
+
+def _slurm(*words: str) -> str:
+    result = subprocess.run(words, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+    if result.returncode:
+        raise _refusal(result.stderr)
+    return result.stdout
+
+
+def _refusal(output: str) -> UserError:
+    said = "; ".join(re.sub(r"^\w+: (error: )?", "", line) for line in output.strip().splitlines()[:3])
+    return UserError(f"SLURM said: {said}. Check --partition, --gpus, --memory, --time and --slurm.")
+
+
+def _check_with_slurm(resources: Resources) -> None:
+    """Find out whether SLURM would take the job, before anything is moved."""
+    parameters = resources.sbatch_parameters().items()
+    flags = [f"--{name}" if value is True else f"--{name}={value}" for name, value in parameters]
+    _slurm("sbatch", "--test-only", *flags, "--wrap=true")
+
+
+def queued_jobs(folders: Sequence[Path]) -> dict[Path, str]:
+    """Return the pending or running job of each run folder that has one."""
+    ids = {folder: path.read_text().strip() for folder in folders if (path := folder / LOGS / "job_id.txt").exists()}
+    if not ids or not has_slurm():
+        return {}
+    alive = _slurm("squeue", "--noheader", "--array", "--format=%i", f"--user={getpass.getuser()}").split()
+    return {folder: job for folder, job in ids.items() if job in alive}
+
+
+def submit_to_slurm(plans: Sequence[Plan], resources: Resources, folder: Path, sweep: bool = False) -> list[str]:
+    """Submit one job, or several as an array, and return their ids."""
+    import submitit
+
+    executor = submitit.SlurmExecutor(_log_folder(folder), max_num_timeout=MOST_REQUEUES)
+    parameters = {name.replace("-", "_"): value for name, value in resources.sbatch_parameters().items()}
+    cores = [f"--cpus-per-task={parameters['cpus_per_task']}"] if "cpus_per_task" in parameters else []
+    executor.update_parameters(
+        job_name=plans[0].config.stem,
+        nodes=resources.nodes,
+        time=parameters.pop("time", None),
+        wckey=None,
+        stderr_to_stdout=True,
+        srun_args=["--kill-on-bad-exit", *cores],  # srun 22.05 to 23.11 does not inherit the cores from sbatch
+        additional_parameters=parameters,
+    )
+    try:
+        with executor.batch(allow_implicit_submissions=False):
+            jobs = [executor.submit(Job(plan, Path.cwd(), True, folder if sweep else None)) for plan in plans]
+    except submitit.core.utils.FailedJobError as error:
+        raise _refusal(str(error)) from None
+    for plan, job in zip(plans, jobs, strict=True):
+        if plan.mode == "training":
+            make_folder(plan.folder / LOGS, "Choose another with --callback_path.")
+            (plan.folder / LOGS / "job_id.txt").write_text(f"{job.job_id}\n")
+        log.info("Submitted job %s for %s. Its output: %s", job.job_id, plan.folder, job.paths.stdout)
+    return [job.job_id for job in jobs]
+
+
+def _log_folder(folder: Path) -> Path:
+    logs = (folder / LOGS).absolute()
+    if "%" in str(logs) or not str(logs).isprintable():
+        raise UserError(f"{logs}: SLURM cannot write to a path with % or a line break. Choose another --callback_path.")
+    make_folder(logs, "Choose another with --callback_path.")
+    return logs
+
+
+def run_locally(plan: Plan, resources: Resources) -> int:
+    """Run the job under submitit's stand-in for SLURM, time limit and requeueing included, and show its output."""
+    import submitit
+
+    if resources.nodes > 1:
+        raise UserError(f"--nodes {resources.nodes} needs SLURM, and sbatch is not on PATH. Submit from a login node.")
+    log.warning("sbatch is not on PATH, so the job runs on this machine.")
+    executor = submitit.LocalExecutor(_log_folder(plan.folder), max_num_timeout=MOST_REQUEUES)
+    visible = [int(gpu) for gpu in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if gpu.isdecimal()]
+    executor.update_parameters(
+        timeout_min=(resources.seconds or NO_LIMIT) / 60,
+        signal_delay_s=resources.warning_seconds,
+        gpus_per_node=min(resources.gpus, len(visible) or resources.gpus),
+        visible_gpus=tuple(visible),
+        stderr_to_stdout=True,
+    )
+    with signals.deferred():
+        with signals.blocked([signal.SIGINT]):  # at Ctrl-C the executor would kill the job within a second
+            job = executor.submit(Job(plan, Path.cwd(), on_slurm=False))
+        _follow(job)
+        if signals.received():
+            raise signals.Stopped(signals.received())
+    if not job.paths.result_pickle.exists():
+        log.error("the job ended before the run did. Continue with --load_last and a longer --time.")
+        return 1
+    return 1 if job.exception() else int(job.result())
+
+
+def _follow(job: Any) -> None:
+    shown, passed_on, done = 0, False, False
+    while not done:
+        time.sleep(0.1)
+        done = job.done()
+        if signals.received() and not passed_on and not done:
+            passed_on = True
+            os.kill(int(job.job_id), signal.SIGTERM)  # a local job's id is that of its process
+        if job.paths.stdout.exists():
+            with job.paths.stdout.open("rb") as file:
+                file.seek(shown)
+                shown += sys.stdout.buffer.write(file.read())
+            sys.stdout.flush()

@@ -1,0 +1,70 @@
+"""`sweep.json`, which lists the runs of a sweep, and the table of their results."""
+
+import json
+import logging
+from collections.abc import Mapping
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from nnet.console import table
+from nnet.errors import UserError
+from nnet.files import atomic_write, write_json
+from nnet.training.checkpoints import read_checkpoint
+from nnet.training.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+
+def progress_of(folder: Path) -> dict[str, Any] | None:
+    """Return how far a run has come and its best validation, or None if it has no checkpoint."""
+    last = RunFolder(folder).last()
+    if last is None:
+        return None
+    checkpoint = read_checkpoint(last)
+    kept = {name: checkpoint["training"][name] for name in ("finished", "total_steps", "best")}
+    return kept | {"step": checkpoint["step"]}
+
+
+class SweepRecord:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.path = folder, folder / "sweep.json"
+        try:
+            # By folder: the `swept` options, all `options`, the `flags` that change the result, and `launches`.
+            self.runs: dict[str, Any] = json.loads(self.path.read_bytes())["runs"] if self.path.exists() else {}
+        except (ValueError, KeyError, TypeError):
+            raise UserError(f"{self.path} is damaged. Restore it, or delete it: the runs are not affected.") from None
+
+    def add(self, name: str, swept: Mapping[str, str], options: Mapping[str, Any], flags: Mapping[str, Any]) -> None:
+        launches = self.runs.get(name, {}).get("launches", [])
+        self.runs[name] = {"swept": swept, "options": options, "flags": flags, "launches": launches}
+
+    def launched(self, name: str, job: str | None = None) -> None:
+        self.runs[name]["launches"].append({"time": datetime.now().astimezone().isoformat("T", "seconds"), "job": job})
+
+    def write(self) -> None:
+        write_json(self.path, {"runs": self.runs})
+
+    def report(self, states: Mapping[str, str] | None = None) -> None:
+        """Print the runs, best first, and keep the table in `sweep.txt`. `states` adds what checkpoints cannot tell."""
+        rows = [self._row(name, (states or {}).get(name)) for name in self.runs]
+        rows.sort(key=lambda row: (row[0] is None, row[0]["value"] if row[0] else 0))
+        metric = next((best["metric"] for best, _ in rows if best), "metric")
+        text = table([["run", "state", f"best {metric}", "at step"], *(cells for _, cells in rows)])
+        if any(RunFolder(self.folder / name).has_generated_data() for name in self.runs):
+            text += "\nThese figures are from generated data."
+        with atomic_write(self.folder / "sweep.txt") as file:
+            file.write(text.encode() + b"\n")
+        log.info("\nThe sweep in %s\n%s", self.folder, text)
+
+    def _row(self, name: str, state: str | None) -> tuple[dict[str, Any] | None, list[str]]:
+        try:
+            progress = progress_of(self.folder / name)
+        except UserError:
+            return None, [name, "damaged", "", ""]
+        if progress is None:
+            return None, [name, state or "not started", "", ""]
+        reached = "finished" if progress["finished"] else f"step {progress['step']:,} of {progress['total_steps']:,}"
+        best = progress["best"]
+        results = [f"{best['value']:.4g}", f"{best['step']:,}"] if best else ["", ""]
+        return best, [name, f"{state}, {reached}" if state else reached, *results]

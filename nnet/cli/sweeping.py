@@ -1,0 +1,142 @@
+"""`--sweep`: a run for each combination of the comma-separated option values."""
+
+import logging
+import math
+import traceback
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import product
+from urllib.parse import quote
+
+import torch
+
+from nnet.cli.arguments import Command
+from nnet.cli.launching import launch
+from nnet.cli.modes import refuse_early
+from nnet.cli.planning import REMEMBERED_FLAGS, Plan, make_plan, run_folder_of
+from nnet.cli.resources import Resources
+from nnet.cli.submitting import has_slurm, queued_jobs, run_locally, submit_to_slurm
+from nnet.cli.sweep_record import SweepRecord, progress_of
+from nnet.errors import UserError
+from nnet.files import locked, make_folder
+from nnet.signals import Stopped
+from nnet.training.budget import free_memory
+from nnet.training.placement import Placement
+from nnet.training.randomness import derive_seed
+from nnet.training.resuming import changes
+
+log = logging.getLogger(__name__)
+
+MOST_RUNS = 1000
+LONGEST_VALUE = 40  # characters of a value that go into a folder's name
+
+
+def sweep(command: Command, resources: Resources | None) -> int:
+    points = _grid(command)
+    folder = run_folder_of(replace(command, options=command.options | points[0]))
+    make_folder(folder, "Choose another with --callback_path.")
+    with locked(folder / ".sweep.lock", f"another sweep is running in {folder}. Wait for it, or use --callback_tag."):
+        record = SweepRecord(folder)
+        plans = {_name_of(point): _plan(command, point, record) for point in points}
+        record.write()
+        queued = queued_jobs([plan.folder for plan in plans.values()])
+        states = {name: f"job {queued[plan.folder]}" for name, plan in plans.items() if plan.folder in queued}
+        left = {name: plan for name, plan in plans.items() if name not in states and not _is_done(plan)}
+        log.info("Sweep of %d runs in %s: %d to launch.", len(plans), folder, len(left))
+        status = 0
+        try:
+            if resources and has_slurm():
+                states |= _as_array(left, resources, record)
+            else:
+                status = _in_turn(left, resources, record, states)
+        except Stopped:
+            log.info("The same command continues the sweep.")
+            raise
+        record.report(states)
+        return status
+
+
+def _grid(command: Command) -> list[dict[str, str]]:
+    if command.mode != "training":
+        raise UserError(f"--sweep only trains. For --mode {command.mode}, name one of its runs with --callback_tag.")
+    if Placement.current().copies > 1:
+        raise UserError("--sweep starts its own processes. Run it without torchrun or srun, or add --submit.")
+    axes = {}
+    for name, text in sorted(command.options.items()):
+        if "," in text:
+            axes[name] = list(dict.fromkeys(value.strip() for value in text.split(",") if value.strip()))
+            if not axes[name]:
+                raise UserError(f"{name}={text} has no values. Write them without spaces, as in lr=1e-4,4e-4.")
+    if not axes:
+        raise UserError("--sweep needs an option with several values, such as lr=1e-4,4e-4.")
+    if (runs := math.prod(map(len, axes.values()))) > MOST_RUNS:
+        raise UserError(f"this sweep has {runs:,} runs, and the limit is {MOST_RUNS:,}. Give fewer values.")
+    return [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
+
+
+def _name_of(point: Mapping[str, str]) -> str:
+    """Name a run's folder. A value that is long or unsafe there, such as a path, gives its end and a digest."""
+    parts = []
+    for name, value in point.items():
+        safe = "".join(letter if quote(letter, safe="+") == letter else "_" for letter in value[-LONGEST_VALUE:])
+        parts.append(f"{name}={safe}" + f"-{derive_seed(0, value):08x}" * (safe != value))
+    return ",".join(parts)
+
+
+def _plan(command: Command, point: Mapping[str, str], record: SweepRecord) -> Plan:
+    """Check one run, and enter it in the record. Every run is checked before the first starts."""
+    name = _name_of(point)
+    typed = replace(command, options={**command.options, **point}, flags=command.flags | {"load_last": True})
+    plan, config = make_plan(typed, record.folder / name)
+    refuse_early(plan, config)
+    options = config.options.plain_values()
+    flags = {flag: getattr(plan.settings(config), flag) for flag in REMEMBERED_FLAGS}
+    earlier = record.runs.get(name)
+    changed = changes(earlier["options"] | earlier["flags"], options | flags) if earlier else []
+    if changed and progress_of(plan.folder):
+        raise UserError(
+            f"{plan.folder} was trained with other values ({'; '.join(changed)}), so its result would mislead. "
+            "Repeat the earlier command, or give this sweep its own folder with --callback_tag."
+        )
+    record.add(name, point, options, flags)
+    return plan
+
+
+def _is_done(plan: Plan) -> bool:
+    progress = progress_of(plan.folder)
+    return progress is not None and (progress["finished"] or progress["step"] >= plan.flags.get("max_steps", math.inf))
+
+
+def _as_array(plans: Mapping[str, Plan], resources: Resources, record: SweepRecord) -> dict[str, str]:
+    if not plans:
+        return {}
+    jobs = dict(zip(plans, submit_to_slurm(list(plans.values()), resources, record.folder, sweep=True), strict=True))
+    for name, job in jobs.items():
+        record.launched(name, job)
+    record.write()
+    log.info("Each job updates %s when it ends. The same command shows that table.", record.folder / "sweep.txt")
+    return {name: f"job {job}" for name, job in jobs.items()}
+
+
+def _in_turn(
+    plans: Mapping[str, Plan], resources: Resources | None, record: SweepRecord, states: dict[str, str]
+) -> int:
+    """Train one run after another, and return the status of the last that failed. A failure stops only its own run."""
+    failure = 0
+    for number, (name, plan) in enumerate(plans.items(), start=1):
+        log.info("\nRun %d of %d: %s", number, len(plans), name)
+        record.launched(name)
+        record.write()
+        try:
+            status = run_locally(plan, resources) if resources else launch(plan, plan.run_config())
+        except UserError as error:
+            log.error("%s", error)
+            status = 2
+        except Exception:
+            traceback.print_exc()
+            status = 1
+        if status:
+            states[name], failure = "failed", status
+        torch.compiler.reset()
+        free_memory()
+    return failure

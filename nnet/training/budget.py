@@ -1,0 +1,99 @@
+"""The most that one pass through the model may cost: keeping under it, and lowering it when memory is short."""
+
+import gc
+import logging
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from nnet.errors import UserError
+
+log = logging.getLogger(__name__)
+
+KEPT_AFTER_SHORTAGE = 0.75
+MOST_NAMED = 5
+# Libraries below torch, and its allocator on a CPU, raise a plain RuntimeError.
+_SHORTAGE_WORDS = ("out of memory", "can't allocate memory", "_ALLOC_FAILED")
+_CURES = "Pass --activation_checkpointing or --precision bf16, or use a device with more memory."
+
+
+class Weight(NamedTuple):
+    """What is known of a sample once its data are in a batch."""
+
+    name: str
+    cost: int
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    worded = isinstance(error, RuntimeError) and any(words in str(error) for words in _SHORTAGE_WORDS)
+    return worded or isinstance(error, torch.OutOfMemoryError | MemoryError)
+
+
+def free_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def pack(costs: Sequence[int], limit: int | None, at_least: int = 1) -> list[list[int]]:
+    """Group positions so that each group costs at most `limit` or has one member: first fit, largest first."""
+    groups: list[list[int]] = []
+    for part in range(min(at_least, len(costs))):
+        members: list[list[int]] = []
+        room: list[float] = []
+        for position in sorted(range(part, len(costs), at_least), key=lambda position: -costs[position]):
+            chosen = next((number for number, left in enumerate(room) if costs[position] <= left), len(room))
+            if chosen == len(room):
+                members.append([])
+                room.append(limit or math.inf)
+            members[chosen].append(position)
+            room[chosen] -= costs[position]
+        groups += map(sorted, members)
+    return groups
+
+
+class Budget:
+    def __init__(self, asked: int | None, unit: str, divisible: bool = True) -> None:
+        self.asked, self.unit, self.divisible = asked, unit, divisible
+        self.limit = asked if divisible else None
+        self._failed_alone: set[Weight] = set()
+        self._named: set[str] = set()
+
+    def lower(self, failed: Sequence[Sequence[Weight]], when: str) -> None:
+        """Take the samples of each pass that ran out of memory. Raise if trying again cannot help."""
+        if not self.divisible:
+            raise UserError(
+                f"out of memory {when}, and this model's batches cannot be divided. Lower batch_size. Or: {_CURES}"
+            )
+        for alone in (weights[0] for weights in failed if len(weights) == 1):
+            if alone in self._failed_alone:  # once may have been fragmentation, or another program
+                size = f" ({alone.cost:,} {self.unit})" if alone.cost > 1 else ""
+                raise UserError(f"{alone.name}{size} does not fit in memory even on its own. {_CURES}")
+            self._failed_alone.add(alone)
+        for total in (sum(weight.cost for weight in weights) for weights in failed if len(weights) > 1):
+            self.limit = min(int(total * KEPT_AFTER_SHORTAGE), self.limit or total)
+        smaller = f" with at most {self.limit:,} {self.unit} at once" if self.limit else ""
+        log.warning("out of memory %s. Trying again%s.", when, smaller)
+
+    def exceeded_by(self, weights: Iterable[Weight]) -> list[Weight]:
+        return [weight for weight in weights if self.limit and weight.cost > self.limit]
+
+    def name_too_large(self, weights: Iterable[Weight]) -> None:
+        for name, cost in weights:
+            if name not in self._named and len(self._named) < MOST_NAMED:
+                self._named.add(name)
+                log.warning(
+                    "%s has %s %s, over the budget of %s. It goes through the model alone.%s",
+                    *(name, f"{cost:,}", self.unit, f"{self.limit:,}"),
+                    " Further such samples are not named." * (len(self._named) == MOST_NAMED),
+                )
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"asked": self.asked, "limit": self.limit}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Keep a limit that was lowered, unless another budget is asked for now."""
+        if state["asked"] == self.asked and state["limit"] != self.limit:
+            self.limit = state["limit"]
+            log.info("Memory ran out earlier in this run, so the budget stays at %s %s.", f"{self.limit:,}", self.unit)

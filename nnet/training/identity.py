@@ -1,0 +1,41 @@
+"""Knowing a dataset by its content, so that it may move or be converted again."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from nnet.training.sources import Source, describe
+
+FINGERPRINT_SAMPLES = 256
+
+
+def identify(source: Source) -> dict[str, Any]:
+    indices = source.subset(FINGERPRINT_SAMPLES).tolist()
+    sums = [_sums(source.read(index)) for index in indices]
+    again = [_sums(source.read(index)) for index in indices[:4]]
+    # A dataset that draws from a generator of its own is known by its size alone.
+    fingerprint = torch.tensor(np.array(sums)) if np.array_equal(sums[:4], again) else None
+    return {"name": describe(source.dataset), "size": source.size, "fingerprint": fingerprint}
+
+
+def _sums(value: Any) -> np.ndarray:
+    """Reduce the numbers in a sample to two. Unlike a hash, they survive another machine's rounding."""
+    if isinstance(value, torch.Tensor):
+        value = value.numpy(force=True) if not value.is_floating_point() else value.double().numpy(force=True)
+    if isinstance(value, np.ndarray | np.number | int | float) and np.asarray(value).dtype.kind in "biuf":
+        numbers = np.nan_to_num(np.asarray(value, dtype=float), posinf=0, neginf=0)
+        return np.log1p([np.abs(numbers).sum(), np.abs(numbers + 1).sum()])
+    if hasattr(value, "to_dict") or dataclasses.is_dataclass(value):
+        value = value.to_dict() if hasattr(value, "to_dict") else vars(value)
+    parts = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
+    return sum(map(_sums, parts), np.zeros(2))
+
+
+def same_data(first: Mapping[str, Any] | None, second: Mapping[str, Any] | None) -> bool:
+    if first is None or second is None or first["size"] != second["size"]:
+        return False
+    one, other = first["fingerprint"], second["fingerprint"]
+    return one is None or other is None or (one.shape == other.shape and torch.allclose(one, other, 0, 1e-5))

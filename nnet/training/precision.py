@@ -1,0 +1,40 @@
+"""Mixed precision."""
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+
+_HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+FIRST_SCALE = 2.0**16
+STEPS_BEFORE_DOUBLING = 2000
+
+
+def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any]:
+    return torch.autocast(device.type, _HALF_TYPES[precision]) if precision in _HALF_TYPES else nullcontext()
+
+
+class LossScale:
+    """Keeps small float16 gradients from vanishing (Micikevicius et al. 2018).
+
+    torch's `GradScaler` drops the batch whose gradient overflows. Here that step is taken again at half the scale.
+    """
+
+    def __init__(self, precision: str) -> None:
+        self.enabled = precision == "fp16"
+        self.value, self._good_steps = FIRST_SCALE if self.enabled else 1.0, 0
+
+    def worked(self, value: float) -> None:
+        """Take the scale at which a step gave a finite gradient."""
+        self.value, self._good_steps = value, self._good_steps + 1 if value == self.value else 0
+        if self.enabled and self._good_steps >= STEPS_BEFORE_DOUBLING:
+            self.value, self._good_steps = 2 * value, 0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"scale": self.value, "good_steps": self._good_steps} if self.enabled else {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if self.enabled and state:
+            self.value, self._good_steps = state["scale"], state["good_steps"]

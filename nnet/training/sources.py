@@ -1,0 +1,175 @@
+"""Any dataset, indexed or iterable, as numbered samples."""
+
+import logging
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+import torch
+from torch.utils.data import IterableDataset
+
+from nnet.errors import UserError
+from nnet.training.randomness import derive_seed, seed_host
+from nnet.training.settings import whole_number
+from nnet.training.task import Dataset
+
+log = logging.getLogger(__name__)
+
+DEFAULT_BATCH_SIZE = 8
+ENDLESS = 2**62  # the size of a stream whose end is not looked for
+MOST_COUNTED = 1_000_000
+_END = object()
+
+
+class Source:
+    """A dataset with `__len__` and `__getitem__`. Making one opens its files."""
+
+    most_workers = ENDLESS
+
+    def __init__(self, dataset: Dataset, size: int) -> None:
+        self.dataset, self.size = dataset, size
+        self.shuffle = bool(getattr(dataset, "shuffle", True))
+
+    @property
+    def batch_size(self) -> int:
+        return whole_number("batch_size", getattr(self.dataset, "batch_size", DEFAULT_BATCH_SIZE), 1)
+
+    def read(self, index: int, seed: int = 0, epoch: int = 0) -> Any:
+        """Return a sample. Whatever it draws from the global generators depends on these arguments alone."""
+        seed_host(derive_seed(seed, epoch, index))
+        return self.dataset[index]
+
+    def subset(self, most: int | None) -> torch.Tensor:
+        """Return at most `most` sorted indices, always the same."""
+        return fixed_subset(self.size, most)
+
+    def rewind(self) -> None:
+        """Forget the place that reading has reached, so that no open file is shared with a forked worker."""
+
+    def __str__(self) -> str:
+        return f"{amount(self.size)} samples from {describe(self.dataset)}"
+
+
+class Stream(Source):
+    """An iterable dataset. A sample is reached by reading those before it, so indices should come in order."""
+
+    most_workers = 1  # a dataset that divides itself among workers then gives this one everything
+
+    def __init__(self, dataset: Dataset, size: int) -> None:
+        super().__init__(dataset, size)
+        self.shuffle = False
+        self.rewind()
+
+    def rewind(self) -> None:
+        self._samples: Iterator[Any] = iter(())
+        self._next, self._draws = ENDLESS, (0, 0)
+
+    def read(self, index: int, seed: int = 0, epoch: int = 0) -> Any:
+        if index < self._next or (seed, epoch) != self._draws:
+            self._samples, self._next, self._draws = self._passes(seed, epoch), 0, (seed, epoch)
+        skipped, self._next = index - self._next, index + 1
+        return next(islice(self._samples, skipped, None))
+
+    def subset(self, most: int | None) -> torch.Tensor:
+        size = count_samples(self.dataset, most or MOST_COUNTED) if self.size == ENDLESS else self.size
+        return torch.arange(min(size, most or size))
+
+    def _passes(self, seed: int, epoch: int) -> Iterator[Any]:
+        """Yield one pass, or one after another if the size is unknown."""
+        while True:
+            count = 0
+            for sample in _one_pass(self.dataset, seed, epoch):
+                count += 1
+                yield sample
+            if self.size != ENDLESS or not count:
+                raise UserError(
+                    f"{describe(self.dataset)} ended after {count:,} samples, sooner than expected. Its __iter__ must "
+                    "start afresh at each call, and give as many samples each time (__len__, if it has that)."
+                )
+            epoch += 1
+
+
+def _one_pass(dataset: Dataset, seed: int, epoch: int) -> Iterator[Any]:
+    seed_host(derive_seed(seed, epoch, "start"))
+    if hasattr(dataset, "set_epoch"):
+        dataset.set_epoch(epoch)
+    samples = iter(dataset)
+    for index in range(ENDLESS):
+        seed_host(derive_seed(seed, epoch, index))
+        if (sample := next(samples, _END)) is _END:
+            return
+        yield sample
+
+
+def count_samples(dataset: Dataset, most: int) -> int:
+    return sum(1 for _ in islice(_one_pass(dataset, 0, 0), most))
+
+
+def is_stream(dataset: Dataset) -> bool:
+    return isinstance(dataset, IterableDataset)
+
+
+def open_source(dataset: Dataset, name: str, needs_size: bool = True) -> Source:
+    """Without `needs_size`, a stream that does not state its length is not counted."""
+    if is_stream(dataset) and not hasattr(dataset, "__len__"):
+        size = _count(dataset, name) if needs_size else ENDLESS
+    elif hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__") and not isinstance(dataset, str):
+        size = len(dataset)
+    else:
+        raise UserError(
+            f"{name} is a {type(dataset).__name__}. Give a dataset with __len__ and __getitem__, or an IterableDataset."
+        )
+    if not size:
+        raise UserError(f"{name} is empty. Give it at least one sample.")
+    return (Stream if is_stream(dataset) else Source)(dataset, size)
+
+
+def _count(dataset: Dataset, name: str) -> int:
+    log.info("Counting the samples of %s, which has no __len__.", name)
+    size = count_samples(dataset, MOST_COUNTED + 1)
+    if size > MOST_COUNTED:
+        raise UserError(
+            f"{name} has no __len__, and did not end within {MOST_COUNTED:,} samples. "
+            "Give it __len__, or set steps_per_epoch for a training set and eval_steps for others."
+        )
+    return size
+
+
+def fixed_subset(size: int, most: int | None) -> torch.Tensor:
+    """Return at most `most` sorted indices, always the same: one at random from each of as many equal stretches."""
+    if most is None or most >= size:
+        return torch.arange(size)
+    bounds = torch.arange(most + 1) * size // most
+    offsets = torch.randint(2**62, (most,), generator=torch.Generator().manual_seed(0))
+    return bounds[:-1] + offsets % bounds.diff()
+
+
+class Subset(torch.utils.data.Dataset[Any]):
+    """Some samples of a source, as a dataset."""
+
+    def __init__(self, source: Source, indices: torch.Tensor) -> None:
+        self.source, self.indices = source, indices
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.source.read(int(self.indices[index]))
+
+    def __repr__(self) -> str:
+        return describe(self.source.dataset)
+
+
+def amount(size: int) -> str:
+    return "a stream of" if size == ENDLESS else f"{size:,}"
+
+
+def describe(dataset: Dataset) -> str:
+    """Name a dataset by its own short `repr` if it has one, or else by its class."""
+    own_repr = type(dataset).__repr__ is not object.__repr__ and not isinstance(dataset, list | tuple)
+    text = repr(dataset) if own_repr else type(dataset).__name__
+    return text + " (generated)" * (is_generated(dataset) and "generated" not in text)
+
+
+def is_generated(dataset: Dataset) -> bool:
+    return bool(getattr(dataset, "generated", False))
