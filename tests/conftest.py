@@ -8,7 +8,7 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""  # bit-for-bit results are promised on a
 import ase.io
 import pytest
 import torch
-from harness import Command
+from harness import Command, extend, run_ranks
 from structures import labelled_slabs
 
 
@@ -116,6 +116,40 @@ def toy_config(tmp_path):
 @pytest.fixture
 def toy(cli, toy_config):
     return lambda *words, **where: cli("-c", toy_config, *words, **where)
+
+
+@pytest.fixture
+def toy_ranks(toy_config, tmp_path):
+    """Run the toy on several processes, check that all end with `status`, and return the main one's result."""
+
+    def run(count, *words, status=0):
+        results = run_ranks(count, "-c", toy_config, *words, cwd=tmp_path)
+        assert [result.status for result in results] == [status] * count, results
+        return results[0]
+
+    return run
+
+
+@pytest.fixture
+def gate(toy_config, tmp_path):
+    """A file that the toy creates after the steps in the variable GATE. It then waits until the file is removed."""
+    extend(
+        toy_config,
+        """
+        import os, pathlib, time
+
+        class Gate(nnet.Callback):
+            def after_step(self, run):
+                gate = pathlib.Path("gate")
+                if run.is_main and str(run.step) in os.environ.get("GATE", "").split():
+                    gate.touch()
+                    while gate.exists():
+                        time.sleep(0.01)
+
+        callbacks = [Gate()]
+        """,
+    )
+    return tmp_path / "gate"
 
 
 @pytest.fixture

@@ -5,13 +5,17 @@ import multiprocessing
 import os
 import sys
 import tempfile
+import textwrap
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
 import torch
+from chaos import live_processes
 
 import nnet.cli
+from nnet.training.placement import get_open_port
 from nnet.training.run_folder import find_last_checkpoint
 
 ROOT = Path(__file__).parent.parent
@@ -59,11 +63,16 @@ def _main(words, cwd, environment, streams):
 
 
 class Command:
-    def __init__(self, *words, cwd):
+    def __init__(self, *words, cwd, **variables):
         self.streams = [tempfile.NamedTemporaryFile("r") for _ in range(2)]  # noqa: SIM115
-        arguments = [str(word) for word in words], cwd, dict(os.environ), [stream.name for stream in self.streams]
+        environment = os.environ | {name: str(value) for name, value in variables.items()}
+        arguments = [str(word) for word in words], cwd, environment, [stream.name for stream in self.streams]
         self.process = CONTEXT.Process(target=_main, args=arguments)
         self.process.start()
+        self.pid = self.process.pid
+
+    def poll(self):
+        return self.process.exitcode
 
     def wait(self):
         self.process.join(300)
@@ -72,8 +81,18 @@ class Command:
 
     def live_processes(self):
         """List the command's own process and all that it started."""
-        rows = [line.split() for line in os.popen("ps -e -o pid=,pgid=,stat=")]
-        return [int(pid) for pid, group, state in rows if int(group) == self.process.pid and "Z" not in state]
+        return live_processes(self.pid)
+
+
+def run_ranks(count, *words, cwd):
+    """Start a command as torchrun does, but without the slow imports. Return each rank's result."""
+    shared = {"WORLD_SIZE": count, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": get_open_port()}
+    commands = [Command(*words, cwd=cwd, RANK=rank, LOCAL_RANK=rank, **shared) for rank in range(count)]
+    return [command.wait() for command in commands]
+
+
+def extend(config, text):
+    config.write_text(config.read_text() + textwrap.dedent(text))
 
 
 def wait_until(condition, seconds=120):
@@ -99,6 +118,12 @@ def assert_same_run(first, second):
     parts = [(each["weights"], each["ema"]["weights"], each["training"]["optimizer"]) for each in checkpoints]
     torch.testing.assert_close(*parts, rtol=0, atol=0)
     assert metrics(first) == metrics(second)
+
+
+def assert_close_logs(first, second, tolerance=1e-4):
+    for ours, theirs in zip(metrics(first), metrics(second), strict=True):
+        assert ours.pop("split") == theirs.pop("split")
+        assert ours == pytest.approx(theirs, rel=tolerance, abs=1e-6)
 
 
 def contents(folder):

@@ -41,7 +41,8 @@ def spawn(plan: Plan, environments: Sequence[dict[str, str]]) -> int:
     context = multiprocessing.get_context("spawn")
     threads = torch.get_num_threads() // (1 if "OMP_NUM_THREADS" in os.environ else len(environments))
     ranks: Ranks = {}
-    resource_tracker.ensure_running()  # starting it unblocks SIGINT
+    with signals.blocked():  # SLURM's warning reaches every process, and this one would die of it
+        resource_tracker.ensure_running()
     with signals.deferred():
         try:
             for variables in environments:

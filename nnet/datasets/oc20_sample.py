@@ -48,14 +48,15 @@ def _write_shard(folder: Path, split: str) -> None:
     ):
         slab_energies: dict[tuple[str, str], float] = {}
         for system in range(first_id, first_id + STRUCTURES[split]):
-            atoms, reference = _generate(np.random.default_rng(system), slab_energies)
+            atoms, reference = generate(system, slab_energies)
             ase.io.write(frames, atoms, format="extxyz")
             references.write(f"random{system},frame0,{reference:.8f}\n")
             progress.update()
 
 
-def _generate(random: np.random.Generator, slab_energies: dict[tuple[str, str], float]) -> tuple[ase.Atoms, float]:
+def generate(system: int, slab_energies: dict[tuple[str, str], float]) -> tuple[ase.Atoms, float]:
     """Return a labelled structure, and the energy of its clean slab plus its adsorbate in the gas."""
+    random = np.random.default_rng(system)
     metal, facet = str(random.choice(list(LATTICE_CONSTANTS))), str(random.choice(["fcc111", "fcc100"]))
     slab = getattr(ase.build, facet)(metal, (2, 2, 3), a=LATTICE_CONSTANTS[metal], vacuum=8.0, periodic=True)
     if (metal, facet) not in slab_energies:

@@ -1,10 +1,12 @@
 import os
 import shutil
-import signal
+from functools import partial
+from itertools import product
 
 import ase.io
+import chaos
 import pytest
-from harness import Command, assert_same_run, contents, last_checkpoint, metrics, wait_until
+from harness import Command, assert_same_run, contents, last_checkpoint, metrics
 from structures import labelled_slabs
 
 
@@ -19,13 +21,9 @@ def test_equiformer_stopped_mid_epoch_resumes_bit_for_bit_with_dropout_and_worke
     assert_same_run(tmp_path / "whole", tmp_path / "parts")
 
 
-def test_a_run_killed_without_warning_resumes_bit_for_bit(toy, toy_config, tmp_path):
-    toy("epochs=30", "--callback_path", "whole").succeeded()
-    live = Command("-c", toy_config, "epochs=30", "--callback_path", "killed", "-j", 1, cwd=tmp_path)
-    wait_until(lambda: any((tmp_path / "killed").glob("checkpoints_epoch_[2-9]*")))
-    os.kill(live.process.pid, signal.SIGKILL)
-    assert live.wait().status == -signal.SIGKILL
-    toy("--callback_path", "killed", "--load_last").succeeded()
+def test_a_run_killed_at_random_moments_ends_as_an_uninterrupted_one(tmp_path):
+    kills = chaos.torment(partial(Command, cwd=tmp_path), tmp_path, kills=8, seed=0)
+    assert {kill[:2] for kill in kills} == set(product(chaos.PHASES, chaos.SIGNALS))
     assert_same_run(tmp_path / "whole", tmp_path / "killed")
 
 

@@ -116,7 +116,7 @@ def test_a_second_run_on_a_live_folder_is_refused_and_ctrl_c_is_not_success(toy,
         wait_until((toy_folder / "best.ckpt").exists)
         toy("--load_last").refused("another run is training")
     finally:
-        os.kill(live.process.pid, 2)
+        os.kill(live.pid, 2)
     result = live.wait()
     assert result.status == 130 and "Traceback" not in result.err
 
