@@ -3,7 +3,7 @@
 import logging
 import os
 import signal
-import time
+import subprocess
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -21,6 +21,7 @@ from nnet.training.run_folder import find_last_checkpoint
 log = logging.getLogger(__name__)
 
 REQUEUE_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
+SHARE_FOR_SAVING = 0.75  # of the warning's time. Ranks that still run then are killed, so that the job is requeued
 MOST_IDLE_STARTS = 5  # in a row without a new checkpoint: the time limit is then too short to get anywhere
 
 
@@ -29,6 +30,7 @@ class Job:
     plan: Plan
     directory: Path  # where it was submitted from
     on_slurm: bool
+    warning_seconds: int  # between SLURM's signal and the time limit
     sweep: Path | None = None  # the folder of the sweep that it belongs to
     idle_starts: int = 0
 
@@ -47,7 +49,7 @@ class Job:
         requeue: Callable[..., Any] = signal.getsignal(signal.SIGUSR2)  # type: ignore[assignment]
         before = find_last_checkpoint(self.plan.folder)
         try:
-            return launch(self.plan)
+            return launch(self.plan, seconds_to_stop=SHARE_FOR_SAVING * self.warning_seconds)
         except UserError as error:
             log.error("%s", error)
             return 2
@@ -55,12 +57,20 @@ class Job:
             number = stopped.signal
         self.idle_starts = self.idle_starts + 1 if find_last_checkpoint(self.plan.folder) == before else 0
         if number in REQUEUE_SIGNALS and Placement.current().number == 0:
+            if self.plan.mode == "evaluation":
+                log.error(
+                    "the evaluation reached the time limit, and cannot continue where it was. Give a longer --time."
+                )
+                return 1
             if self.idle_starts >= MOST_IDLE_STARTS:
                 log.error("%d starts in a row ended with no new checkpoint. Give a longer --time.", self.idle_starts)
                 return 1
             requeue(signal.SIGUSR2, None)
-        while self.on_slurm:  # an exit would end the job as failed, while SLURM is requeueing or cancelling it
-            time.sleep(1)
+        if self.on_slurm and (number in REQUEUE_SIGNALS or _in_grace_time()):
+            # An exit would end the job as failed, before SLURM requeues it.
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            while True:
+                signal.pause()
         return 128 + number
 
     def checkpoint(self) -> Any:
@@ -68,3 +78,10 @@ class Job:
         from submitit.helpers import DelayedSubmission
 
         return DelayedSubmission(replace(self))
+
+
+def _in_grace_time() -> bool:
+    """Return whether SLURM has announced a pre-emption that it has yet to carry out, or cannot say."""
+    asked = ["squeue", "--noheader", "--Format=State,PreemptTime", f"--jobs={os.environ['SLURM_JOB_ID']}"]
+    rows = [line.split() for line in subprocess.run(asked, capture_output=True, text=True).stdout.splitlines()]
+    return not rows or any(state == "RUNNING" and since != "N/A" for state, since in rows)

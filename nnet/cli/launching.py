@@ -1,5 +1,6 @@
 """Running a plan on this machine: in this process, or in one per device."""
 
+import math
 import sys
 
 import torch
@@ -14,12 +15,12 @@ from nnet.training.processes import LostContact
 from nnet.training.settings import whole_number
 
 
-def launch(plan: Plan, config: Config | None = None) -> int:
+def launch(plan: Plan, config: Config | None = None, seconds_to_stop: float = math.inf) -> int:
     """Return the exit status, or raise `Stopped`. Without a `config`, even one rank gets a process of its own."""
     placement = Placement.current()
     processes = _processes_here(plan, placement)
     if processes > 1 or config is None:
-        return spawn(plan, placement.variables(processes))
+        return spawn(plan, placement.variables(processes), seconds_to_stop)
     try:
         run_mode(plan, config)
     except LostContact as error:

@@ -48,6 +48,8 @@ class Resources:
 
     @property
     def warning_seconds(self) -> int:
+        if chosen := re.search(r"@(\d+)$", str(self.extra.get("signal"))):
+            return int(chosen[1])
         return min(LONGEST_WARNING, self.seconds // 3) if self.seconds else LONGEST_WARNING
 
     def sbatch_parameters(self) -> dict[str, str | int | bool]:

@@ -1,5 +1,6 @@
 """Ranks as child processes that live and die together."""
 
+import math
 import multiprocessing
 import os
 import signal
@@ -36,7 +37,7 @@ class Ending(NamedTuple):
     is_echo: bool = False  # of another rank's death
 
 
-def spawn(plan: Plan, environments: Sequence[dict[str, str]]) -> int:
+def spawn(plan: Plan, environments: Sequence[dict[str, str]], seconds_to_stop: float) -> int:
     """Run a rank in each environment. Return the exit status, or raise `Stopped`."""
     context = multiprocessing.get_context("spawn")
     threads = torch.get_num_threads() // (1 if "OMP_NUM_THREADS" in os.environ else len(environments))
@@ -53,7 +54,7 @@ def spawn(plan: Plan, environments: Sequence[dict[str, str]]) -> int:
                     process.start()
                 sender.close()
                 ranks[receiver] = process
-            ending = _supervise(ranks)
+            ending = _supervise(ranks, seconds_to_stop)
         finally:
             for process in ranks.values():
                 process.kill()
@@ -66,24 +67,26 @@ def spawn(plan: Plan, environments: Sequence[dict[str, str]]) -> int:
         return ending.status
 
 
-def _supervise(ranks: Ranks) -> Ending:
+def _supervise(ranks: Ranks, seconds_to_stop: float) -> Ending:
     """Pass a stop signal on, and wait until every rank has ended or one has failed.
 
     A rank that fails stays alive until it is killed, so the others never report its broken connections as their own.
     """
-    waiting, endings, passed_on, deadline = dict(ranks), list[Ending](), False, None
-    while waiting and not (deadline and time.monotonic() >= deadline):
+    waiting, endings, passed_on, deadline = dict(ranks), list[Ending](), False, math.inf
+    while waiting and time.monotonic() < deadline:
         # A killed rank's pipe may be held open by its loader workers, so its exit status is polled as well.
         wait(list(waiting), timeout=0.05)
         if signals.received() and not passed_on:
-            passed_on = True
+            passed_on, deadline = True, min(deadline, time.monotonic() + seconds_to_stop)
             _pass_on(signals.received(), waiting)
         ended = [receiver for receiver, process in waiting.items() if not process.is_alive() or receiver.poll()]
         endings += [_ending(receiver, waiting.pop(receiver)) for receiver in ended]
         if any(ending.error and not ending.is_echo for ending in endings):
             break
         if any(ending.is_echo for ending in endings):
-            deadline = deadline or time.monotonic() + SECONDS_FOR_THE_CAUSE
+            deadline = min(deadline, time.monotonic() + SECONDS_FOR_THE_CAUSE)
+    if waiting and not any(ending.error for ending in endings):
+        return Ending(1, f"the run did not stop within {seconds_to_stop:.0f} s. It continues from its last checkpoint.")
     if not any(ending.error for ending in endings):
         for process in ranks.values():
             process.join()

@@ -11,6 +11,7 @@ import sys
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -107,7 +108,8 @@ def submit_to_slurm(plans: Sequence[Plan], resources: Resources, folder: Path, s
     )
     try:
         with executor.batch(allow_implicit_submissions=False):
-            jobs = [executor.submit(Job(plan, Path.cwd(), True, folder if sweep else None)) for plan in plans]
+            job_for = partial(Job, directory=Path.cwd(), on_slurm=True, warning_seconds=resources.warning_seconds)
+            jobs = [executor.submit(job_for(plan, sweep=folder if sweep else None)) for plan in plans]
     except submitit.core.utils.FailedJobError as error:
         raise _refusal(str(error)) from None
     for plan, job in zip(plans, jobs, strict=True):
@@ -144,7 +146,7 @@ def run_locally(plan: Plan, resources: Resources) -> int:
     )
     with signals.deferred():
         with signals.blocked([signal.SIGINT]):  # at Ctrl-C the executor would kill the job within a second
-            job = executor.submit(Job(plan, Path.cwd(), on_slurm=False))
+            job = executor.submit(Job(plan, Path.cwd(), False, resources.warning_seconds))
         _follow(job)
         if signals.received():
             raise signals.Stopped(signals.received())

@@ -46,8 +46,9 @@ def test_a_job_that_is_warned_of_its_time_limit_twice_ends_with_the_uninterrupte
     toy, toy_config, toy_folder, gate, programs
 ):
     toy("--callback_path", "whole").succeeded()
-    live = Command("-c", toy_config, "--submit", "--cpu", cwd=gate.parent, GATE="4 11")
-    for _ in range(2):
+    words = "-c", toy_config, "--submit", "--cpu", "--slurm", "signal=USR2@8"
+    live = Command(*words, cwd=gate.parent, GATE="4 11")
+    for is_stuck in (False, True):
         wait_until(gate.exists)
         (job,) = (toy_folder / "slurm").glob("*_submitted.pkl")
         controller = job.name.split("_")[0]
@@ -55,8 +56,12 @@ def test_a_job_that_is_warned_of_its_time_limit_twice_ends_with_the_uninterrupte
         for task in Path(f"/proc/{controller}/task/{controller}/children").read_text().split():
             os.kill(int(task), signal.SIGUSR2)
         live.process.join(0.5)
+        if is_stuck:
+            wait_until(lambda: "did not stop within 6 s" in Path(live.streams[0].name).read_text())
+            gate.unlink()
+            wait_until(gate.exists)  # from the checkpoint of step 6
         gate.unlink()
-    assert live.wait().succeeded().out.count("SIGUSR2: stopping") == 2
+    assert "SIGUSR2: stopping after step" in live.wait().succeeded().out
     assert len(json.loads((toy_folder / "run.json").read_text())["earlier_starts"]) == 2
     assert_same_run(toy_folder, gate.parent / "whole")
 

@@ -186,7 +186,7 @@ callbacks = [Fail()]
 
 
 def test_ranks_end_with_a_launcher_that_is_killed(toy_config, toy_folder, tmp_path):
-    command = Command("-c", toy_config, "--world_size", 2, "epochs=100000", cwd=tmp_path)
+    command = Command("-c", toy_config, "--world_size", 2, "epochs=3000", cwd=tmp_path)
     try:
         wait_until((toy_folder / "best.ckpt").exists)
         assert len(command.live_processes()) >= 3

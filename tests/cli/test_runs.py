@@ -111,7 +111,7 @@ def test_a_new_run_moves_the_old_one_aside_and_leaves_tagged_runs_and_other_file
 
 
 def test_a_second_run_on_a_live_folder_is_refused_and_ctrl_c_is_not_success(toy, toy_config, toy_folder, tmp_path):
-    live = Command("-c", toy_config, "epochs=100000", cwd=tmp_path)
+    live = Command("-c", toy_config, "epochs=3000", cwd=tmp_path)
     try:
         wait_until((toy_folder / "best.ckpt").exists)
         toy("--load_last").refused("another run is training")

@@ -23,7 +23,7 @@ def test_a_signal_to_the_run_and_its_workers_saves_at_the_next_step(toy, toy_con
 
 
 def test_a_signal_to_the_launcher_alone_makes_all_ranks_save(toy_ranks, toy_config, toy_folder, gate):
-    live = Command("-c", toy_config, "--world_size", 2, "epochs=100000", cwd=gate.parent, GATE=8)
+    live = Command("-c", toy_config, "--world_size", 2, "epochs=3000", cwd=gate.parent, GATE=8)
     wait_until(gate.exists)
     os.kill(live.pid, signal.SIGUSR1)
     gate.unlink()
@@ -33,7 +33,7 @@ def test_a_signal_to_the_launcher_alone_makes_all_ranks_save(toy_ranks, toy_conf
     assert step == metrics(toy_folder)[-1]["step"] >= 8
     wait_until(lambda: not live.live_processes(), 30)
     toy_ranks(2, "--load_last", "--max_steps", step + 5)
-    toy_ranks(2, "--callback_path", "whole", "epochs=100000", "--max_steps", step + 5)
+    toy_ranks(2, "--callback_path", "whole", "epochs=3000", "--max_steps", step + 5)
     assert_same_run(toy_folder, gate.parent / "whole")
 
 
