@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: help setup run test lint benchmark
+.PHONY: help setup run test lint benchmark chaos
 
 help: ## list these tasks
 	@sed -n 's/^\([a-z]*\):.*## /\1\t/p' Makefile | expand -t 12
@@ -26,6 +26,12 @@ lint: setup ## check style, types and the direction of imports
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-benchmark: setup ## time a training step and a loader worker; needs NNET_TEST_DATA
+benchmark: setup ## measure speed and memory; the last two tables need NNET_TEST_DATA
+	$(BIN)/python benchmarks/loop.py
+	$(BIN)/python benchmarks/memory.py
+	$(BIN)/python benchmarks/large_dataset.py
 	$(BIN)/python benchmarks/equiformer_step.py
 	$(BIN)/python benchmarks/loader.py
+
+chaos: setup ## kill runs at random, and compare them with uninterrupted ones
+	$(BIN)/python benchmarks/chaos.py

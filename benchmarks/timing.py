@@ -1,10 +1,12 @@
-"""What the benchmarks share: one thread, a steady allocator, a clock, and the outside data."""
+"""What the benchmarks share: one thread, a steady allocator, a clock, whole runs, and the outside data."""
 
 import os
+import subprocess
 import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 # Read by OpenMP and glibc when a process starts. Without the last two, page faults blur the timings.
 ENVIRONMENT = {"OMP_NUM_THREADS": "1", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "68719476736"}
@@ -19,6 +21,23 @@ def seconds(function: Callable[[], object]) -> float:
     start = time.perf_counter()
     function()
     return time.perf_counter() - start
+
+
+class Cost(NamedTuple):
+    seconds: float
+    peak_bytes: int  # resident, of the largest process
+
+
+def run_oc20(folder: Path, *words: object) -> Cost:
+    """Run the OC20 config on one thread per process, with `folder` as its run folder."""
+    command = [sys.executable, str(Path(__file__).parents[1] / "main.py"), "-c", "configs/oc20/equiformer.py", "--cpu"]
+    command += map(str, ["--callback_path", folder, "--compile", "off", *words])
+    start = time.perf_counter()
+    with subprocess.Popen(command, env=os.environ | {"OMP_NUM_THREADS": "1"}, stdout=subprocess.DEVNULL) as process:
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise SystemExit(f"{' '.join(command)} failed.")
+    return Cost(time.perf_counter() - start, usage.ru_maxrss * 1024)
 
 
 def outside_data(name: str) -> Path:

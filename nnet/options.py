@@ -82,6 +82,7 @@ def _parse(name: str, text: str, default: Any) -> Any:
         except ValueError:
             number = math.nan
         if not math.isfinite(number) or (isinstance(default, int) and not number.is_integer()):
-            raise UserError(f"{name}={text}: give a {'whole ' * isinstance(default, int)}number, such as {default}.")
+            kind, several = "whole " * isinstance(default, int), " To train with each of several, add --sweep."
+            raise UserError(f"{name}={text}: give a {kind}number, such as {default}.{several * (',' in text)}")
         return int(text) if isinstance(default, int) and text.isdecimal() else type(default)(number)
     return type(default)(text) if isinstance(default, PurePath) else text

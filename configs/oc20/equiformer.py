@@ -66,9 +66,8 @@ if batch_size < 1:
 epochs = nnet.option("epochs", 12 if paper else 4 if on_sample else 20)
 lr = nnet.option("lr", 2e-4 if paper else 5e-3, help="the peak learning rate")
 dropout = nnet.option("dropout", paper, help="drop 10% of attention weights and 5% of residual branches")
-# A GPU that runs out of memory lowers the budget by itself. On a CPU, the system kills the process instead.
-fits = 0 if torch.cuda.is_available() else 6_000 if paper else 20_000
-micro_batch_budget = nnet.option("edge_budget", fits, help="the most edges in one pass through the model; 0: any")
+# In edges. A GPU that runs out of memory lowers the budget by itself. On a CPU, the system kills the process instead.
+micro_batch_budget = None if torch.cuda.is_available() else 6_000 if paper else 20_000
 ema_tau = 0.999
 eval_steps = math.ceil(10_000 / batch_size)  # a fixed subset during training; --mode evaluation scores everything
 eval_period_step = 5000

@@ -24,6 +24,12 @@ class _Parser(argparse.ArgumentParser):
         raise UserError(f"{message}. See --help.")
 
 
+def seed(text: str) -> int | str:
+    """Return a number, or the checked text of a sweep's several."""
+    numbers = [int(part) for part in text.split(",")]
+    return numbers[0] if len(numbers) == 1 else text
+
+
 def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="nnet",
@@ -63,7 +69,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("-j", "--num_workers", **number, help="loader workers per process (default: up to 4 on a GPU, 0 on a CPU)")
 
     add = parser.add_argument_group("loop").add_argument
-    add("--seed", **number, help="default 0")
+    add("--seed", type=seed, metavar="N", help="default 0; with --sweep, also a list such as 0,1,2")
     add("--max_steps", **number, help="stop and save after step N; the schedule is unchanged")
     add("--steps_per_epoch", **number, help="default: one pass over the training set")
     add("--eval_steps", **number, help="score a fixed subset of N batches")

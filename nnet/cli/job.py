@@ -3,36 +3,40 @@
 import logging
 import os
 import signal
+import socket
 import subprocess
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from nnet.cli.launching import launch
 from nnet.cli.planning import Plan
+from nnet.cli.resources import Resources
 from nnet.cli.sweep_record import SweepRecord
 from nnet.console import show_logs
 from nnet.errors import UserError
+from nnet.files import atomic_write
 from nnet.signals import Stopped
 from nnet.training.placement import Placement
 from nnet.training.run_folder import find_last_checkpoint
 
 log = logging.getLogger(__name__)
 
+LOGS = "slurm"  # the folder of job scripts and their output
 REQUEUE_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 SHARE_FOR_SAVING = 0.75  # of the warning's time. Ranks that still run then are killed, so that the job is requeued
 MOST_IDLE_STARTS = 5  # in a row without a new checkpoint: the time limit is then too short to get anywhere
 
 
-@dataclass
+@dataclass(frozen=True)
 class Job:
     plan: Plan
+    resources: Resources
     directory: Path  # where it was submitted from
     on_slurm: bool
-    warning_seconds: int  # between SLURM's signal and the time limit
     sweep: Path | None = None  # the folder of the sweep that it belongs to
-    idle_starts: int = 0
 
     def __call__(self) -> int:
         os.chdir(self.directory)
@@ -45,43 +49,69 @@ class Job:
         return status
 
     def _run(self) -> int:
-        # submitit's handler requeues on the spot, so it is called only once the ranks have saved.
-        requeue: Callable[..., Any] = signal.getsignal(signal.SIGUSR2)  # type: ignore[assignment]
+        # submitit's handler would requeue on the spot, before the ranks have saved.
+        submitits_handler: Any = signal.signal(signal.SIGUSR2, signal.SIG_IGN)
         before = find_last_checkpoint(self.plan.folder)
         try:
-            return launch(self.plan, seconds_to_stop=SHARE_FOR_SAVING * self.warning_seconds)
+            self._check()
+            return launch(self.plan, seconds_to_stop=SHARE_FOR_SAVING * self.resources.warning_seconds)
         except UserError as error:
             log.error("%s", error)
             return 2
         except Stopped as stopped:
             number = stopped.signal
-        self.idle_starts = self.idle_starts + 1 if find_last_checkpoint(self.plan.folder) == before else 0
-        if number in REQUEUE_SIGNALS and Placement.current().number == 0:
-            if self.plan.mode == "evaluation":
+        pre_empted = self.on_slurm and _in_grace_time()
+        if not pre_empted and number not in REQUEUE_SIGNALS:
+            return 128 + number
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if Placement.current().number == 0:
+            if self._is_stuck(advanced=pre_empted or find_last_checkpoint(self.plan.folder) != before):
                 log.error(
-                    "the evaluation reached the time limit, and cannot continue where it was. Give a longer --time."
+                    "the job does not advance within its time limit. Give a longer --time, or fewer --eval_steps."
                 )
                 return 1
-            if self.idle_starts >= MOST_IDLE_STARTS:
-                log.error("%d starts in a row ended with no new checkpoint. Give a longer --time.", self.idle_starts)
-                return 1
-            requeue(signal.SIGUSR2, None)
-        if self.on_slurm and (number in REQUEUE_SIGNALS or _in_grace_time()):
-            # An exit would end the job as failed, before SLURM requeues it.
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-            while True:
-                signal.pause()
+            if self.on_slurm:  # that handler fails on a job which takes its partition's time limit
+                log.info("Requeueing the job.")
+                subprocess.run(["scontrol", "requeue", _job_id()], check=True)
+            else:
+                submitits_handler(signal.SIGUSR2, None)
+        while self.on_slurm:  # an exit would end the job as failed, before SLURM has requeued it
+            signal.pause()
         return 128 + number
+
+    def _is_stuck(self, advanced: bool) -> bool:
+        tally = self.plan.folder / LOGS / f"{_job_id()}_idle_starts.txt"
+        idle = 0 if advanced else 1 + (int(tally.read_text()) if tally.exists() else 0)
+        tally.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_write(tally) as file:
+            file.write(b"%d\n" % idle)
+        return idle >= (1 if self.plan.mode == "evaluation" else MOST_IDLE_STARTS)
+
+    def _check(self) -> None:
+        wants_gpus = self.resources.gpus and not self.plan.flags.get("cpu")
+        if self.on_slurm and wants_gpus and not torch.cuda.device_count():
+            raise UserError(
+                f"the job asked for GPUs, but torch sees none on {socket.gethostname()}. Install a CUDA build of "
+                "torch, or leave this node out with --slurm exclude=NAME."
+            )
+        if not self.plan.config.exists() or self.plan.config.read_bytes() != self.plan.source:
+            log.warning("%s has changed. The job keeps the text that was submitted.", self.plan.config)
 
     def checkpoint(self) -> Any:
         """Tell submitit what the next start runs."""
         from submitit.helpers import DelayedSubmission
 
-        return DelayedSubmission(replace(self))
+        return DelayedSubmission(self)
+
+
+def _job_id() -> str:
+    import submitit
+
+    return submitit.JobEnvironment().job_id
 
 
 def _in_grace_time() -> bool:
-    """Return whether SLURM has announced a pre-emption that it has yet to carry out, or cannot say."""
-    asked = ["squeue", "--noheader", "--Format=State,PreemptTime", f"--jobs={os.environ['SLURM_JOB_ID']}"]
+    """Return whether SLURM has announced a pre-emption that it has yet to carry out."""
+    asked = ["squeue", "--noheader", "--Format=State,PreemptTime", f"--jobs={_job_id()}"]
     rows = [line.split() for line in subprocess.run(asked, capture_output=True, text=True).stdout.splitlines()]
-    return not rows or any(state == "RUNNING" and since != "N/A" for state, since in rows)
+    return any(state == "RUNNING" and since != "N/A" for state, since in rows)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from nnet.cli.config import Config
 from nnet.cli.planning import Plan
+from nnet.cli.sweep_record import SweepRecord
 from nnet.console import table
 from nnet.errors import UserError
 from nnet.files import make_folder, write_json
@@ -61,6 +62,10 @@ def training(plan: Plan, config: Config) -> None:
 
 def checkpoint_to_score(plan: Plan) -> Path:
     path = RunFolder(plan.folder).to_score(plan.flags.get("checkpoint"))
+    if path is None and (runs := SweepRecord(plan.folder).runs):
+        raise UserError(
+            f"{plan.folder} holds a sweep. Choose one of its runs, as in --callback_tag {next(iter(runs))}."
+        )
     if path is None:
         raise UserError(f"no checkpoint in {plan.folder}. Train first, or name one with -i or --callback_path.")
     return path

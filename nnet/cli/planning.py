@@ -21,7 +21,9 @@ from nnet.training.settings import Settings, whole_number
 
 log = logging.getLogger(__name__)
 
-REMEMBERED_FLAGS = ("seed", "steps_per_epoch", "precision", "patience")  # those that change the result
+# Those that change the result. Validation does, through the best checkpoint, patience and a plateau schedule.
+_OF_VALIDATION = ("eval_steps", "eval_period_step", "eval_period_epoch", "patience")
+REMEMBERED_FLAGS = ("seed", "steps_per_epoch", "precision", "micro_batch_budget", *_OF_VALIDATION)
 _SETTINGS_IN_CONFIG = (
     "epochs",
     "accumulated_steps",
@@ -83,9 +85,10 @@ def make_plan(command: Command, folder: Path | None = None) -> tuple[Plan, Confi
 
     def plan_in(folder: Path) -> Plan:
         earlier = _earlier_run(RunFolder(folder), command) if continues else {}
-        flags = earlier.get("remembered", {}).get("flags", {}) | command.flags
+        flags = earlier.get("remembered", {}).get("flags", {})
+        flags = {name: flags[name] for name in flags if command.mode == "training" or name not in _OF_VALIDATION}
         options = remembered_options(earlier, with_defaults=command.mode == "evaluation") | command.options
-        return Plan(path, command.mode, flags, options, folder)
+        return Plan(path, command.mode, flags | command.flags, options, folder)
 
     # The config may name the folder, and the folder holds options for the config: so it may have to run twice.
     typed = Plan(path, command.mode, command.flags, command.options, Path())

@@ -61,7 +61,7 @@ class Resources:
             "gpus-per-node": None if self.extra.keys() & {"gres", "gpus-per-task"} else self.gpus,
             "cpus-per-task": None if "cpus-per-gpu" in self.extra else self.cores,
             "mem": self.memory,
-            "time": self.seconds and -(-self.seconds // 60),
+            "time": self.seconds and "{}:{:02}:00".format(*divmod(-(-self.seconds // 60), 60)),
             "signal": f"USR2@{self.warning_seconds}",
             "requeue": True,
         }

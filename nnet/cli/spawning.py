@@ -26,6 +26,7 @@ from nnet.errors import UserError
 from nnet.training.processes import LostContact
 
 SECONDS_FOR_THE_CAUSE = 2.0  # after a rank reports broken connections, the one that broke them may still be dying
+SECONDS_TO_EXIT = 10.0  # for a rank that has done its work
 
 Ranks = dict[Connection, BaseProcess]
 
@@ -89,7 +90,7 @@ def _supervise(ranks: Ranks, seconds_to_stop: float) -> Ending:
         return Ending(1, f"the run did not stop within {seconds_to_stop:.0f} s. It continues from its last checkpoint.")
     if not any(ending.error for ending in endings):
         for process in ranks.values():
-            process.join()
+            process.join(SECONDS_TO_EXIT)
     return max(endings, key=lambda ending: (bool(ending.error), not ending.is_echo, ending.status))
 
 

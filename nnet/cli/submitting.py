@@ -4,6 +4,7 @@ import getpass
 import logging
 import os
 import re
+import shlex
 import shutil
 import signal
 import subprocess
@@ -11,12 +12,11 @@ import sys
 import time
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from nnet import signals
-from nnet.cli.job import Job
+from nnet.cli.job import LOGS, Job
 from nnet.cli.planning import Plan
 from nnet.cli.resources import Resources
 from nnet.errors import UserError
@@ -25,7 +25,6 @@ from nnet.training.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
-LOGS = "slurm"  # the folder of job scripts and their output
 MOST_REQUEUES = 10**6
 NO_LIMIT = 10**8  # seconds
 
@@ -35,14 +34,13 @@ def has_slurm() -> bool:
 
 
 def submit(plan: Plan, resources: Resources) -> int:
+    check_request(resources, plan.folder)
     if plan.mode == "training":
         if job := queued_jobs([plan.folder]).get(plan.folder):
             raise UserError(
                 f"job {job} is already queued or running for {plan.folder}. "
                 f"Cancel it with `scancel {job}`, or choose a folder with --callback_tag."
             )
-        if has_slurm():
-            _check_with_slurm(resources)
         plan = _resumable(plan)
     if not has_slurm():
         return run_locally(plan, resources)
@@ -74,11 +72,22 @@ def _refusal(output: str) -> UserError:
     return UserError(f"SLURM said: {said}. Check --partition, --gpus, --memory, --time and --slurm.")
 
 
-def _check_with_slurm(resources: Resources) -> None:
-    """Find out whether SLURM would take the job, before anything is moved."""
+def check_request(resources: Resources, folder: Path) -> None:
+    """Find out whether a job would be taken, before anything is moved."""
+    if "%" in str(folder.absolute()) or not str(folder.absolute()).isprintable():
+        raise UserError(
+            f"{folder}: SLURM cannot write to a path with % or a line break. Choose another --callback_path."
+        )
+    if not has_slurm():
+        if resources.nodes > 1:
+            raise UserError(
+                f"--nodes {resources.nodes} needs SLURM, and sbatch is not on PATH. Submit from a login node."
+            )
+        return
     parameters = resources.sbatch_parameters().items()
     flags = [f"--{name}" if value is True else f"--{name}={value}" for name, value in parameters]
     _slurm("sbatch", "--test-only", *flags, "--wrap=true")
+    log.info("Asking SLURM for %s", shlex.join(flags))
 
 
 def queued_jobs(folders: Sequence[Path]) -> dict[Path, str]:
@@ -108,8 +117,9 @@ def submit_to_slurm(plans: Sequence[Plan], resources: Resources, folder: Path, s
     )
     try:
         with executor.batch(allow_implicit_submissions=False):
-            job_for = partial(Job, directory=Path.cwd(), on_slurm=True, warning_seconds=resources.warning_seconds)
-            jobs = [executor.submit(job_for(plan, sweep=folder if sweep else None)) for plan in plans]
+            jobs = [
+                executor.submit(Job(plan, resources, Path.cwd(), True, folder if sweep else None)) for plan in plans
+            ]
     except submitit.core.utils.FailedJobError as error:
         raise _refusal(str(error)) from None
     for plan, job in zip(plans, jobs, strict=True):
@@ -122,8 +132,6 @@ def submit_to_slurm(plans: Sequence[Plan], resources: Resources, folder: Path, s
 
 def _log_folder(folder: Path) -> Path:
     logs = (folder / LOGS).absolute()
-    if "%" in str(logs) or not str(logs).isprintable():
-        raise UserError(f"{logs}: SLURM cannot write to a path with % or a line break. Choose another --callback_path.")
     make_folder(logs, "Choose another with --callback_path.")
     return logs
 
@@ -132,8 +140,6 @@ def run_locally(plan: Plan, resources: Resources) -> int:
     """Run the job under submitit's stand-in for SLURM, time limit and requeueing included, and show its output."""
     import submitit
 
-    if resources.nodes > 1:
-        raise UserError(f"--nodes {resources.nodes} needs SLURM, and sbatch is not on PATH. Submit from a login node.")
     log.warning("sbatch is not on PATH, so the job runs on this machine.")
     executor = submitit.LocalExecutor(_log_folder(plan.folder), max_num_timeout=MOST_REQUEUES)
     visible = [int(gpu) for gpu in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if gpu.isdecimal()]
@@ -146,7 +152,7 @@ def run_locally(plan: Plan, resources: Resources) -> int:
     )
     with signals.deferred():
         with signals.blocked([signal.SIGINT]):  # at Ctrl-C the executor would kill the job within a second
-            job = executor.submit(Job(plan, Path.cwd(), False, resources.warning_seconds))
+            job = executor.submit(Job(plan, resources, Path.cwd(), on_slurm=False))
         _follow(job)
         if signals.received():
             raise signals.Stopped(signals.received())

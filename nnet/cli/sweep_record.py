@@ -48,14 +48,25 @@ class SweepRecord:
     def report(self, states: Mapping[str, str] | None = None) -> None:
         """Print the runs, best first, and keep the table in `sweep.txt`. `states` adds what checkpoints cannot tell."""
         rows = [self._row(name, (states or {}).get(name)) for name in self.runs]
+        others = self._unswept_differences()
+        for number, (_, cells) in enumerate(rows):
+            cells += [values[number] for values in others.values()]
         rows.sort(key=lambda row: (row[0] is None, row[0]["value"] if row[0] else 0))
         metric = next((best["metric"] for best, _ in rows if best), "metric")
-        text = table([["run", "state", f"best {metric}", "at step"], *(cells for _, cells in rows)])
+        text = table([["run", "state", f"best {metric}", "at step", *others], *(cells for _, cells in rows)])
         if any(RunFolder(self.folder / name).has_generated_data() for name in self.runs):
             text += "\nThese figures are from generated data."
         with atomic_write(self.folder / "sweep.txt") as file:
             file.write(text.encode() + b"\n")
         log.info("\nThe sweep in %s\n%s", self.folder, text)
+
+    def _unswept_differences(self) -> dict[str, list[str]]:
+        """Return each run's value of what differs between runs though their names do not show it."""
+        runs = list(self.runs.values())
+        values = [run["options"] | {f"--{name}": value for name, value in run["flags"].items()} for run in runs]
+        names = dict.fromkeys(name for each in values for name in each if not all(name in run["swept"] for run in runs))
+        columns = {name: [str(each.get(name, "")) for each in values] for name in names}
+        return {name: column for name, column in columns.items() if len(set(column)) > 1}
 
     def _row(self, name: str, state: str | None) -> tuple[dict[str, Any] | None, list[str]]:
         try:

@@ -15,7 +15,7 @@ from nnet.cli.launching import launch
 from nnet.cli.modes import refuse_early
 from nnet.cli.planning import REMEMBERED_FLAGS, Plan, make_plan, run_folder_of
 from nnet.cli.resources import Resources
-from nnet.cli.submitting import has_slurm, queued_jobs, run_locally, submit_to_slurm
+from nnet.cli.submitting import check_request, has_slurm, queued_jobs, run_locally, submit_to_slurm
 from nnet.cli.sweep_record import SweepRecord, progress_of
 from nnet.errors import UserError
 from nnet.files import locked, make_folder
@@ -28,12 +28,15 @@ from nnet.training.resuming import changes
 log = logging.getLogger(__name__)
 
 MOST_RUNS = 1000
+SEED = "--seed"  # the one flag that can be swept
 LONGEST_VALUE = 40  # characters of a value that go into a folder's name
 
 
 def sweep(command: Command, resources: Resources | None) -> int:
     points = _grid(command)
-    folder = run_folder_of(replace(command, options=command.options | points[0]))
+    folder = run_folder_of(_at(command, points[0]))
+    if resources:
+        check_request(resources, folder)
     make_folder(folder, "Choose another with --callback_path.")
     with locked(folder / ".sweep.lock", f"another sweep is running in {folder}. Wait for it, or use --callback_tag."):
         record = SweepRecord(folder)
@@ -62,7 +65,7 @@ def _grid(command: Command) -> list[dict[str, str]]:
     if Placement.current().copies > 1:
         raise UserError("--sweep starts its own processes. Run it without torchrun or srun, or add --submit.")
     axes = {}
-    for name, text in sorted(command.options.items()):
+    for name, text in sorted((command.options | {SEED: str(command.flags.get("seed"))}).items()):
         if "," in text:
             axes[name] = list(dict.fromkeys(value.strip() for value in text.split(",") if value.strip()))
             if not axes[name]:
@@ -74,20 +77,25 @@ def _grid(command: Command) -> list[dict[str, str]]:
     return [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
 
 
+def _at(command: Command, point: Mapping[str, str]) -> Command:
+    options = command.options | dict(point)
+    seed = {"seed": int(options.pop(SEED))} if SEED in options else {}
+    return replace(command, options=options, flags=command.flags | seed | {"load_last": True})
+
+
 def _name_of(point: Mapping[str, str]) -> str:
     """Name a run's folder. A value that is long or unsafe there, such as a path, gives its end and a digest."""
     parts = []
     for name, value in point.items():
         safe = "".join(letter if quote(letter, safe="+") == letter else "_" for letter in value[-LONGEST_VALUE:])
-        parts.append(f"{name}={safe}" + f"-{derive_seed(0, value):08x}" * (safe != value))
+        parts.append(f"{name.lstrip('-')}={safe}" + f"-{derive_seed(0, value):08x}" * (safe != value))
     return ",".join(parts)
 
 
 def _plan(command: Command, point: Mapping[str, str], record: SweepRecord) -> Plan:
     """Check one run, and enter it in the record. Every run is checked before the first starts."""
     name = _name_of(point)
-    typed = replace(command, options={**command.options, **point}, flags=command.flags | {"load_last": True})
-    plan, config = make_plan(typed, record.folder / name)
+    plan, config = make_plan(_at(command, point), record.folder / name)
     refuse_early(plan, config)
     options = config.options.plain_values()
     flags = {flag: getattr(plan.settings(config), flag) for flag in REMEMBERED_FLAGS}

@@ -16,7 +16,7 @@ KEPT_AFTER_SHORTAGE = 0.75
 MOST_NAMED = 5
 # Libraries below torch, and its allocator on a CPU, raise a plain RuntimeError.
 _SHORTAGE_WORDS = ("out of memory", "can't allocate memory", "_ALLOC_FAILED")
-_CURES = "Pass --activation_checkpointing or --precision bf16, or use a device with more memory."
+_CURES = "Use a device with more memory, --precision bf16, or in training --activation_checkpointing."
 
 
 class Weight(NamedTuple):
@@ -76,6 +76,9 @@ class Budget:
         smaller = f" with at most {self.limit:,} {self.unit} at once" if self.limit else ""
         log.warning("out of memory %s. Trying again%s.", when, smaller)
 
+    def sufficed(self) -> None:
+        self._failed_alone.clear()
+
     def exceeded_by(self, weights: Iterable[Weight]) -> list[Weight]:
         return [weight for weight in weights if self.limit and weight.cost > self.limit]
 
@@ -96,4 +99,7 @@ class Budget:
         """Keep a limit that was lowered, unless another budget is asked for now."""
         if state["asked"] == self.asked and state["limit"] != self.limit:
             self.limit = state["limit"]
-            log.info("Memory ran out earlier in this run, so the budget stays at %s %s.", f"{self.limit:,}", self.unit)
+            log.info(
+                "Memory ran out earlier in this run, so the budget stays at %s %s. --micro_batch_budget sets another.",
+                *(f"{self.limit:,}", self.unit),
+            )

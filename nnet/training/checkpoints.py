@@ -1,5 +1,6 @@
 """The checkpoint file: tensors and plain data under stable names. docs/run-folder.md lists its entries."""
 
+import errno
 import io
 import logging
 import zipfile
@@ -59,10 +60,8 @@ def _is_damaged(path: Path, *version: int) -> bool:
     try:
         with zipfile.ZipFile(path) as archive:
             return archive.testzip() is not None
-    except PermissionError:
-        return False
-    except Exception:  # a damaged archive fails in many ways
-        return True
+    except Exception as error:  # a damaged archive fails in many ways; these three are the file system's faults
+        return getattr(error, "errno", None) not in (errno.EACCES, errno.EIO, errno.ESTALE)
 
 
 def read_checkpoint(path: Path) -> Checkpoint:

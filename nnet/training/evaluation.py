@@ -100,6 +100,7 @@ def _sums_of_batch(model: Task, loader: Loader, number: int, precision: str) -> 
             ratios[SAMPLES] = piece.counts[SAMPLES], 0
             sums.append({key: np.array([float(part) for part in ratio]) for key, ratio in ratios.items()})
         else:
+            loader.budget.sufficed()
             return added(sums)
         free_memory()
         loader.budget.lower([piece.weights], "in evaluation")

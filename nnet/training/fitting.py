@@ -71,8 +71,10 @@ def fit(
             saving[0].save(run, best=run.best is not None and run.best["step"] == run.step)
         if folder and processes.is_main and settings.wandb:
             reports.append(stack.enter_context(WandB(folder, identity["recipe"] | provenance.options)))
+        elif folder and folder.wandb_id.exists() and not settings.wandb:
+            log.warning("this run logged to W&B before. Pass --wandb to continue that.")
         _announce(run, devices)
-        _train(run, [*reports, Validation(loaders), *callbacks, *saving])
+        _train(run, [*reports, Validation(loaders, *saving), *callbacks, *saving])
         _report(run)
         return run.scores
 

@@ -86,7 +86,9 @@ class Gradients:
         scale = self.scale.value
         while True:
             terms = self._backward(pieces, counts, step, scale)
-            loss, norm = self._combine(terms, scale)
+            totals = self._combine(terms, scale)
+            self.loader.prepare(step + 1)  # while a GPU is still at work
+            loss, norm = totals.tolist()  # the one point of a step that waits for the device
             if math.isfinite(loss) and math.isfinite(norm):
                 self.scale.worked(scale)
                 return Gradient(added(terms), norm)
@@ -111,6 +113,7 @@ class Gradients:
                 break
         if any(self.processes.highest(bool(failed))):
             raise _OutOfMemory(*filter(None, self.processes.gather(failed)))
+        self.loader.budget.sufficed()
         return terms
 
     def _one_pass(self, batch: Any, counts: Mapping[str, float], scale: float) -> Terms:
@@ -122,7 +125,7 @@ class Gradients:
             (loss * scale).backward()
         return {name: term.detach() for name, term in terms.items()}
 
-    def _combine(self, terms: Sequence[Terms], scale: float) -> tuple[float, float]:
+    def _combine(self, terms: Sequence[Terms], scale: float) -> Tensor:
         """Add the gradient over the ranks, and return the loss and the gradient's norm."""
         gradients = []
         for parameter in self.parameters:
@@ -135,9 +138,7 @@ class Gradients:
         self.processes.add_in_place([*gradients, loss])
         if scale != 1:
             torch._foreach_div_(gradients, scale)
-        norm = torch.nn.utils.get_total_norm(gradients, foreach=True)
-        total, size = torch.stack([loss, norm]).tolist()  # the one point of a step that waits for the device
-        return total, size
+        return torch.stack([loss, torch.nn.utils.get_total_norm(gradients, foreach=True)])
 
     def _blame(self, pieces: Sequence[Piece], terms: Sequence[Terms], subject: str) -> str:
         """Name the samples of the passes whose loss is not finite, or else all."""

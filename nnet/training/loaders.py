@@ -112,18 +112,27 @@ class Loader:
         self._loader: DataLoader[Loaded] | None = None
         self._batches: Iterator[Loaded] = iter(())
         self._next, self._limit = -1, self.budget.limit
+        self._prepared: dict[int, Loaded] = {}
+
+    def prepare(self, number: int) -> None:
+        """Do ahead of `load` what workers cannot: balance a batch among the ranks, and collate it."""
+        if self._peers is not None and number < self.sampler.stop:
+            self._prepared = {number: self.load(number)}
 
     def load(self, number: int) -> Loaded:
         """Return this process's share of a batch, divided under the budget. Workers read the next ones meanwhile."""
         if self._limit != self.budget.limit:  # the workers have the old one
             self.close()
+        if number in self._prepared:
+            return self._prepared.pop(number)
         if number != self._next:
             self._start(number)
         loaded, self._next = next(self._batches), number + 1
         if self._peers is None:
             return loaded
         samples = balance(loaded.samples, [sample.weight.cost for sample in loaded.samples], self._peers)
-        return loaded if loaded.error else self._shares.collate(samples)
+        loaded = loaded if loaded.error else self._shares.collate(samples)
+        return loaded.pin_memory() if self._on_gpu else loaded
 
     def _start(self, number: int) -> None:
         self.source.rewind()
@@ -161,7 +170,7 @@ class Loader:
 
     def pause(self) -> None:
         """End the workers, unless they are persistent."""
-        self._batches, self._next = iter(()), -1
+        self._batches, self._next, self._prepared = iter(()), -1, {}
 
     def close(self) -> None:
         self.pause()

@@ -33,37 +33,6 @@ def _stop_if_signalled(run: Trainer, number: int | None = None) -> None:
         raise stopped
 
 
-class Validation(Callback):
-    """Scores every evaluation set. The first one decides what is best, a plateau schedule, and early stopping."""
-
-    def __init__(self, loaders: Mapping[str, EvaluationLoader]) -> None:
-        self.loaders = loaders
-
-    def after_step(self, run: Trainer) -> None:
-        run.validating |= run.position.is_due(run.settings.eval_period_step, run.settings.eval_period_epoch)
-        if run.validating and self.loaders:
-            self._validate(run)
-        run.validating = False
-
-    def _validate(self, run: Trainer) -> None:
-        run.processes.make_same(run.model.buffers())
-        check = partial(_stop_if_signalled, run)
-        run.scores = {
-            name: score(run.model, name, loader, run.settings.precision, check) for name, loader in self.loaders.items()
-        }
-        for name, scores in run.scores.items():
-            run.log(name, scores.as_dict())
-        metrics, main = next(iter(run.scores.values())).metrics, run.model.main_metric
-        if main not in metrics:
-            raise UserError(
-                f"the validation set gave no '{main}'. Set the model's main_metric to one of {list(metrics)}."
-            )
-        run.model.schedule.observe(metrics[main])
-        run.waited += 1
-        if math.isfinite(metrics[main]) and (run.best is None or metrics[main] < run.best["value"]):
-            run.best, run.waited = {"step": run.step, "metric": main, "value": metrics[main]}, 0
-
-
 class Checkpointing(Callback):
     """Runs last, so that a checkpoint holds everything that its step did."""
 
@@ -73,14 +42,21 @@ class Checkpointing(Callback):
     def on_start(self, run: Trainer) -> None:
         self._note_saved(run)
 
+    def _is_due(self, run: Trainer) -> bool:
+        settings = run.settings
+        overdue = 0 < settings.saving_period_minutes * 60 <= time.monotonic() - self._saved_at
+        return overdue or run.position.is_due(settings.saving_period_step, settings.saving_period_epoch)
+
+    def before_validation(self, run: Trainer) -> None:
+        """A save that is due does not wait for the validation, which may take long or fail."""
+        if any(run.processes.highest(self._is_due(run))) and self._saved[0] != run.step:
+            self.save(run)
+
     def after_step(self, run: Trainer) -> None:
-        minutes = run.settings.saving_period_minutes
-        overdue = 0 < minutes * 60 <= time.monotonic() - self._saved_at
-        signal, by_clock = run.processes.highest(signals.received(), overdue)
-        due = bool(by_clock) or run.position.is_due(run.settings.saving_period_step, run.settings.saving_period_epoch)
+        signal, due = run.processes.highest(signals.received(), self._is_due(run) or self._saved[0] == run.step)
         is_best = run.best is not None and run.best["step"] == run.step
         if due or is_best:
-            self.save(run, periodic=due, best=is_best)
+            self.save(run, periodic=bool(due), best=is_best)
         _stop_if_signalled(run, signal)
 
     def on_end(self, run: Trainer) -> None:
@@ -113,3 +89,36 @@ class Checkpointing(Callback):
         if periodic:
             write_checkpoint(self.folder.checkpoint_path(run.epoch, run.step), checkpoint)
             self.folder.prune()
+
+
+class Validation(Callback):
+    """Scores every evaluation set. The first one decides what is best, a plateau schedule, and early stopping."""
+
+    def __init__(self, loaders: Mapping[str, EvaluationLoader], saving: Checkpointing | None = None) -> None:
+        self.loaders, self.saving = loaders, saving
+
+    def after_step(self, run: Trainer) -> None:
+        run.validating |= run.position.is_due(run.settings.eval_period_step, run.settings.eval_period_epoch)
+        if run.validating and self.loaders:
+            if self.saving:
+                self.saving.before_validation(run)
+            self._validate(run)
+        run.validating = False
+
+    def _validate(self, run: Trainer) -> None:
+        run.processes.make_same(run.model.buffers())
+        check = partial(_stop_if_signalled, run)
+        run.scores = {
+            name: score(run.model, name, loader, run.settings.precision, check) for name, loader in self.loaders.items()
+        }
+        for name, scores in run.scores.items():
+            run.log(name, scores.as_dict())
+        metrics, main = next(iter(run.scores.values())).metrics, run.model.main_metric
+        if main not in metrics:
+            raise UserError(
+                f"the validation set gave no '{main}'. Set the model's main_metric to one of {list(metrics)}."
+            )
+        run.model.schedule.observe(metrics[main])
+        run.waited += 1
+        if math.isfinite(metrics[main]) and (run.best is None or metrics[main] < run.best["value"]):
+            run.best, run.waited = {"step": run.step, "metric": main, "value": metrics[main]}, 0

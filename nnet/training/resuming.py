@@ -48,6 +48,7 @@ def _recipe(run: Trainer) -> dict[str, Any]:
     """List what shapes the result and may still change on a resume."""
     model = run.model
     names = "epochs", "seed", "steps_per_epoch", "accumulated_steps", "micro_batch_budget", "precision", "patience"
+    periods = "eval_period_step", "eval_period_epoch"
     return {
         "optimizer": repr(model.optimizer),
         "schedule": repr(model.schedule),
@@ -55,7 +56,7 @@ def _recipe(run: Trainer) -> dict[str, Any]:
         "ema_tau": model.ema and model.ema.decay,
         "shuffle": run.loader.sampler.shuffle,
         "processes": run.processes.size,
-        **{name: getattr(run.settings, name) for name in names},
+        **{name: getattr(run.settings, name) for name in (*names, *periods, "activation_checkpointing")},
         **all_settings(model.blueprint()),
     }
 

@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 DEFAULT_BATCH_SIZE = 8
 ENDLESS = 2**62  # the size of a stream whose end is not looked for
 MOST_COUNTED = 1_000_000
+MOST_SKIPPED_SILENTLY = 10_000
 _END = object()
 
 
@@ -66,21 +67,26 @@ class Stream(Source):
 
     def read(self, index: int, seed: int = 0, epoch: int = 0) -> Any:
         if index < self._next or (seed, epoch) != self._draws:
-            self._samples, self._next, self._draws = self._passes(seed, epoch), 0, (seed, epoch)
+            first = index if hasattr(self.dataset, "iter_from") else 0
+            self._samples, self._next, self._draws = self._passes(seed, epoch, first), first, (seed, epoch)
         skipped, self._next = index - self._next, index + 1
+        if skipped >= MOST_SKIPPED_SILENTLY:
+            log.info("Reading past %s samples of %s, which has no iter_from.", f"{skipped:,}", describe(self.dataset))
         return next(islice(self._samples, skipped, None))
 
     def subset(self, most: int | None) -> torch.Tensor:
         size = count_samples(self.dataset, most or MOST_COUNTED) if self.size == ENDLESS else self.size
         return torch.arange(min(size, most or size))
 
-    def _passes(self, seed: int, epoch: int) -> Iterator[Any]:
+    def _passes(self, seed: int, epoch: int, first: int) -> Iterator[Any]:
         """Yield one pass, or one after another if the size is unknown."""
         while True:
-            count = 0
-            for sample in _one_pass(self.dataset, seed, epoch):
+            count = first
+            for sample in _one_pass(self.dataset, seed, epoch, first):
                 count += 1
                 yield sample
+            if self.size == ENDLESS and hasattr(self.dataset, "iter_from"):
+                raise UserError(f"{describe(self.dataset)} has iter_from and came to an end. Give it __len__ too.")
             if self.size != ENDLESS or not count:
                 raise UserError(
                     f"{describe(self.dataset)} ended after {count:,} samples, sooner than expected. Its __iter__ must "
@@ -89,12 +95,12 @@ class Stream(Source):
             epoch += 1
 
 
-def _one_pass(dataset: Dataset, seed: int, epoch: int) -> Iterator[Any]:
+def _one_pass(dataset: Dataset, seed: int, epoch: int, first: int = 0) -> Iterator[Any]:
     seed_host(derive_seed(seed, epoch, "start"))
     if hasattr(dataset, "set_epoch"):
         dataset.set_epoch(epoch)
-    samples = iter(dataset)
-    for index in range(ENDLESS):
+    samples = iter(dataset.iter_from(first) if first else dataset)
+    for index in range(first, ENDLESS):
         seed_host(derive_seed(seed, epoch, index))
         if (sample := next(samples, _END)) is _END:
             return

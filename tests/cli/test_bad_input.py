@@ -37,7 +37,7 @@ def test_compile_on_fails_loudly_without_a_compiler_and_auto_runs_eagerly(toy, t
     uninstall = "import torch._inductor.config\ntorch._inductor.config.cpp.cxx = ('no-such-compiler',)"
     toy_config.write_text(toy_config.read_text() + uninstall)
     toy("--compile", "on").refused("C++ compiler")
-    assert "off (auto: torch.compile does not work here" in toy("epochs=3000", "--max_steps", 1).succeeded().out
+    assert "off (auto: torch.compile does not work here" in toy("epochs=100000", "--max_steps", 1).succeeded().out
 
 
 @pytest.mark.parametrize(

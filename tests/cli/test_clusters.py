@@ -4,6 +4,7 @@ import json
 import os
 import shlex
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -30,10 +31,15 @@ if "--partition=none" in sys.argv:
     sys.exit("sbatch: error: invalid partition specified: none")
 print("Submitted batch job 77")
 """
-    for name, code in {"sbatch": sbatch, "srun": "", "squeue": f"print(open({str(listing)!r}).read())"}.items():
+    squeue, scontrol = f"print(open({str(listing)!r}).read(), end='')", "print('scontrol', *sys.argv[1:])"
+    for name, code in {"sbatch": sbatch, "srun": "", "squeue": squeue, "scontrol": scontrol}.items():
         (programs / name).write_text(f"#!{sys.executable}\nimport sys\n{code}")
         (programs / name).chmod(0o755)
     return listing
+
+
+def children_of(pid):
+    return [int(child) for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
 
 
 def sbatch_options(folder):
@@ -51,10 +57,9 @@ def test_a_job_that_is_warned_of_its_time_limit_twice_ends_with_the_uninterrupte
     for is_stuck in (False, True):
         wait_until(gate.exists)
         (job,) = (toy_folder / "slurm").glob("*_submitted.pkl")
-        controller = job.name.split("_")[0]
         # What the executor does shortly before the limit, sent when the test is ready and not by the clock.
-        for task in Path(f"/proc/{controller}/task/{controller}/children").read_text().split():
-            os.kill(int(task), signal.SIGUSR2)
+        for task in children_of(job.name.split("_")[0]):
+            os.kill(task, signal.SIGUSR2)
         live.process.join(0.5)
         if is_stuck:
             wait_until(lambda: "did not stop within 6 s" in Path(live.streams[0].name).read_text())
@@ -66,11 +71,35 @@ def test_a_job_that_is_warned_of_its_time_limit_twice_ends_with_the_uninterrupte
     assert_same_run(toy_folder, gate.parent / "whole")
 
 
+@pytest.mark.parametrize(("state", "requeued"), [("RUNNING 2026-01-01T00:00:00", True), ("COMPLETING N/A", False)])
+def test_after_a_sigterm_a_job_saves_and_requeues_if_pre_empted_but_not_if_cancelled(
+    toy, toy_folder, gate, queue, state, requeued
+):
+    toy("--submit", "--cpu", "epochs=3000").succeeded()
+    queue.write_text(state)
+    task = [sys.executable, "-m", "submitit.core._submit", toy_folder / "slurm"]
+    variables = os.environ | {"SUBMITIT_EXECUTOR": "slurm", "SLURM_JOB_ID": "77", "GATE": "8"}
+    with subprocess.Popen(task, env=variables, stdout=subprocess.PIPE, text=True, start_new_session=True) as job:
+        wait_until(gate.exists)
+        os.killpg(job.pid, signal.SIGTERM)
+        gate.unlink()
+        assert ("scontrol requeue 77\n" in job.stdout) == requeued
+        job.terminate()  # as SLURM does next
+    assert job.returncode and last_checkpoint(toy_folder)["step"] == 8
+
+
+def test_a_job_that_cannot_advance_within_its_time_limit_gives_up(toy, toy_config, programs):
+    toy("--max_steps", 1).succeeded()
+    extend(toy_config, "import os, signal; Plane.check = lambda *_: signal.raise_signal(signal.SIGUSR2)")
+    result = toy("--submit", "--cpu", "-m", "evaluation")
+    assert result.status == 1 and "does not advance within its time limit" in result.out
+
+
 def test_the_flags_reach_sbatch_and_a_folder_has_one_job_at_a_time(toy, toy_folder, queue):
     job = "--submit", "--partition", "a100", "--nodes", 2, "--gpus", 4, "--memory", 64, "--time", "1-12:00:00"
     extra = "--slurm", "account=our lab; $(x)", "--slurm", "exclusive"
     assert "Submitted job 77" in toy(*job, *extra).succeeded().out
-    expected = {"partition": "a100", "nodes": "2", "gpus-per-node": "4", "mem": "65536M", "time": "2160"}
+    expected = {"partition": "a100", "nodes": "2", "gpus-per-node": "4", "mem": "65536M", "time": "36:00:00"}
     expected |= {"account": "our lab; $(x)", "exclusive": "", "requeue": "", "signal": "USR2@120"}
     assert expected.items() <= sbatch_options(toy_folder).items()
     queue.write_text("77")
@@ -88,6 +117,7 @@ def test_the_flags_reach_sbatch_and_a_folder_has_one_job_at_a_time(toy, toy_fold
         (["--submit", "--nodes", 2, "--world_size", 3], "multiple of 2"),
         (["--submit", "widht=3"], "width"),
         (["--time", "5"], "Add --submit"),
+        (["lr=0.1,0.2"], "add --sweep"),
         (["--sweep"], "several values"),
         (["--sweep", "lr=0.1,fast"], "fast"),
         (["--sweep", "lr=0.1,0.2", "-m", "evaluation"], "only trains"),
@@ -139,6 +169,15 @@ def test_an_interrupted_sweep_repeats_no_step_and_ends_with_a_table(toy, toy_con
     assert_same_run(tmp_path / "alone", toy_folder / names[-1])
 
 
+def test_seeds_are_swept_too_and_the_table_shows_what_else_differs(toy, toy_folder):
+    toy("--sweep", "--seed", "1,2", "epochs=1").succeeded()
+    assert metrics(toy_folder / "seed=1") != metrics(toy_folder / "seed=2")
+    toy("--sweep", "--seed", "2,3", "--max_steps", 1).succeeded()
+    header, _, *rows = map(str.split, (toy_folder / "sweep.txt").read_text().splitlines())
+    assert header[-1] == "epochs" and {row[0]: row[-1] for row in rows} == {"seed=1": "1", "seed=2": "1", "seed=3": "3"}
+    toy("-m", "evaluation").refused("--callback_tag seed=1")
+
+
 def test_a_run_that_fails_does_not_stop_the_sweep(toy, toy_folder):
     result = toy("--sweep", "lr=1e30,0.01")
     assert result.status == 2 and last_checkpoint(toy_folder / "lr=0.01")["step"] == 18
@@ -154,14 +193,32 @@ def test_a_submitted_sweep_is_an_array_of_the_runs_that_are_neither_finished_nor
     assert "1 to launch" in toy(*grid).succeeded().out
 
 
-def test_wandb_gets_every_step_in_one_run_across_a_resume(toy, toy_folder, tmp_path, monkeypatch):
+@pytest.fixture
+def offline_wandb(tmp_path, monkeypatch):
     pytest.importorskip("wandb")
-    from wandb.proto.wandb_internal_pb2 import Record
-
     for name in ("CACHE", "CONFIG", "DATA"):
         monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / name))
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+
+
+def test_a_run_outlives_wandbs_service_and_still_saves_at_a_signal(toy_config, toy_folder, gate, offline_wandb):
+    live = Command("-c", toy_config, "--wandb", "epochs=3000", cwd=gate.parent, GATE=8)
+    wait_until(gate.exists)
+    (service,) = children_of(live.pid)
+    os.kill(service, signal.SIGKILL)
+    live.process.join(0.5)
+    gate.unlink()
+    wait_until(lambda: "W&B failed" in (toy_folder / "log.txt").read_text())
+    os.kill(live.pid, signal.SIGTERM)
+    result = live.wait()
+    assert result.status == 128 + signal.SIGTERM and "Traceback" not in result.err
+    assert last_checkpoint(toy_folder)["step"] == metrics(toy_folder)[-1]["step"]
+
+
+def test_wandb_gets_every_step_in_one_run_across_a_resume(toy, toy_folder, offline_wandb):
+    from wandb.proto.wandb_internal_pb2 import Record
+
     toy("--wandb", "--max_steps", 8).succeeded()
     toy("--wandb", "--load_last").succeeded()
     files, losses = sorted(toy_folder.glob("wandb/offline-run-*/*.wandb")), {}

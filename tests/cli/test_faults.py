@@ -112,10 +112,44 @@ def test_a_sample_that_does_not_fit_on_its_own_is_named_and_the_run_is_saved(
     assert last_checkpoint(toy_folder)["step"] == 2
 
 
+def test_a_lone_sample_may_run_out_of_memory_once_in_every_epoch(toy, toy_config):
+    extend(
+        toy_config,
+        """
+        def every_other_time(module, inputs, hidden, calls=[]):
+            if module.training and len(hidden) == 1 and (calls.append(1) or len(calls) % 2):
+                raise torch.OutOfMemoryError
+
+        training_dataset.shuffle = False
+        model.layers[0].register_forward_hook(every_other_time)
+        """,
+    )
+    assert toy().succeeded().err.count("out of memory") == 3
+
+
+def test_a_validation_that_fails_loses_no_step(toy, toy_config, toy_folder, tmp_path):
+    toy("--callback_path", "whole").succeeded()
+    clean = toy_config.read_text()
+    extend(toy_config, "Plane.metrics = lambda self, batch: 1 / 0")
+    assert toy().status == 1 and last_checkpoint(toy_folder)["step"] == 6
+    toy_config.write_text(clean)
+    toy("--load_last").succeeded()
+    assert_same_run(toy_folder, tmp_path / "whole")
+
+
+def test_an_fp16_overflow_on_one_rank_lowers_the_scale_of_all(toy_ranks, toy_config, tmp_path):
+    extend(toy_config, "training_dataset.shuffle = False; training_dataset.x[1] *= 30")
+    for processes in (1, 2):
+        toy_ranks(processes, "dropout=0", "--precision", "fp16", "--callback_path", processes, "--max_steps", 4)
+    scales = [last_checkpoint(tmp_path / name)["training"]["scaler"]["scale"] for name in "12"]
+    assert scales[0] == scales[1] < 2**16
+    assert_close_logs(tmp_path / "1", tmp_path / "2", 1e-2)
+
+
 def test_a_structure_over_the_budget_is_named_and_still_trained_on(oc20_cli, tmp_path):
     common = "--max_steps", 2, "--step_log_period", 1, "--callback_path"
     oc20_cli(*common, "roomy").succeeded()
-    result = oc20_cli("edge_budget=100", *common, "tight").succeeded()
+    result = oc20_cli("--micro_batch_budget", 100, *common, "tight").succeeded()
     assert "slabs.extxyz, frame " in result.err and "edges, over the budget of 100" in result.err
     assert_close_logs(tmp_path / "roomy", tmp_path / "tight")
 

@@ -24,7 +24,7 @@ from nnet.training.placement import first_host, get_open_port
 def test_two_processes_give_equiformers_losses_and_evaluation_on_uneven_sets(oc20_cli, slabs, tmp_path):
     common = "-c", "configs/oc20/equiformer.py", f"data={slabs}", "size=small", "epochs=2", "--step_log_period", 1
     for processes, budget in ((1, 0), (2, 250)):
-        words = *common, "batch_size=5", f"edge_budget={budget}", "--callback_path", processes
+        words = *common, "batch_size=5", "--micro_batch_budget", budget, "--callback_path", processes
         for result in run_ranks(processes, *words, cwd=tmp_path):
             result.succeeded()
     assert_close_logs(tmp_path / "1", tmp_path / "2", 2e-4)

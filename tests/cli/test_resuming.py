@@ -11,7 +11,7 @@ from structures import labelled_slabs
 
 
 def test_equiformer_stopped_mid_epoch_resumes_bit_for_bit_with_dropout_and_workers(oc20_cli, cli, tmp_path):
-    common = "dropout=true", "edge_budget=200", "--seed", 3
+    common = "dropout=true", "--micro_batch_budget", 200, "--seed", 3, "--eval_period_step", 5, "--eval_steps", 1
     oc20_cli(*common, "--step_log_period", 1, "--callback_path", "whole").succeeded()
     oc20_cli(*common, "--step_log_period", 1, "--callback_path", "parts", "--max_steps", 4, "-j", 2).succeeded()
     resume = "-c", "configs/oc20/equiformer.py", "--callback_path", "parts", "--load_last", "--step_log_period", 1
@@ -19,6 +19,7 @@ def test_equiformer_stopped_mid_epoch_resumes_bit_for_bit_with_dropout_and_worke
     cli(*resume).succeeded()
     assert len(metrics(tmp_path / "whole", "train")) == 12
     assert_same_run(tmp_path / "whole", tmp_path / "parts")
+    assert "val: 7 samples" in cli(*resume[:4], "-m", "evaluation").succeeded().out
 
 
 def test_a_run_killed_at_random_moments_ends_as_an_uninterrupted_one(tmp_path):

@@ -1,0 +1,88 @@
+"""Half precision and activation checkpointing, against plain float32."""
+
+import pytest
+import torch
+from harness import assert_same_run, last_checkpoint, metrics
+from structures import labelled_slabs, tiny_equiformer
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import nnet
+from nnet.training.precision import autocast
+
+
+class FirstGradient(nnet.Callback):
+    def after_step(self, run):
+        self.value = torch.cat([parameter.grad.flatten() for parameter in run.model.parameters()])
+
+
+def first_step(slabs, forces, **settings):
+    """Return the gradient, and the bytes that the forward pass kept for it."""
+    torch.manual_seed(0)
+    network = tiny_equiformer(force_head=forces == "direct", attention_dropout=0.2)
+    gradient, kept = FirstGradient(), {}
+
+    def keep(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        dataset = nnet.datasets.Structures(slabs / "train")
+        nnet.models.ForceField(network, forces=forces).fit(dataset, callbacks=[gradient], max_steps=1, **settings)
+    return gradient.value, sum(kept.values())
+
+
+@pytest.mark.parametrize("forces", ["direct", "gradient"])
+@pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 0.1), ("fp16", 0.02)])
+def test_half_precision_gives_nearly_the_float32_gradient(slabs, forces, precision, tolerance):
+    full, half = (first_step(slabs, forces, precision=each)[0] for each in ("fp32", precision))
+    assert half.dtype == torch.float32 and 1e-5 < (half - full).norm() / full.norm() < tolerance
+
+
+@pytest.mark.parametrize("forces", ["direct", "gradient"])
+def test_activation_checkpointing_keeps_less_and_gives_the_same_gradient_with_dropout(slabs, forces):
+    plain, recomputed = (first_step(slabs, forces, activation_checkpointing=each) for each in (False, True))
+    torch.testing.assert_close(recomputed[0], plain[0])
+    assert recomputed[1] < plain[1] * (0.5 if forces == "direct" else 1)
+
+
+def test_in_bf16_sums_softmaxes_and_geometry_stay_in_float32():
+    halved = set()
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, arguments=(), named=None):
+            result = operation(*arguments, **named or {})
+            halved.update([operation.overloadpacket.__name__] * (getattr(result, "dtype", None) == torch.bfloat16))
+            return result
+
+    model = nnet.models.ForceField(tiny_equiformer(force_head=True), forces="direct")
+    with autocast(torch.device("cpu"), "bf16"), Watch():
+        (row,) = model.predict(labelled_slabs(1))
+    assert "mm" in halved
+    assert not halved & {"sum", "index_add", "index_add_", "scatter_add", "_softmax", "exp", "sqrt", "cos"}
+    assert (row["energy"].dtype, row["forces"].dtype) == ("float64", "float32")
+
+
+class Faint(nnet.Model):
+    def __init__(self, size):
+        super().__init__(optimizer=nnet.AdamW(lr=0.1))
+        self.layer, self.size = torch.nn.Linear(2, 1, bias=False), size
+
+    def losses(self, batch):
+        return {"error": self.layer(batch).float().sum() * self.size}
+
+
+@pytest.mark.parametrize("size", [1e-8, 1e3], ids=["would vanish", "would overflow"])
+def test_the_fp16_scaler_finds_a_gradient_of_any_size_in_the_first_step(size):
+    gradient = FirstGradient()
+    Faint(size).fit([torch.ones(2)] * 4, callbacks=[gradient], precision="fp16")
+    assert gradient.value.tolist() == pytest.approx([size, size], rel=1e-2, abs=0)
+
+
+def test_fp16_and_its_scale_are_remembered_by_a_resume(toy, toy_folder, tmp_path):
+    toy("--precision", "fp16", "--callback_path", "whole").succeeded()
+    toy("--precision", "fp16", "--max_steps", 8).succeeded()
+    assert "--precision fp16" in toy("--load_last").succeeded().out
+    assert_same_run(toy_folder, tmp_path / "whole")
+    scalers = [last_checkpoint(folder)["training"]["scaler"] for folder in (toy_folder, tmp_path / "whole")]
+    assert scalers[0] == scalers[1] and scalers[0]["scale"] < 2**16
+    assert not any(line.get("skipped") for line in metrics(toy_folder))
