@@ -81,18 +81,18 @@ def _wait_for(process: Any, phases: Path, phase: str, times: int, seconds: float
 
 
 def _finish(process: Any) -> None:
-    while process.poll() is None:
-        time.sleep(0.05)
     if _wait_until_gone(process):
         raise RuntimeError(f"a run that was left alone ended with status {process.poll()}")
 
 
 def _wait_until_gone(process: Any) -> int:
+    while process.poll() is None:
+        time.sleep(0.05)
     deadline = time.monotonic() + SECONDS_TO_END
-    while process.poll() is None or live_processes(process.pid):
+    while live_processes(process.pid):
         if time.monotonic() > deadline:
             os.killpg(process.pid, signal.SIGKILL)
-            raise RuntimeError(f"a process of the run was still there after {SECONDS_TO_END} s")
+            raise RuntimeError(f"a process outlived its run by {SECONDS_TO_END} s")
         time.sleep(0.05)
     return process.poll()
 

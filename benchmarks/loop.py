@@ -5,6 +5,8 @@ import statistics
 import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +20,7 @@ from nnet.training.run_folder import RunFolder
 
 CONFIG = "configs/oc20/equiformer.py"
 STEPS, WARM_UP = 400, 10
-STRUCTURES_PER_TIMING, REPEATS = 768, 3
+STEPS_BY_BATCH_SIZE, REPEATS = {16: 30, 80: 14, 400: 5}, 3  # sizes that divide the sample's 800 structures
 
 
 def bare_loop(model: Any, dataset: Any) -> Iterator[None]:
@@ -33,6 +35,8 @@ def bare_loop(model: Any, dataset: Any) -> Iterator[None]:
             optimizer.zero_grad()
             losses = model.losses(batch)
             (losses["energy"] / batch.graph.structures + losses["forces"] / batch.free.sum()).backward()
+            for unused in (each for each in parameters if each.grad is None):
+                unused.grad = torch.zeros_like(unused)
             torch.nn.utils.clip_grad_norm_(parameters, model.clip_norm, foreach=True)
             optimizer.step()
             with torch.no_grad():
@@ -69,21 +73,27 @@ def overhead(folder: Path) -> None:
     print(table([["", "step, ms", ""], *rows]))
 
 
-def step_seconds(folder: Path, processes: int, batch_size: int) -> float:
-    steps = STRUCTURES_PER_TIMING // batch_size
-    run_oc20(
-        folder, "--world_size", processes, f"batch_size={batch_size}", "--max_steps", steps, "--step_log_period", 2
-    )
-    first, *_, last = RunFolder(folder).read_metrics()[1:]
-    return (last["seconds"] - first["seconds"]) / (last["step"] - first["step"])
+def step_seconds(folder: Path, processes: int, batch_size: int, steps: int) -> float:
+    only_steps = "--eval_period_epoch", 0, "--saving_period_epoch", 0, "--step_log_period", 1, "--max_steps", steps
+    run_oc20(folder, "--world_size", processes, f"batch_size={batch_size}", "epochs=100", *only_steps)
+    ends = [line["seconds"] for line in RunFolder(folder).read_metrics()]
+    return statistics.median(later - earlier for earlier, later in pairwise(ends))
+
+
+def three_ways(folder: Path, batch_size: int, steps: int) -> list[float]:
+    """Time one process, two, and two unconnected runs with half the batch each, which is the most to hope for."""
+    together = [step_seconds(folder / "together", processes, batch_size, steps) for processes in (1, 2)]
+    with ThreadPoolExecutor(2) as pool:
+        apart = pool.map(lambda name: step_seconds(folder / name, 1, batch_size // 2, steps), "ab")
+        return [*together, max(apart)]
 
 
 def scaling(folder: Path) -> None:
-    rows = [["batch_size", "one process, ms", "two, ms", "speed-up"]]
-    for batch_size in (4, 16, 64):
-        times = [[1000 * step_seconds(folder, count, batch_size) for count in (1, 2)] for _ in range(REPEATS)]
-        one, two = map(statistics.median, zip(*times, strict=True))
-        rows.append([str(batch_size), f"{one:.1f}", f"{two:.1f}", f"{one / two:.2f}"])
+    rows = [["batch_size", "one process, ms", "two, ms", "speed-up", "that of two unconnected runs"]]
+    for batch_size, steps in STEPS_BY_BATCH_SIZE.items():
+        times = [three_ways(folder, batch_size, steps) for _ in range(REPEATS)]
+        one, two, apart = (1000 * statistics.median(column) for column in zip(*times, strict=True))
+        rows.append([str(batch_size), f"{one:.0f}", f"{two:.0f}", f"{one / two:.2f}", f"{one / apart:.2f}"])
     print(f"\nA step on one thread per process, the median of {REPEATS} alternating runs")
     print(table(rows))
 

@@ -13,11 +13,12 @@ from nnet.cli.sweep_record import SweepRecord
 from nnet.console import table
 from nnet.errors import UserError
 from nnet.files import make_folder, write_json
+from nnet.signals import Stopped
 from nnet.training.checkpoints import read_checkpoint, restore_weights
 from nnet.training.evaluation import evaluate, name_datasets, scores_table
 from nnet.training.fitting import check_arguments, fit
 from nnet.training.logs import text_log
-from nnet.training.processes import Processes, leave_processes
+from nnet.training.processes import Processes, SharedError, leave_processes
 from nnet.training.resuming import announce_changes
 from nnet.training.run_folder import RunFolder
 from nnet.training.sources import open_source
@@ -144,5 +145,9 @@ def run_mode(plan: Plan, config: Config) -> None:
         log.info(
             table([["weight", "shape"], *([name, str(list(getattr(value, "shape", [])))] for name, value in weights)])
         )
-    MODES[plan.mode](plan, config)
+    try:
+        MODES[plan.mode](plan, config)
+    except (Stopped, SharedError):  # all ranks raise these together
+        leave_processes()
+        raise
     leave_processes()

@@ -8,6 +8,7 @@ from nnet.training.processes import Processes
 
 T = TypeVar("T")
 
+TOLERATED_GAP = 0.04  # of a rank's cost. Closing it would save half of that, which the message takes
 MOST_TRADES = 4
 MOST_CANDIDATES = 32  # samples of each rank that are considered for a trade
 
@@ -40,7 +41,7 @@ def trade(first: Sequence[int], second: Sequence[int]) -> tuple[list[int], list[
     for _ in range(MOST_TRADES):
         gaps = {(a, b): gap - 2 * (offers[0][a] - offers[1][b]) for a, b in product(*offers)}
         best = min(gaps, key=lambda positions: abs(gaps[positions]))
-        if abs(gaps[best]) >= abs(gap):
+        if abs(gaps[best]) >= abs(gap) or abs(gap) <= TOLERATED_GAP * sum(first):
             break
         gap = gaps[best]
         for position, offer, chosen in zip(best, offers, leaving, strict=True):

@@ -48,8 +48,11 @@ class EMA:
         """List the parameters and their averages, which follow them to other devices and types."""
         current = dict(parameters)
         for name, parameter in current.items():
-            known = name in self.weights
-            self.weights[name] = self.weights[name].to(parameter) if known else parameter.detach().clone()
+            average = self.weights.get(name)
+            if average is None:
+                self.weights[name] = parameter.detach().clone()
+            elif average.dtype != parameter.dtype or average.device != parameter.device:
+                self.weights[name] = average.to(parameter)
         return list(current.values()), [self.weights[name] for name in current]
 
     def state_dict(self) -> dict[str, Any]:

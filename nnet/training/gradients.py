@@ -15,6 +15,7 @@ from torch import Tensor
 from nnet.errors import UserError
 from nnet.training.batches import to_device
 from nnet.training.budget import Weight, free_memory, is_out_of_memory
+from nnet.training.flat_gradient import FlatGradient
 from nnet.training.loaders import BadSample, Loaded, Loader, Piece
 from nnet.training.precision import LossScale, autocast
 from nnet.training.processes import Processes, SharedError, added
@@ -55,7 +56,7 @@ def checked_losses(model: Task, batch: Any) -> Mapping[str, Tensor]:
 class Gradients:
     def __init__(self, model: Task, loader: Loader, settings: Settings, processes: Processes) -> None:
         self.model, self.loader, self.settings, self.processes = model, loader, settings, processes
-        self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self.flat = FlatGradient(model.parameters())
         self.device, self.scale = device_of(model), LossScale(settings.precision)
 
     def compute(self, step: int) -> Gradient:
@@ -98,8 +99,7 @@ class Gradients:
 
     def _backward(self, pieces: Sequence[Piece], counts: Mapping[str, float], step: int, scale: float) -> list[Terms]:
         """Leave this process's part of the gradient on the parameters, and return each piece's part of the losses."""
-        for parameter in self.parameters:
-            parameter.grad = None
+        self.flat.clear()
         terms: list[Terms] = []
         failed: list[Weight] = []
         for number, piece in enumerate(pieces):
@@ -127,18 +127,10 @@ class Gradients:
 
     def _combine(self, terms: Sequence[Terms], scale: float) -> Tensor:
         """Add the gradient over the ranks, and return the loss and the gradient's norm."""
-        gradients = []
-        for parameter in self.parameters:
-            if parameter.grad is None:  # an unused parameter must fare the same whichever rank had which samples
-                parameter.grad = torch.zeros_like(parameter)
-            gradients.append(parameter.grad)
-        loss = torch.zeros((), device=self.device)
-        for term in added(terms).values():
-            loss += term
-        self.processes.add_in_place([*gradients, loss])
+        loss = self.flat.add_over(self.processes, sum(added(terms).values()))
         if scale != 1:
-            torch._foreach_div_(gradients, scale)
-        return torch.stack([loss, torch.nn.utils.get_total_norm(gradients, foreach=True)])
+            self.flat.scale(1 / scale)
+        return torch.stack([loss, self.flat.norm()])
 
     def _blame(self, pieces: Sequence[Piece], terms: Sequence[Terms], subject: str) -> str:
         """Name the samples of the passes whose loss is not finite, or else all."""

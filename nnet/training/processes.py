@@ -1,7 +1,8 @@
 """The processes of a run, and what they tell each other."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import pickle
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -19,6 +20,7 @@ T = TypeVar("T")
 
 TIMEOUT = timedelta(hours=2)  # ranks wait for each other through compilation and uneven evaluations
 PREPARATION_TIMEOUT = timedelta(days=7)
+SHORT_MESSAGE = 512  # bytes
 
 
 class SharedError(UserError):
@@ -45,6 +47,7 @@ def join_processes(cpu: bool = False, backend: str | None = None) -> torch.devic
 def leave_processes() -> None:
     if dist.is_initialized():
         Processes.current().barrier()
+        _host_group.cache_clear()  # a group that outlives Python aborts the process from its threads
         dist.destroy_process_group()
 
 
@@ -79,11 +82,21 @@ class Processes:
 
     def gather(self, value: T) -> list[T]:
         """Return every rank's value, on every rank."""
-        values = [value] * self.size
-        if self.size > 1:
-            with _talking() as group:
-                dist.all_gather_object(values, value, group=group)
-        return values
+        if self.size == 1:
+            return [value]
+        # `all_gather_object` always takes two rounds, the first for the lengths. What a step sends fits in one.
+        content = pickle.dumps(value)
+        heads = self._gather_bytes(len(content).to_bytes(8) + content, 8 + SHORT_MESSAGE)
+        longest = max(int.from_bytes(head[:8]) for head in heads)
+        messages = [head[8:] for head in heads] if longest <= SHORT_MESSAGE else self._gather_bytes(content, longest)
+        return [pickle.loads(message) for message in messages]
+
+    def _gather_bytes(self, content: bytes, length: int) -> list[bytes]:
+        mine = torch.frombuffer(bytearray(content[:length].ljust(length)), dtype=torch.uint8)
+        everyones = mine.new_empty(self.size, length)
+        with _talking() as group:
+            dist.all_gather(list(everyones), mine, group=group)
+        return [row.tobytes() for row in everyones.numpy()]
 
     def add_up(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """Sum by name over the ranks. A rank may lack some names, or all."""
@@ -112,14 +125,10 @@ class Processes:
                 dist.send_object_list([value], partner, group)
         return box[0]
 
-    def add_in_place(self, tensors: Sequence[Tensor]) -> None:
-        """Sum tensors over the ranks, in one message per type."""
-        for dtype in dict.fromkeys(tensor.dtype for tensor in tensors) if self.size > 1 else ():
-            alike = [tensor for tensor in tensors if tensor.dtype == dtype]
-            flat = torch._utils._flatten_dense_tensors(alike)
+    def add_in_place(self, tensor: Tensor) -> None:
+        if self.size > 1:
             with _talking():
-                dist.all_reduce(flat)
-            torch._foreach_copy_(alike, torch._utils._unflatten_dense_tensors(flat, alike))
+                dist.all_reduce(tensor)
 
     @torch.no_grad()
     def make_same(self, tensors: Iterable[Tensor]) -> None:

@@ -30,6 +30,7 @@ class Trainer:
     def __init__(self, model: Task, loader: Loader, settings: Settings, processes: Processes) -> None:
         self.model, self.loader, self.settings, self.processes = model, loader, settings, processes
         self.position = Position(settings.steps_per_epoch or loader.sampler.steps_per_pass, settings.epochs)
+        self.parameters = list(model.named_parameters())  # walking the modules takes a millisecond
         self.optimizer = model.optimizer.build(model.parameters())
         self.gradients = Gradients(model, loader, settings, processes)
         self.callbacks: Sequence[Callback] = ()
@@ -114,11 +115,10 @@ class Trainer:
         for group in self.optimizer.param_groups:
             group["lr"] = rate
         if self.model.clip_norm and gradient.norm > self.model.clip_norm:
-            norm = torch.tensor(gradient.norm, dtype=torch.float64)
-            torch.nn.utils.clip_grads_with_norm_(self.gradients.parameters, self.model.clip_norm, norm, foreach=True)
+            self.gradients.flat.scale(self.model.clip_norm / gradient.norm)
         self.optimizer.step()
         if self.model.ema is not None:
-            self.model.ema.update(self.model.named_parameters())
+            self.model.ema.update(self.parameters)
         self.skipped_in_a_row = 0
 
     def _skip(self, fault: str) -> None:
@@ -153,7 +153,7 @@ class Trainer:
         )
 
     def _parameter_names(self) -> dict[torch.Tensor, str]:
-        return {parameter: name for name, parameter in self.model.named_parameters()}
+        return {parameter: name for name, parameter in self.parameters}
 
     def state_dict(self) -> dict[str, Any]:
         """Return what a resume needs besides the weights and the step."""
