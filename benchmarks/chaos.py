@@ -133,16 +133,18 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--processes", nargs="+", default=["1", "2"])
     parser.add_argument("--compile", nargs="+", default=["off", "on"])
+    parser.add_argument("--network", choices=["equiformer", "pairs"], help="default: pairs when compiled, for speed")
     arguments = parser.parse_args()
     rows, passed = [], True
     for compiled, processes in product(arguments.compile, arguments.processes):
         folder = Path(tempfile.mkdtemp(prefix="nnet-chaos-"))
         print(f"--world_size {processes} --compile {compiled}: the runs and their output are in {folder}", flush=True)
-        flags = "--cpu", "--world_size", processes, "--compile", compiled
+        network = arguments.network or ("pairs" if compiled == "on" else "equiformer")
+        flags = "--cpu", "--world_size", processes, "--compile", compiled, f"network={network}"
         kills = torment(partial(_start, folder), folder, arguments.kills, arguments.seed, flags)
         same = same_ends([folder / "whole", folder / "killed"])
         counts = Counter(name for kill in kills for name in (kill.phase, kill.signal.name))
-        row: dict[str, Any] = {"processes": processes, "compile": compiled}
+        row: dict[str, Any] = {"network": network, "processes": processes, "compile": compiled}
         row |= {name: counts[name] for name in (*PHASES, *(number.name for number in SIGNALS))}
         row["mid-write"] = sum(kill.left_half_a_file for kill in kills)
         rows.append(row | {name: "same" if equal else "DIFFERENT" for name, equal in same.items()})

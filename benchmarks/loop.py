@@ -20,7 +20,7 @@ from nnet.training.run_folder import RunFolder
 
 CONFIG = "configs/oc20/equiformer.py"
 STEPS, WARM_UP = 400, 10
-STEPS_BY_BATCH_SIZE, REPEATS = {16: 30, 80: 14, 400: 5}, 3  # sizes that divide the sample's 800 structures
+STEPS_BY_BATCH_SIZE, REPEATS = {16: 30, 80: 10}, 3  # sizes that divide the sample's 800 structures
 
 
 def bare_loop(model: Any, dataset: Any) -> Iterator[None]:
@@ -92,9 +92,9 @@ def scaling(folder: Path) -> None:
     rows = [["batch_size", "one process, ms", "two, ms", "speed-up", "that of two unconnected runs"]]
     for batch_size, steps in STEPS_BY_BATCH_SIZE.items():
         times = [three_ways(folder, batch_size, steps) for _ in range(REPEATS)]
-        one, two, apart = (1000 * statistics.median(column) for column in zip(*times, strict=True))
+        one, two, apart = (1000 * min(column) for column in zip(*times, strict=True))  # neighbours only slow a run
         rows.append([str(batch_size), f"{one:.0f}", f"{two:.0f}", f"{one / two:.2f}", f"{one / apart:.2f}"])
-    print(f"\nA step on one thread per process, the median of {REPEATS} alternating runs")
+    print(f"\nA step on one thread per process: the median of a run, and the best of {REPEATS} alternating runs")
     print(table(rows))
 
 

@@ -10,6 +10,12 @@ from typing import NamedTuple
 
 # Read by OpenMP and glibc when a process starts. Without the last two, page faults blur the timings.
 ENVIRONMENT = {"OMP_NUM_THREADS": "1", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "68719476736"}
+# A process inherits its parent's peak memory, so a small one has to start the command.
+_PEAK_OF_COMMAND = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 
 
 def restart_on_one_thread() -> None:
@@ -33,11 +39,9 @@ def run_oc20(folder: Path, *words: object) -> Cost:
     command = [sys.executable, str(Path(__file__).parents[1] / "main.py"), "-c", "configs/oc20/equiformer.py", "--cpu"]
     command += map(str, ["--callback_path", folder, "--compile", "off", *words])
     start = time.perf_counter()
-    with subprocess.Popen(command, env=os.environ | {"OMP_NUM_THREADS": "1"}, stdout=subprocess.DEVNULL) as process:
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise SystemExit(f"{' '.join(command)} failed.")
-    return Cost(time.perf_counter() - start, usage.ru_maxrss * 1024)
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    kibibytes = subprocess.check_output([sys.executable, "-c", _PEAK_OF_COMMAND, *command], env=environment)
+    return Cost(time.perf_counter() - start, int(kibibytes) * 1024)
 
 
 def outside_data(name: str) -> Path:

@@ -23,7 +23,7 @@ def test_equiformer_stopped_mid_epoch_resumes_bit_for_bit_with_dropout_and_worke
 
 
 def test_a_run_killed_at_random_moments_ends_as_an_uninterrupted_one(tmp_path):
-    kills = chaos.torment(partial(Command, cwd=tmp_path), tmp_path, kills=8, seed=0)
+    kills = chaos.torment(partial(Command, cwd=tmp_path), tmp_path, kills=8, seed=0, flags=["network=pairs"])
     assert {kill[:2] for kill in kills} == set(product(chaos.PHASES, chaos.SIGNALS))
     assert_same_run(tmp_path / "whole", tmp_path / "killed")
 
