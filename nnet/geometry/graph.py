@@ -2,12 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from nnet.geometry.neighbours import Neighbours
+
+
+class Noised(NamedTuple):
+    """The input of denoising: which atoms were moved, and the forces before that."""
+
+    atoms: Tensor  # [atoms], bool
+    forces: Tensor  # [atoms, 3], in eV/Å
 
 
 @dataclass(frozen=True)
@@ -21,6 +29,7 @@ class AtomGraph:
     rank: Tensor  # [edges]: the edge's place among those of its target
     structures: int
     max_degree: int  # kept on the host, so that no step waits for the device to learn a shape
+    noised: Noised | None = None
 
     @property
     def atoms(self) -> int:

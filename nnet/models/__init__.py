@@ -2,6 +2,6 @@
 
 from nnet.lazy import lazy_exports
 
-_HOMES = {"ForceField": "force_field"}
+_HOMES = {"DeNS": "denoising", "ForceField": "force_field"}
 __all__ = list(_HOMES)
 __getattr__ = lazy_exports(__name__, _HOMES)

@@ -1,7 +1,7 @@
 """From samples to the graph and labels of a batch, checked on the way."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,8 +10,9 @@ from ase.data import chemical_symbols
 from torch import Tensor
 
 from nnet.errors import UserError
-from nnet.geometry.graph import AtomGraph
+from nnet.geometry.graph import AtomGraph, Noised
 from nnet.geometry.neighbours import Neighbours, find_neighbours
+from nnet.models.denoising import DeNS
 from nnet.networks.atomistic import AtomisticNetwork
 
 
@@ -25,6 +26,7 @@ class Structure(NamedTuple):
     free: np.ndarray
     energy: np.ndarray | None
     forces: np.ndarray | None
+    noise: np.ndarray | None = None  # for denoising: the displacement that `neighbours` already has
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class AtomBatch:
     free: Tensor  # [atoms]: False for fixed atoms
     energy: Tensor | None  # [structures], float64, in eV
     forces: Tensor | None  # [atoms, 3], in eV/Å
+    noise: Tensor | None  # [atoms, 3], in units of its spread; zero on atoms that were not moved
     origins: tuple[str, ...]
 
 
@@ -101,28 +104,40 @@ def periodicity(sample: Any) -> tuple[np.ndarray, np.ndarray]:
     return np.zeros((3, 3)) if cell is None else cell.astype(np.float64).reshape(3, 3), pbc
 
 
-def neighbours_of(sample: Any, network: AtomisticNetwork) -> Neighbours:
-    positions = required(sample, "pos").astype(np.float64)
+def neighbours_of(sample: Any, network: AtomisticNetwork, displacement: np.ndarray | float = 0.0) -> Neighbours:
+    positions = required(sample, "pos").astype(np.float64) + displacement
     try:
         return find_neighbours(positions, *periodicity(sample), network.cutoff, network.max_neighbors)
     except UserError as error:
         raise UserError(f"{origin_of(sample)}: {error}") from None
 
 
-def to_structure(sample: Any, network: AtomisticNetwork, labels: Collection[str]) -> Structure:
+def to_structure(
+    sample: Any, network: AtomisticNetwork, labels: Collection[str], denoising: DeNS | None = None
+) -> Structure:
+    free, noise, displacement = free_atoms(sample), None, np.zeros(3)
+    forces = label_of(sample, "forces").reshape(-1, 3) if "forces" in labels else None
+    if denoising is not None and forces is not None:
+        noise = denoising.draw(free, forces)
+        displacement = noise * denoising.spread
     return Structure(
         sample,
-        neighbours_of(sample, network),
+        neighbours_of(sample, network, displacement),
         numbers_of(sample, network),
         tags_of(sample, network),
-        free_atoms(sample),
+        free,
         label_of(sample, "energy").reshape(1) if "energy" in labels else None,
-        label_of(sample, "forces").reshape(-1, 3) if "forces" in labels else None,
+        forces,
+        noise,
     )
 
 
 def make_batch(structures: Sequence[Structure]) -> AtomBatch:
     samples, neighbours, numbers, tags, free, *labels = zip(*structures, strict=True)
-    energy, forces = (None if parts[0] is None else torch.from_numpy(np.concatenate(parts)) for parts in labels)
+    energy, forces, noise = (None if parts[0] is None else torch.from_numpy(np.concatenate(parts)) for parts in labels)
     graph = AtomGraph.join(numbers, tags, neighbours)
-    return AtomBatch(graph, torch.from_numpy(np.concatenate(free)), energy, forces, tuple(map(origin_of, samples)))
+    if noise is not None and forces is not None:
+        graph = replace(graph, noised=Noised(noise.any(dim=1), forces))
+    return AtomBatch(
+        graph, torch.from_numpy(np.concatenate(free)), energy, forces, noise, tuple(map(origin_of, samples))
+    )

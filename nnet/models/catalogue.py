@@ -9,6 +9,8 @@ from nnet.blueprint import Blueprint
 CLASSES = {
     "force_field": "nnet.models.force_field:ForceField",
     "equiformer": "nnet.networks.equiformer.network:Equiformer",
+    "equiformer_v2": "nnet.networks.equiformer_v2.network:EquiformerV2",
+    "equiformer_v3": "nnet.networks.equiformer_v3.network:EquiformerV3",
 }
 
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any, Literal, NamedTuple
 
 import ase
@@ -26,6 +26,7 @@ from nnet.models.atom_batch import (
     tags_of,
     to_structure,
 )
+from nnet.models.denoising import DeNS
 from nnet.models.model import Model
 from nnet.models.normaliser import Normaliser
 from nnet.models.statistics import MOST_STRUCTURES, Survey, robust_rms
@@ -46,6 +47,7 @@ class Prediction(NamedTuple):
     energy: Tensor  # [structures], float64, in eV
     vectors: Tensor | None  # [atoms, 3]: forces in eV/Å, or displacements in Å from a model without forces
     edge_gradient: Tensor | None = None  # [edges, 3]: of the energy, in eV/Å
+    stress: Tensor | None = None  # [structures, 3, 3], in eV/Å³, from a stress head
 
 
 class ForceField(Model):
@@ -67,6 +69,7 @@ class ForceField(Model):
         forces: Literal["direct", "gradient"] | None = "gradient",
         energy_weight: float = 1.0,
         force_weight: float = 50.0,
+        denoising: DeNS | None = None,
         **training: Any,
     ) -> None:
         super().__init__(**training)
@@ -76,6 +79,9 @@ class ForceField(Model):
             raise UserError(f"forces must be 'direct', 'gradient' or None, not {forces!r}.")
         if forces == "direct" and not network.has_force_head:
             raise UserError("direct forces need a network with force_head=True. Add that, or use forces='gradient'.")
+        if denoising is not None and not (forces == "direct" and network.has_denoising_head):
+            raise UserError("denoising needs forces='direct', and an EquiformerV2 or V3 with denoising_head=True.")
+        self.denoising = DeNS(**denoising) if isinstance(denoising, dict) else denoising  # as a checkpoint holds it
         self.network, self.normaliser = network, Normaliser()
         self.forces, self.energy_weight, self.force_weight = forces, energy_weight, force_weight
         self.labels = ("energy", "forces") if forces else ("energy",)
@@ -89,7 +95,8 @@ class ForceField(Model):
         energy = outputs.energy.double() * self.normaliser.energy_scale + self.normaliser.baseline(batch.graph)
         if outputs.vectors is None:
             return Prediction(energy, None)
-        return Prediction(energy, outputs.vectors.to(vectors.dtype) * self.normaliser.vector_scale)
+        stress = None if outputs.stress is None else outputs.stress * self.normaliser.stress_scale
+        return Prediction(energy, outputs.vectors.to(vectors.dtype) * self.normaliser.vector_scale, stress=stress)
 
     def _with_gradient_forces(self, graph: AtomGraph) -> Prediction:
         will_train = torch.is_grad_enabled()
@@ -106,7 +113,7 @@ class ForceField(Model):
         return Prediction(energy + self.normaliser.baseline(graph), forces, gradient)
 
     def preprocess(self, sample: Any) -> Structure:
-        return to_structure(sample, self.network, self.labels)
+        return to_structure(sample, self.network, self.labels, self.denoising if self.training else None)
 
     def cost(self, sample: Structure) -> int:
         return len(sample.neighbours.source)
@@ -120,7 +127,7 @@ class ForceField(Model):
         return make_batch(samples)
 
     def counts(self, batch: AtomBatch) -> dict[str, float]:
-        return {"forces": int(batch.free.sum())}
+        return dict.fromkeys(("forces", "denoising"), int(batch.free.sum()))
 
     def losses(self, batch: AtomBatch) -> dict[str, Tensor]:
         if self.training:  # a rare element may have escaped the survey of a large training set
@@ -130,9 +137,16 @@ class ForceField(Model):
     def _losses(self, predicted: Prediction, batch: AtomBatch) -> dict[str, Tensor]:
         assert batch.energy is not None
         losses = {"energy": self.energy_weight * (predicted.energy - batch.energy).abs().sum()}
+        noised = batch.graph.noised
         if predicted.vectors is not None and batch.forces is not None:
-            losses["forces"] = self.force_weight * ((predicted.vectors - batch.forces).norm(dim=1) * batch.free).sum()
-        return {name: loss / self.normaliser.energy_scale for name, loss in losses.items()}
+            scored = batch.free if noised is None else batch.free & ~noised.atoms
+            losses["forces"] = self.force_weight * ((predicted.vectors - batch.forces).norm(dim=1) * scored).sum()
+        losses = {name: loss / self.normaliser.energy_scale for name, loss in losses.items()}
+        if noised is not None and self.denoising is not None:
+            assert predicted.vectors is not None and batch.noise is not None
+            errors = (predicted.vectors / self.normaliser.vector_scale - batch.noise).norm(dim=1)
+            losses["denoising"] = self.denoising.weight * (errors * noised.atoms).sum()
+        return losses
 
     def metrics(self, batch: AtomBatch) -> dict[str, Ratio]:
         self._refuse_unseen_in(batch)
@@ -207,7 +221,7 @@ class ForceField(Model):
             )
 
     def predict(self, inputs: Iterable[Any], batch_size: int = DEFAULT_BATCH_SIZE) -> list[dict[str, Any]]:
-        """Return `energy` and `forces` per `ase.Atoms` or sample, and with gradient forces a crystal's `stress`."""
+        """Return `energy` and `forces` per `ase.Atoms` or sample, and a crystal's `stress` if the model has one."""
         structures = [inputs] if isinstance(inputs, ase.Atoms) else inputs
         samples = [_as_sample(each, f"input {number}") for number, each in enumerate(structures)]
         untagged = [sample for sample in samples if not tags_of(sample, self.network).any()]
@@ -232,6 +246,10 @@ class ForceField(Model):
                 cell, pbc = periodicity(sample)
                 if pbc.all():
                     row["stress"] = voigt((total + total.T) / (2 * abs(np.linalg.det(cell))))
+        if predicted.stress is not None:
+            for row, sample, stress in zip(rows, inputs, predicted.stress.numpy(force=True), strict=True):
+                if periodicity(sample)[1].all():
+                    row["stress"] = voigt(stress)
         return rows
 
     def hot_blocks(self) -> Sequence[nn.Module]:
@@ -248,7 +266,11 @@ class ForceField(Model):
             name=self.NAME if built_in else type(self).__name__,
             built_in=built_in,
             arguments={"forces": self.forces},
-            settings={"energy_weight": float(self.energy_weight), "force_weight": float(self.force_weight)},
+            settings={
+                "energy_weight": float(self.energy_weight),
+                "force_weight": float(self.force_weight),
+                "denoising": self.denoising and asdict(self.denoising),
+            },
             parts={"network": self.network.blueprint()},
         )
 

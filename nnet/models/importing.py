@@ -6,10 +6,17 @@ from typing import Any
 from nnet.errors import UserError, suggestion
 from nnet.models.force_field import ForceField
 from nnet.models.model import Model
+from nnet.networks.atomistic import ELEMENTS
 from nnet.networks.equiformer.importer import import_equiformer
+from nnet.networks.equiformer_v2.importer import import_equiformer_v2
+from nnet.networks.equiformer_v3.importer import import_equiformer_v3
 from nnet.training.optimizers import AdamW
 
-IMPORTERS = {"equiformer": import_equiformer}
+IMPORTERS = {
+    "equiformer": import_equiformer,
+    "equiformer_v2": import_equiformer_v2,
+    "equiformer_v3": import_equiformer_v3,
+}
 FINE_TUNING = AdamW(lr=1e-4)
 
 
@@ -17,14 +24,17 @@ def import_checkpoint(path: str | Path, architecture: str, **arguments: Any) -> 
     """Return a model that is ready to predict or to train. `arguments` are the authors', for files that lack them."""
     if architecture not in IMPORTERS:
         known = ", ".join(IMPORTERS)
-        raise UserError(f"no importer for '{architecture}'.{suggestion(architecture, IMPORTERS)} There is: {known}.")
+        raise UserError(f"no importer for '{architecture}'.{suggestion(architecture, IMPORTERS)} There are: {known}.")
     imported = IMPORTERS[architecture](Path(path).expanduser(), arguments)
     model = ForceField(imported.network, forces=imported.forces, optimizer=FINE_TUNING)
     model.normaliser.energy_shift.fill_(imported.energy_shift)
     model.normaliser.energy_scale.fill_(imported.energy_scale)
     model.normaliser.vector_scale.fill_(imported.vector_scale)
+    model.normaliser.stress_scale.fill_(imported.stress_scale)
+    if imported.references is not None:
+        model.normaliser.references[: len(imported.references)] = imported.references[:ELEMENTS]
     # The authors' files do not say which elements they were trained on.
-    model.normaliser.seen[list(imported.network.elements)] = True
+    model.normaliser.seen[[number for number in imported.network.elements if number < ELEMENTS]] = True
     model.normaliser.tagged.fill_(imported.network.uses_tags)
-    model.baseline = "zero forces, and the mean training energy"
+    model.baseline = "zero forces, and the energies that the authors subtracted"
     return model.eval()

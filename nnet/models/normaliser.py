@@ -17,13 +17,14 @@ class Normaliser(nn.Module):
     energy_shift: Tensor
     energy_scale: Tensor
     vector_scale: Tensor
+    stress_scale: Tensor  # of a stress head
     seen: Tensor  # [ELEMENTS]: those in the training data; none until the model is prepared
     tagged: Tensor  # whether training gave the network tags
 
     def __init__(self) -> None:
         super().__init__()
         self.register_buffer("references", torch.zeros(ELEMENTS, dtype=torch.float64))
-        for name, value in (("energy_shift", 0.0), ("energy_scale", 1.0), ("vector_scale", 1.0)):
+        for name, value in {"energy_shift": 0.0, "energy_scale": 1.0, "vector_scale": 1.0, "stress_scale": 1.0}.items():
             self.register_buffer(name, torch.tensor(value, dtype=torch.float64))
         self.register_buffer("seen", torch.zeros(ELEMENTS, dtype=torch.bool))
         self.register_buffer("tagged", torch.tensor(False))

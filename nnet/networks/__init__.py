@@ -2,6 +2,12 @@
 
 from nnet.lazy import lazy_exports
 
-_HOMES = {"Equiformer": "equiformer.network", "AtomisticNetwork": "atomistic", "AtomOutputs": "atomistic"}
+_HOMES = {
+    "Equiformer": "equiformer.network",
+    "EquiformerV2": "equiformer_v2.network",
+    "EquiformerV3": "equiformer_v3.network",
+    "AtomisticNetwork": "atomistic",
+    "AtomOutputs": "atomistic",
+}
 __all__ = list(_HOMES)
 __getattr__ = lazy_exports(__name__, _HOMES)

@@ -16,6 +16,7 @@ class AtomOutputs(NamedTuple):
 
     energy: Tensor  # [structures]
     vectors: Tensor | None = None  # [atoms, 3], from a network with a force head
+    stress: Tensor | None = None  # [structures, 3, 3], from a network with a stress head
 
 
 class AtomisticNetwork(nn.Module):
@@ -26,6 +27,7 @@ class AtomisticNetwork(nn.Module):
     elements: Sequence[int] = range(ELEMENTS)  # the atomic numbers that it has weights for
     uses_tags = False
     has_force_head = False
+    has_denoising_head = False  # for a graph's `noised` atoms, `vectors` is then their noise
 
     # Declarations that the shared test suite holds every network to.
     extensive = True  # a supercell of n cells has n times the energy
@@ -53,3 +55,5 @@ class ImportedNetwork(NamedTuple):
     energy_shift: float
     energy_scale: float
     vector_scale: float
+    stress_scale: float = 1.0
+    references: Tensor | None = None  # in eV, by atomic number

@@ -9,6 +9,8 @@ import pytest
 from harness import Command, assert_same_run, contents, last_checkpoint, metrics
 from structures import labelled_slabs
 
+import nnet
+
 
 def test_equiformer_stopped_mid_epoch_resumes_bit_for_bit_with_dropout_and_workers(oc20_cli, cli, tmp_path):
     common = "dropout=true", "--micro_batch_budget", 200, "--seed", 3, "--eval_period_step", 5, "--eval_steps", 1
@@ -20,6 +22,21 @@ def test_equiformer_stopped_mid_epoch_resumes_bit_for_bit_with_dropout_and_worke
     assert len(metrics(tmp_path / "whole", "train")) == 12
     assert_same_run(tmp_path / "whole", tmp_path / "parts")
     assert "val: 7 samples" in cli(*resume[:4], "-m", "evaluation").succeeded().out
+
+
+@pytest.mark.parametrize("version", ["v2", "v3"])
+def test_denoising_resumes_bit_for_bit_and_leaves_validation_clean(cli, slabs, tmp_path, version):
+    common = "-c", f"configs/oc20/equiformer_{version}.py", f"data={slabs}", "size=small", "epochs=1", "dens=true"
+    common += "dropout=true", "--step_log_period", 1, "--load_last", "--callback_path"
+    cli(*common, "whole").succeeded()
+    cli(*common, "parts", "--max_steps", 4, "-j", 1).succeeded()
+    cli(*common, "parts").succeeded()
+    assert_same_run(tmp_path / "whole", tmp_path / "parts")
+    assert any(line["loss_denoising"] for line in metrics(tmp_path / "whole", "train"))
+    frames, (scores,) = ase.io.read(slabs / "val/slabs.extxyz", ":"), metrics(tmp_path / "whole", "val")
+    predicted = nnet.load(tmp_path / "whole").predict(frames)
+    errors = [abs(row["energy"] - atoms.get_potential_energy()) for row, atoms in zip(predicted, frames, strict=True)]
+    assert scores["energy_mae"] == pytest.approx(sum(errors) / len(errors), rel=1e-4)
 
 
 def test_a_run_killed_at_random_moments_ends_as_an_uninterrupted_one(tmp_path):

@@ -6,50 +6,21 @@ import ase
 import numpy as np
 import pytest
 import torch
+from reference import Case, assert_matches
 from structures import tiny_equiformer
 
 import nnet
 from nnet.geometry.graph import AtomGraph
-from nnet.geometry.neighbours import find_neighbours
 from nnet.networks.equiformer import importer
 from nnet.networks.equiformer.authors_weights import Translation
 
 CASES = ["oc20", "oc20_aux", "oc20_linear", "oc20_e3", "md17", "md17_l3", "qm9", "qm9_bessel"]
 
 
-class Case:
-    def __init__(self, outside, name):
-        folder = outside / "reference/equiformer" / f"v1_{name}"
-        self.checkpoint = folder / "checkpoint.pt"
-        self.config = json.loads((folder / "config.json").read_text())
-        self.arrays = arrays = np.load(folder / "case.npz")
-        self.structures = [
-            ase.Atoms(arrays["numbers"][own], arrays["positions"][own], tags=arrays["tags"][own], cell=cell, pbc=pbc)
-            for number, (cell, pbc) in enumerate(zip(arrays["cell"], arrays["pbc"], strict=True))
-            for own in [arrays["batch"] == number]
-        ]
-
-    def model(self, **arguments):
-        return nnet.import_checkpoint(self.checkpoint, "equiformer", **self.config["arguments"] | arguments)
-
-    def graph(self, network):
-        edges = [
-            find_neighbours(atoms.positions, atoms.cell.array, atoms.pbc, network.cutoff, network.max_neighbors)
-            for atoms in self.structures
-        ]
-        return AtomGraph.join([a.numbers for a in self.structures], [a.get_tags() for a in self.structures], edges)
-
-
-def assert_matches(ours, theirs, tolerance):
-    ours = ours.detach().numpy() if torch.is_tensor(ours) else np.asarray(ours)
-    assert ours.shape == theirs.shape
-    assert np.abs(ours - theirs).max() <= tolerance * np.abs(theirs).max()
-
-
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-9), (torch.float32, 1e-4)])
 @pytest.mark.parametrize("name", CASES)
 def test_outputs_and_gradient_norms_are_the_authors(outside, name, dtype, tolerance):
-    case = Case(outside, name)
+    case = Case(outside, f"v1_{name}")
     network = case.model().network.to(dtype)
     graph = case.graph(network)
     assert len(graph.source) == case.config["edges"]
@@ -60,7 +31,7 @@ def test_outputs_and_gradient_norms_are_the_authors(outside, name, dtype, tolera
     theirs = {key: stored[key].to(dtype).requires_grad_() for key in case.arrays["param_names"]}
     vectors = graph.vectors.to(dtype).requires_grad_()
     graph = AtomGraph(**vars(graph) | {"vectors": vectors})
-    energy, aux = torch.func.functional_call(network, Translation(network, theirs).parameters, graph)
+    energy, aux, _ = torch.func.functional_call(network, Translation(network, theirs).parameters, graph)
     (gradient,) = torch.autograd.grad(energy.sum(), vectors, create_graph=True)
     forces = (
         vectors.new_zeros(graph.atoms, 3).index_add(0, graph.target, gradient).index_add(0, graph.source, -gradient)
@@ -93,7 +64,7 @@ def test_the_paper_config_is_the_authors_oc20_network_with_its_vector_head():
 
 
 def test_an_oc20_file_needs_no_arguments_and_predicts_in_ev(outside):
-    case = Case(outside, "oc20_aux")
+    case = Case(outside, "v1_oc20_aux")
     results = nnet.import_checkpoint(case.checkpoint, "equiformer").predict(case.structures)
     energies = case.arrays["energy_f64"] * 2.279365062713623 - 1.525913953781128
     assert_matches([result["energy"] for result in results], energies, 1e-5)
@@ -102,7 +73,7 @@ def test_an_oc20_file_needs_no_arguments_and_predicts_in_ev(outside):
 
 
 def test_an_md17_file_converts_kcal_per_mol_and_survives_our_checkpoint(outside, tmp_path):
-    case, unit = Case(outside, "md17"), ase.units.kcal / ase.units.mol
+    case, unit = Case(outside, "v1_md17"), ase.units.kcal / ase.units.mol
     case.model(task_mean=-406737.3, task_std=6.0).save(tmp_path / "ours.ckpt")
     results = nnet.load(tmp_path / "ours.ckpt").predict(case.structures)
     energies = (case.arrays["energy_f64"] * 6.0 - 406737.3) * unit
@@ -111,7 +82,7 @@ def test_an_md17_file_converts_kcal_per_mol_and_survives_our_checkpoint(outside,
 
 
 def test_averaged_weights_are_preferred_under_any_prefix(outside, tmp_path):
-    case = Case(outside, "oc20")
+    case = Case(outside, "v1_oc20")
     content = torch.load(case.checkpoint)
     weights = {key.replace("module.", ""): value for key, value in content["state_dict"].items()}
     content["ema"] = {"shadow_params": [weights[name] for name in case.arrays["param_names"]]}
@@ -123,7 +94,7 @@ def test_averaged_weights_are_preferred_under_any_prefix(outside, tmp_path):
 
 
 def test_an_imported_model_trains_with_its_own_normalisers(outside, slabs):
-    model = Case(outside, "oc20").model()
+    model = Case(outside, "v1_oc20").model()
     normalisers = {name: value.clone() for name, value in model.named_buffers()}
     dataset = nnet.datasets.Structures(slabs / "train")
     before = model.evaluate(dataset)["energy_mae"]
@@ -143,7 +114,7 @@ def test_an_imported_model_trains_with_its_own_normalisers(outside, slabs):
 )
 def test_wrong_import_arguments_are_named(outside, arguments, message):
     with pytest.raises(nnet.UserError, match=message):
-        Case(outside, "md17").model(**arguments)
+        Case(outside, "v1_md17").model(**arguments)
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,9 @@ from nnet.training.compilation import compiled
 
 DEGREE_TWO = {"features": "8x0e+4x1e+2x2e", "head_features": "4x0e+2x1e+1x2e", "harmonics": "1x0e+1x1e+1x2e"}
 PARITY = dict.fromkeys(("features", "head_features", "hidden_features", "output_features"), "4x0e+2x0o+2x1e+2x1o")
+SO2 = dict.fromkeys(("channels", "attention_channels", "logit_channels", "feed_forward_channels", "edge_channels"), 6)
+SO2 |= {"blocks": 2, "max_degree": 2, "max_order": 1, "heads": 2, "value_channels": 3, "basis_size": 8, "cutoff": 4.0}
+SO2 |= {"force_head": True, "attention_dropout": 0.2}
 
 # By class: tiny instances, with a force head where the class offers one.
 NETWORKS = {
@@ -24,6 +27,8 @@ NETWORKS = {
         "linear": lambda: tiny_equiformer(**DEGREE_TWO, force_head=True, nonlinear_messages=False, basis="bessel"),
         "parity": lambda: tiny_equiformer(**PARITY, harmonics="1x0e+1x1o", force_head=True),
     },
+    "EquiformerV2": {"capped": lambda: nnet.networks.EquiformerV2(**SO2, max_neighbors=9, drop_path=0.2)},
+    "EquiformerV3": {"capped": lambda: nnet.networks.EquiformerV3(**SO2, max_neighbors=9, stress_head=True)},
 }
 BUILDERS = {f"{name}-{variant}": build for name, variants in NETWORKS.items() for variant, build in variants.items()}
 

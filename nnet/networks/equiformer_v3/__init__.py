@@ -1,0 +1,1 @@
+"""EquiformerV3 (Liao, Smidt and co-authors; arXiv:2604.09130)."""
