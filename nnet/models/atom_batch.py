@@ -4,11 +4,15 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import ase
 import numpy as np
 import torch
 from ase.data import chemical_symbols
+from ase.stress import voigt_6_to_full_3x3_stress
 from torch import Tensor
 
+from nnet.datasets.frame import Frame
+from nnet.datasets.sample import to_sample
 from nnet.errors import UserError
 from nnet.geometry.graph import AtomGraph, Noised
 from nnet.geometry.neighbours import Neighbours, find_neighbours
@@ -24,17 +28,23 @@ class Structure(NamedTuple):
     numbers: np.ndarray
     tags: np.ndarray
     free: np.ndarray
+    per_volume: np.ndarray
+    has_stress: np.ndarray
     energy: np.ndarray | None
     forces: np.ndarray | None
-    noise: np.ndarray | None = None  # for denoising: the displacement that `neighbours` already has
+    stress: np.ndarray | None
+    noise: np.ndarray | None  # for denoising: the displacement that `neighbours` already has
 
 
 @dataclass(frozen=True)
 class AtomBatch:
     graph: AtomGraph
     free: Tensor  # [atoms]: False for fixed atoms
+    per_volume: Tensor  # [structures], in Å⁻³; 0 unless all three axes are periodic
+    has_stress: Tensor  # [structures]: where `stress` holds a label
     energy: Tensor | None  # [structures], float64, in eV
     forces: Tensor | None  # [atoms, 3], in eV/Å
+    stress: Tensor | None  # [structures, 3, 3], in eV/Å³
     noise: Tensor | None  # [atoms, 3], in units of its spread; zero on atoms that were not moved
     origins: tuple[str, ...]
 
@@ -104,6 +114,16 @@ def periodicity(sample: Any) -> tuple[np.ndarray, np.ndarray]:
     return np.zeros((3, 3)) if cell is None else cell.astype(np.float64).reshape(3, 3), pbc
 
 
+def stress_of(sample: Any) -> np.ndarray | None:
+    """Return the label [3, 3] of a structure that has one, and a volume that gives it meaning."""
+    if array_of(sample, "stress") is None or not periodicity(sample)[1].all():
+        return None
+    stress = label_of(sample, "stress").ravel()
+    if len(stress) not in (6, 9):
+        raise UserError(f"{origin_of(sample)}: the stress has {len(stress)} numbers. Give ASE's six, or all nine.")
+    return voigt_6_to_full_3x3_stress(stress) if len(stress) == 6 else stress.reshape(3, 3)
+
+
 def neighbours_of(sample: Any, network: AtomisticNetwork, displacement: np.ndarray | float = 0.0) -> Neighbours:
     positions = required(sample, "pos").astype(np.float64) + displacement
     try:
@@ -120,24 +140,43 @@ def to_structure(
     if denoising is not None and forces is not None:
         noise = denoising.draw(free, forces)
         displacement = noise * denoising.spread
+    stress = stress_of(sample) if "stress" in labels and not displacement.any() else None
+    cell, pbc = periodicity(sample)
     return Structure(
         sample,
         neighbours_of(sample, network, displacement),
         numbers_of(sample, network),
         tags_of(sample, network),
         free,
+        np.array([1 / abs(np.linalg.det(cell)) if pbc.all() else 0.0]),
+        np.array([stress is not None]),
         label_of(sample, "energy").reshape(1) if "energy" in labels else None,
         forces,
+        (np.zeros((3, 3)) if stress is None else stress)[None] if "stress" in labels else None,
         noise,
     )
 
 
 def make_batch(structures: Sequence[Structure]) -> AtomBatch:
-    samples, neighbours, numbers, tags, free, *labels = zip(*structures, strict=True)
-    energy, forces, noise = (None if parts[0] is None else torch.from_numpy(np.concatenate(parts)) for parts in labels)
+    samples, neighbours, numbers, tags, *arrays = zip(*structures, strict=True)
+    tensors: dict[str, Any] = {
+        name: None if parts[0] is None else torch.from_numpy(np.concatenate(parts))
+        for name, parts in zip(Structure._fields[-len(arrays) :], arrays, strict=True)
+    }
     graph = AtomGraph.join(numbers, tags, neighbours)
-    if noise is not None and forces is not None:
-        graph = replace(graph, noised=Noised(noise.any(dim=1), forces))
-    return AtomBatch(
-        graph, torch.from_numpy(np.concatenate(free)), energy, forces, noise, tuple(map(origin_of, samples))
+    if tensors["noise"] is not None:
+        graph = replace(graph, noised=Noised(tensors["noise"].any(dim=1), tensors["forces"]))
+    return AtomBatch(graph, **tensors, origins=tuple(map(origin_of, samples)))
+
+
+def as_sample(structure: Any, origin: str) -> Any:
+    if not isinstance(structure, ase.Atoms):
+        if not hasattr(structure, "pos"):
+            raise UserError(f"{origin} is a {type(structure).__name__}. Give a list of ase.Atoms.")
+        return structure
+    if not len(structure):
+        raise UserError(f"{origin} has no atoms. Remove it.")
+    frame = Frame(
+        structure.numbers, structure.positions, structure.cell.array, structure.pbc, tags=structure.get_tags()
     )
+    return to_sample(frame, origin, np.float64)

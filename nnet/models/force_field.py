@@ -6,32 +6,31 @@ from dataclasses import asdict, replace
 from typing import Any, Literal, NamedTuple
 
 import ase
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from nnet.blueprint import Blueprint
-from nnet.datasets.frame import Frame, voigt
-from nnet.datasets.sample import to_sample
+from nnet.datasets.frame import voigt
 from nnet.errors import UserError
 from nnet.geometry.graph import AtomGraph
 from nnet.models import s2ef_metrics
 from nnet.models.atom_batch import (
     AtomBatch,
     Structure,
+    as_sample,
     make_batch,
     origin_of,
     periodicity,
-    symbols,
     tags_of,
     to_structure,
 )
+from nnet.models.coverage import check_survey, refuse_unseen_elements, warn_of_no_tags
 from nnet.models.denoising import DeNS
+from nnet.models.derivatives import differentiate, frozen_unless_training
 from nnet.models.model import Model
 from nnet.models.normaliser import Normaliser
 from nnet.models.statistics import MOST_STRUCTURES, Survey, robust_rms
-from nnet.networks.atomistic import AtomisticNetwork
-from nnet.networks.precision import full_precision
+from nnet.networks.atomistic import AtomisticNetwork, AtomOutputs
 from nnet.training.batches import to_device
 from nnet.training.evaluation import BASELINE
 from nnet.training.sources import DEFAULT_BATCH_SIZE, describe
@@ -40,26 +39,25 @@ from nnet.training.task import Collate, Dataset, Ratio, device_of
 log = logging.getLogger(__name__)
 
 MOST_CHECKED = 20_000  # structures, of a set that gives no statistics
-SUSPICIOUS_OFFSET = 2.0  # eV per atom: total and adsorption energies differ by about 5
 
 
 class Prediction(NamedTuple):
     energy: Tensor  # [structures], float64, in eV
     vectors: Tensor | None  # [atoms, 3]: forces in eV/Å, or displacements in Å from a model without forces
-    edge_gradient: Tensor | None = None  # [edges, 3]: of the energy, in eV/Å
-    stress: Tensor | None = None  # [structures, 3, 3], in eV/Å³, from a stress head
+    stress: Tensor | None = None  # [structures, 3, 3], in eV/Å³; it means nothing unless all three axes are periodic
 
 
 class ForceField(Model):
     """Predicts energy and forces: "direct" from the network's force head, "gradient" of the energy, or None.
 
     The loss is `energy_weight` times the mean absolute energy error, plus `force_weight` times the mean length of the
-    free atoms' force error, both in units of the spread of the training energies. Further arguments are `Model`'s.
+    free atoms' force error, plus `stress_weight` times the mean absolute stress error of labelled crystals, all in
+    units of the spread of the training energies. Further arguments are `Model`'s.
     """
 
     NAME = "force_field"
     cost_unit = "edges"
-    units = s2ef_metrics.UNITS
+    units: Mapping[str, str] = {**s2ef_metrics.UNITS, "stress_mae": "eV/Å³"}
     baseline = "zero forces, and a fitted energy per element"
 
     def __init__(
@@ -69,6 +67,7 @@ class ForceField(Model):
         forces: Literal["direct", "gradient"] | None = "gradient",
         energy_weight: float = 1.0,
         force_weight: float = 50.0,
+        stress_weight: float = 0.0,
         denoising: DeNS | None = None,
         **training: Any,
     ) -> None:
@@ -79,38 +78,34 @@ class ForceField(Model):
             raise UserError(f"forces must be 'direct', 'gradient' or None, not {forces!r}.")
         if forces == "direct" and not network.has_force_head:
             raise UserError("direct forces need a network with force_head=True. Add that, or use forces='gradient'.")
+        if stress_weight and not (forces == "gradient" or network.has_stress_head):
+            raise UserError("a stress_weight needs forces='gradient', or an EquiformerV3 with stress_head=True.")
         if denoising is not None and not (forces == "direct" and network.has_denoising_head):
             raise UserError("denoising needs forces='direct', and an EquiformerV2 or V3 with denoising_head=True.")
         self.denoising = DeNS(**denoising) if isinstance(denoising, dict) else denoising  # as a checkpoint holds it
         self.network, self.normaliser = network, Normaliser()
         self.forces, self.energy_weight, self.force_weight = forces, energy_weight, force_weight
-        self.labels = ("energy", "forces") if forces else ("energy",)
+        self.stress_weight = stress_weight
+        self.differentiates_twice = forces == "gradient"
+        self.labels = ("energy", *["forces"] * bool(forces), *["stress"] * bool(stress_weight))
         self.main_metric = "forces_mae" if forces else "energy_mae"
 
     def forward(self, batch: AtomBatch) -> Prediction:
-        vectors = batch.graph.vectors.to(next(self.parameters()).dtype)
+        dtype, normaliser = next(self.parameters()).dtype, self.normaliser
+        graph = replace(batch.graph, vectors=batch.graph.vectors.to(dtype))
         if self.forces == "gradient":
-            return self._with_gradient_forces(replace(batch.graph, vectors=vectors.detach().requires_grad_()))
-        outputs = self.network(replace(batch.graph, vectors=vectors))
-        energy = outputs.energy.double() * self.normaliser.energy_scale + self.normaliser.baseline(batch.graph)
-        if outputs.vectors is None:
-            return Prediction(energy, None)
-        stress = None if outputs.stress is None else outputs.stress * self.normaliser.stress_scale
-        return Prediction(energy, outputs.vectors.to(vectors.dtype) * self.normaliser.vector_scale, stress=stress)
-
-    def _with_gradient_forces(self, graph: AtomGraph) -> Prediction:
-        will_train = torch.is_grad_enabled()
-        with torch.enable_grad():
-            energy = self.network(graph).energy.double() * self.normaliser.energy_scale
-            with full_precision(energy):  # each operation keeps its forward type
-                (gradient,) = torch.autograd.grad(energy.sum(), graph.vectors, create_graph=will_train)
-        # An edge's vector is its source's position minus its target's.
-        forces = (
-            gradient.new_zeros(graph.atoms, 3)
-            .index_add(0, graph.target, gradient)
-            .index_add(0, graph.source, -gradient)
+            with frozen_unless_training(self.network):
+                energy, forces, by_strain = differentiate(lambda moved: self._energy(self.network(moved), moved), graph)
+            return Prediction(energy, forces, by_strain * batch.per_volume.to(dtype)[:, None, None])
+        outputs = self.network(graph)
+        return Prediction(
+            self._energy(outputs, graph),
+            None if outputs.vectors is None else outputs.vectors.to(dtype) * normaliser.vector_scale,
+            None if outputs.stress is None else outputs.stress * normaliser.stress_scale,
         )
-        return Prediction(energy + self.normaliser.baseline(graph), forces, gradient)
+
+    def _energy(self, outputs: AtomOutputs, graph: AtomGraph) -> Tensor:
+        return outputs.energy.double() * self.normaliser.energy_scale + self.normaliser.baseline(graph)
 
     def preprocess(self, sample: Any) -> Structure:
         return to_structure(sample, self.network, self.labels, self.denoising if self.training else None)
@@ -127,7 +122,7 @@ class ForceField(Model):
         return make_batch(samples)
 
     def counts(self, batch: AtomBatch) -> dict[str, float]:
-        return dict.fromkeys(("forces", "denoising"), int(batch.free.sum()))
+        return dict.fromkeys(("forces", "denoising"), int(batch.free.sum())) | {"stress": int(batch.has_stress.sum())}
 
     def losses(self, batch: AtomBatch) -> dict[str, Tensor]:
         if self.training:  # a rare element may have escaped the survey of a large training set
@@ -141,6 +136,8 @@ class ForceField(Model):
         if predicted.vectors is not None and batch.forces is not None:
             scored = batch.free if noised is None else batch.free & ~noised.atoms
             losses["forces"] = self.force_weight * ((predicted.vectors - batch.forces).norm(dim=1) * scored).sum()
+        if batch.stress is not None:
+            losses["stress"] = self.stress_weight * _stress_error(predicted, batch)
         losses = {name: loss / self.normaliser.energy_scale for name, loss in losses.items()}
         if noised is not None and self.denoising is not None:
             assert predicted.vectors is not None and batch.noise is not None
@@ -149,21 +146,22 @@ class ForceField(Model):
         return losses
 
     def metrics(self, batch: AtomBatch) -> dict[str, Ratio]:
-        self._refuse_unseen_in(batch)
+        refuse_unseen_elements(self.normaliser, batch)
         predicted = self(batch)
-        trivial = Prediction(self.normaliser.baseline(batch.graph), None if batch.forces is None else 0 * batch.forces)
+        zeros = (None if label is None else 0 * label for label in (batch.forces, batch.stress))
+        trivial = Prediction(self.normaliser.baseline(batch.graph), *zeros)
         counts = {"energy": batch.graph.structures} | self.counts(batch)
         return {
-            **_s2ef_metrics(predicted, batch),
-            **{BASELINE + name: ratio for name, ratio in _s2ef_metrics(trivial, batch).items()},
+            **_metrics(predicted, batch),
+            **{BASELINE + name: ratio for name, ratio in _metrics(trivial, batch).items()},
             **{f"loss_{name}": (loss, counts[name]) for name, loss in self._losses(predicted, batch).items()},
         }
 
     def prepare(self, dataset: Dataset) -> None:
         if self.normaliser.seen.any():  # loaded weights only make sense with their own normalisers
-            Survey.of(dataset, self.network, self.labels, MOST_CHECKED)  # refuses bad frames
+            self._survey_for_training(dataset, MOST_CHECKED)  # refuses bad frames
             return
-        survey = Survey.of(dataset, self.network, self.labels, MOST_STRUCTURES)
+        survey = self._survey_for_training(dataset, MOST_STRUCTURES)
         references, rank = survey.fit_references()
         force_scale = robust_rms(survey.force_sizes)
         # If the references fit the energies exactly, the work of a typical force over 1 Å still gives a scale.
@@ -171,6 +169,7 @@ class ForceField(Model):
         self.normaliser.references.copy_(torch.from_numpy(references))
         self.normaliser.energy_scale.fill_(energy_scale)
         self.normaliser.vector_scale.fill_(force_scale or 1.0)
+        self.normaliser.stress_scale.fill_(robust_rms(survey.stress_sizes) or 1.0)
         self.normaliser.seen[list(survey.first_with)] = True
         self.normaliser.tagged.fill_(survey.tagged)
         self.network.calibrate(survey.mean_degree, survey.mean_atoms)
@@ -182,70 +181,35 @@ class ForceField(Model):
         if rank < len(survey.first_with):
             log.info("These compositions do not fix an energy per element, so energies will not transfer to others.")
 
+    def _survey_for_training(self, dataset: Dataset, most: int) -> Survey:
+        survey = Survey.of(dataset, self.network, self.labels, most)
+        if self.stress_weight and not len(survey.stress_sizes):
+            raise UserError(f"{describe(dataset)} has no fully periodic structure with a stress. Set stress_weight=0.")
+        if self.stress_weight:
+            log.info("%d of %d structures have a stress to learn.", len(survey.stress_sizes), len(survey.energies))
+        return survey
+
     def check(self, dataset: Dataset) -> None:
-        survey = Survey.of(dataset, self.network, self.labels, MOST_CHECKED)
-        self._refuse_unseen(survey.first_with)
-        self._warn_if_untagged(describe(dataset), survey.tagged)
-        trivial = survey.compositions @ self.normaliser.references.numpy(force=True) + float(
-            self.normaliser.energy_shift
-        )
-        offset = float(np.median((survey.energies - trivial) / survey.compositions.sum(axis=1)))
-        if self.normaliser.seen.any() and abs(offset) > SUSPICIOUS_OFFSET:
-            log.warning(
-                "the energies of %s lie %+.1f eV per atom from those of training. "
-                "Check that both are total energies, or both adsorption energies, in eV.",
-                describe(dataset),
-                offset,
-            )
-
-    def _warn_if_untagged(self, subject: str, tagged: bool) -> None:
-        if self.normaliser.tagged and not tagged:
-            log.warning(
-                "%s: no tags, so every atom counts as sub-surface. This model was trained with OC20's tags: "
-                "set 1 on the surface and 2 on the adsorbate.",
-                subject,
-            )
-
-    def _refuse_unseen_in(self, batch: AtomBatch) -> None:
-        unseen = ~self.normaliser.seen[batch.graph.atomic_numbers]
-        numbers, structures = batch.graph.atomic_numbers[unseen].tolist(), batch.graph.structure[unseen].tolist()
-        self._refuse_unseen({n: batch.origins[s] for n, s in zip(numbers[::-1], structures[::-1], strict=True)})
-
-    def _refuse_unseen(self, first_with: Mapping[int, str]) -> None:
-        seen = self.normaliser.seen.nonzero().flatten().tolist()
-        unseen = sorted(first_with.keys() - set(seen))
-        if seen and unseen:
-            raise UserError(
-                f"{first_with[unseen[0]]}: the element {symbols(unseen[:1])} was not seen in training, "
-                f"which had {symbols(seen)}. Remove the structures with {symbols(unseen)}, or train on some."
-            )
+        check_survey(self.normaliser, Survey.of(dataset, self.network, self.labels, MOST_CHECKED), describe(dataset))
 
     def predict(self, inputs: Iterable[Any], batch_size: int = DEFAULT_BATCH_SIZE) -> list[dict[str, Any]]:
         """Return `energy` and `forces` per `ase.Atoms` or sample, and a crystal's `stress` if the model has one."""
         structures = [inputs] if isinstance(inputs, ase.Atoms) else inputs
-        samples = [_as_sample(each, f"input {number}") for number, each in enumerate(structures)]
+        samples = [as_sample(each, f"input {number}") for number, each in enumerate(structures)]
         untagged = [sample for sample in samples if not tags_of(sample, self.network).any()]
         if untagged:
-            self._warn_if_untagged(origin_of(untagged[0]), tagged=False)
+            warn_of_no_tags(self.normaliser, origin_of(untagged[0]))
         return super().predict(samples, batch_size)
 
     def predictions(self, inputs: list[Any]) -> list[dict[str, Any]]:
         batch = to_device(make_batch([to_structure(each, self.network, labels=()) for each in inputs]), device_of(self))
-        self._refuse_unseen_in(batch)
-        graph, predicted = batch.graph, self(batch)
+        refuse_unseen_elements(self.normaliser, batch)
+        predicted = self(batch)
         rows: list[dict[str, Any]] = [{"energy": energy} for energy in predicted.energy.numpy(force=True)]
         if predicted.vectors is not None:
             sizes = [len(sample.pos) for sample in inputs]
             for row, vectors in zip(rows, predicted.vectors.cpu().split(sizes), strict=True):
                 row["forces" if self.forces else "displacement"] = vectors.numpy(force=True)
-        if predicted.edge_gradient is not None:
-            # A strain moves each edge's vector v by strain @ v.
-            per_edge = graph.vectors[:, :, None] * predicted.edge_gradient[:, None, :]
-            totals = per_edge.new_zeros(graph.structures, 3, 3).index_add(0, graph.structure[graph.target], per_edge)
-            for row, sample, total in zip(rows, inputs, totals.numpy(force=True), strict=True):
-                cell, pbc = periodicity(sample)
-                if pbc.all():
-                    row["stress"] = voigt((total + total.T) / (2 * abs(np.linalg.det(cell))))
         if predicted.stress is not None:
             for row, sample, stress in zip(rows, inputs, predicted.stress.numpy(force=True), strict=True):
                 if periodicity(sample)[1].all():
@@ -254,11 +218,6 @@ class ForceField(Model):
 
     def hot_blocks(self) -> Sequence[nn.Module]:
         return self.network.hot_blocks()
-
-    def why_not_compilable(self) -> str | None:
-        return (
-            "gradient forces need a second derivative, which compiled code lacks" if self.forces == "gradient" else None
-        )
 
     def blueprint(self) -> Blueprint:
         built_in = type(self) is ForceField
@@ -269,13 +228,14 @@ class ForceField(Model):
             settings={
                 "energy_weight": float(self.energy_weight),
                 "force_weight": float(self.force_weight),
+                "stress_weight": float(self.stress_weight),
                 "denoising": self.denoising and asdict(self.denoising),
             },
             parts={"network": self.network.blueprint()},
         )
 
 
-def _s2ef_metrics(predicted: Prediction, batch: AtomBatch) -> dict[str, Ratio]:
+def _metrics(predicted: Prediction, batch: AtomBatch) -> dict[str, Ratio]:
     assert batch.energy is not None
     metrics = s2ef_metrics.energy_metrics(predicted.energy, batch.energy)
     if predicted.vectors is not None and batch.forces is not None:
@@ -283,17 +243,12 @@ def _s2ef_metrics(predicted: Prediction, batch: AtomBatch) -> dict[str, Ratio]:
         metrics |= s2ef_metrics.force_metrics(
             *forces, batch.graph.structure[batch.free], predicted.energy - batch.energy
         )
+    if batch.stress is not None:
+        metrics["stress_mae"] = _stress_error(predicted, batch), batch.has_stress.sum()
     return metrics
 
 
-def _as_sample(structure: Any, origin: str) -> Any:
-    if not isinstance(structure, ase.Atoms):
-        if not hasattr(structure, "pos"):
-            raise UserError(f"{origin} is a {type(structure).__name__}. Give a list of ase.Atoms.")
-        return structure
-    if not len(structure):
-        raise UserError(f"{origin} has no atoms. Remove it.")
-    frame = Frame(
-        structure.numbers, structure.positions, structure.cell.array, structure.pbc, tags=structure.get_tags()
-    )
-    return to_sample(frame, origin, np.float64)
+def _stress_error(predicted: Prediction, batch: AtomBatch) -> Tensor:
+    """Sum the mean absolute error of the nine components over the structures that have a label."""
+    assert predicted.stress is not None and batch.stress is not None
+    return ((predicted.stress - batch.stress).abs().mean(dim=(1, 2)) * batch.has_stress).sum()

@@ -31,6 +31,7 @@ class Model(nn.Module):
 
     main_metric = "loss"  # its lowest validation value marks the best checkpoint
     samples_interact = False  # set it for batch norm or contrastive losses: a batch is then never divided
+    differentiates_twice = False  # set it if a loss is on a gradient through the `hot_blocks`, so that they compile
     cost_unit = SAMPLES  # what `cost` counts. With another unit, batches are balanced among processes
     units: Mapping[str, str] = {}  # of each metric, for tables and plots
     baseline = "trivial prediction"  # what the metrics named "baseline_*" are of
@@ -94,9 +95,6 @@ class Model(nn.Module):
     def hot_blocks(self) -> Sequence[nn.Module]:
         """Return the modules to compile. With none, `losses` is compiled as a whole."""
         return []
-
-    def why_not_compilable(self) -> str | None:
-        return None
 
     def blueprint(self) -> Blueprint:
         return blueprint_of_own_class(self)

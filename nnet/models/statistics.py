@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from nnet.console import Progress
-from nnet.models.atom_batch import free_atoms, label_of, neighbours_of, numbers_of, origin_of, tags_of
+from nnet.models.atom_batch import free_atoms, label_of, neighbours_of, numbers_of, origin_of, stress_of, tags_of
 from nnet.networks.atomistic import ELEMENTS, AtomisticNetwork
 from nnet.training.processes import Processes
 from nnet.training.sources import Source, fixed_subset, open_source
@@ -24,6 +24,7 @@ class Survey:
     compositions: np.ndarray  # [structures, ELEMENTS]: atoms of each element
     energies: np.ndarray  # [structures], in eV
     force_sizes: np.ndarray  # [structures with free atoms]: the mean absolute component, in eV/Å
+    stress_sizes: np.ndarray  # [crystals with a stress]: likewise, in eV/Å³
     graph_sizes: np.ndarray  # [graphs, 2]: edges and atoms
     tagged: bool  # whether the network reads tags, and some are not 0
     first_with: dict[int, str]  # for each element, where it first appears
@@ -40,6 +41,7 @@ class Survey:
             np.concatenate([part.compositions for part in parts]),
             np.concatenate([part.energies for part in parts]),
             np.concatenate([part.force_sizes for part in parts]),
+            np.concatenate([part.stress_sizes for part in parts]),
             np.concatenate([part.graph_sizes for part in parts]),
             any(part.tagged for part in parts),
             dict(ChainMap(*(part.first_with for part in parts))),
@@ -55,7 +57,7 @@ class Survey:
         with_graph: set[int],
     ) -> "Survey":
         compositions = np.zeros((len(indices), ELEMENTS), dtype=np.int32)
-        energies, force_sizes, graph_sizes, tagged = np.zeros(len(indices)), [], [], False
+        energies, force_sizes, stress_sizes, graph_sizes, tagged = np.zeros(len(indices)), [], [], [], False
         first_with: dict[int, str] = {}
         with Progress("surveying", len(indices), "structure") as progress:
             for row, index in enumerate(indices):
@@ -68,10 +70,13 @@ class Survey:
                 energies[row] = label_of(sample, "energy").item()
                 if "forces" in labels and len(forces := label_of(sample, "forces")[free_atoms(sample)]):
                     force_sizes.append(np.abs(forces).mean())
+                if "stress" in labels and (stress := stress_of(sample)) is not None:
+                    stress_sizes.append(np.abs(stress).mean())
                 if index in with_graph:
                     graph_sizes.append((len(neighbours_of(sample, network).source), len(numbers)))
                 progress.update()
-        return cls(compositions, energies, np.array(force_sizes), np.reshape(graph_sizes, (-1, 2)), tagged, first_with)
+        sizes = np.array(force_sizes), np.array(stress_sizes), np.reshape(graph_sizes, (-1, 2))
+        return cls(compositions, energies, *sizes, tagged, first_with)
 
     @property
     def mean_degree(self) -> float:

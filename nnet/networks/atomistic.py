@@ -27,6 +27,7 @@ class AtomisticNetwork(nn.Module):
     elements: Sequence[int] = range(ELEMENTS)  # the atomic numbers that it has weights for
     uses_tags = False
     has_force_head = False
+    has_stress_head = False
     has_denoising_head = False  # for a graph's `noised` atoms, `vectors` is then their noise
 
     # Declarations that the shared test suite holds every network to.

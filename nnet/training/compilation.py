@@ -2,8 +2,9 @@
 
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -27,7 +28,7 @@ def decide(choice: str, model: Task, planned_steps: int, earlier: bool | None = 
     else:
         compiled = planned_steps >= STEPS_THAT_REPAY.get(device, math.inf)
         reason = f"auto: {planned_steps:,} steps on {device} {'repay' if compiled else 'would not repay'} it"
-    if compiled and (obstacle := model.why_not_compilable() or _missing_compiler(device_of(model))):
+    if compiled and (obstacle := _missing_compiler(device_of(model))):
         if choice == "on":
             raise UserError(f"cannot compile: {obstacle}. Pass --compile off.")
         compiled, reason = False, f"auto: {obstacle}"
@@ -64,13 +65,20 @@ def compiled(model: Task, enabled: bool = True, strict: bool = True) -> Iterator
     with ExitStack() as stack:
         # Sizes that happen to be equal in the first batch must not be taken as equal for good.
         stack.enter_context(shapes.patch(use_duck_shape=False))  # type: ignore[attr-defined]
-        stack.enter_context(dynamo.patch(recompile_limit=32, fail_on_recompile_limit_hit=strict))
+        stack.enter_context(dynamo.patch(recompile_limit=32, fail_on_recompile_limit_hit=strict, specialize_float=True))
         stack.enter_context(autograd.patch(backward_pass_autocast="off"))  # as in `Gradients`
         for owner, name in targets:
-            # With torch's own random numbers, dropout is the same as in an eager run.
-            method = torch.compile(getattr(owner, name), dynamic=True, options={"fallback_random": True})
-            stack.enter_context(replaced(owner, name, method))
+            stack.enter_context(replaced(owner, name, _compile(getattr(owner, name), model)))
         yield
+
+
+def _compile(method: Callable[..., Any], model: Task) -> Callable[..., Any]:
+    from nnet.training.second_order import twice_differentiable
+
+    # With torch's own random numbers, dropout is the same as in an eager run.
+    build: Any = partial(torch.compile, method, dynamic=True, options={"fallback_random": True})
+    once, twice = build(), build(backend=twice_differentiable)
+    return lambda *given, **named: (twice if model.differentiates_twice and model.training else once)(*given, **named)
 
 
 @contextmanager

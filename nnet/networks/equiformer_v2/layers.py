@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from nnet.geometry.sphere import SphereGrid
+from nnet.networks.equiformer_v2.grid_silu import grid_silu
 from nnet.networks.so2.attention import Activation
 from nnet.networks.so2.grids import Grid, split_orders, stack_orders
 from nnet.networks.so2.layers import DegreeLinear, add_to_scalars, dense
@@ -35,7 +36,9 @@ class SeparableS2(Activation):
         self.grid, self.sizes = Grid(shape, points, on_edges=True, keeps_scalars=False), shape.degrees_per_order
 
     def forward(self, x: Orders, scalars: Tensor) -> Orders:
-        y = self.grid.components(functional.silu(self.grid.values(stack_orders(x))))
+        stacked = stack_orders(x)
+        matrices = [self.grid.forth.to(stacked.dtype), self.grid.back.to(stacked.dtype).T]
+        y = grid_silu(stacked.flatten(1), [], matrices).view_as(stacked)
         return split_orders(add_to_scalars(y, functional.silu(scalars)), self.sizes)
 
 

@@ -63,6 +63,7 @@ class EquiformerV3(Transformer):
             dense(channels, feed_forward_channels), nn.SiLU(), dense(feed_forward_channels, 1)
         )
         self.add_vector_heads(lambda: attention(Gate(shape), is_head=True))
+        self.has_stress_head = stress_head
         self.stress_head = StressHead(shape) if stress_head else None
 
     def forward(self, graph: AtomGraph) -> AtomOutputs:

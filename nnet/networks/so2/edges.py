@@ -15,21 +15,19 @@ from nnet.networks.so2.shape import Shape
 class Edges(NamedTuple):
     """Edges as a list, and as a table with one row per target atom, where sums are batched matrix products."""
 
-    source: Tensor  # [edges]
-    target: Tensor  # [edges]
+    ends: Tensor  # [edges, 2]: the source and the target
     slot: Tensor  # [edges]: each edge's place in the flattened table
     radial: tuple[Tensor, Tensor, Tensor]  # the basis [edges, size], and the source's and target's rows of a `Table`
     envelope: Tensor  # [atoms, width, 1]: 0 where the table holds no edge
     frames: Tensor  # [atoms, width, 3, 3]: from the global frame into the edge's
-    into_frames: Tensor  # [edges, edge components, atom components]
+    into_frames: Tensor  # [edges, 2, edge components, atom components]: the same for both ends
     out_of_frames: Tensor  # [atoms, width, edge components, atom components]
 
     def gather(self, x: Tensor, components: int) -> Tensor:
-        """Return the source's and target's features side by side in the edge's frame: [edges, components, channels]."""
-        x = x.transpose(0, 1).to(self.frames.dtype)
-        both = torch.cat([x.index_select(0, self.source), x.index_select(0, self.target)], dim=2)
+        """Return the features of both ends in the edge's frame: [edges, 2, components, channels]."""
+        both = x.transpose(0, 1).to(self.frames.dtype).contiguous().flatten(1).index_select(0, self.ends.flatten())
         with full_precision(x):
-            return self.into_frames[:, :components] @ both
+            return self.into_frames[:, :, :components] @ both.view(-1, 2, x.shape[0], x.shape[2])
 
     def to_table(self, values: Tensor, fill: float = 0.0) -> Tensor:
         return _to_table(values, self.slot, self.envelope.shape[:2], fill)
@@ -75,13 +73,12 @@ class EdgeGeometry(nn.Module):
         ]
         rotations = torch.cat(blocks, dim=1).index_select(1, self.get_buffer("rows"))
         return Edges(
-            graph.source,
-            graph.target,
+            torch.stack([graph.source, graph.target], dim=1),
             slot,
             (self._basis(lengths), elements[graph.source], elements[graph.target]),
             _to_table(self._envelope(lengths / self.cutoff), slot, size),
             _to_table(frames, slot, size),
-            rotations,
+            torch.stack([rotations, rotations], dim=1),
             _to_table(rotations * self.get_buffer("gains").to(rotations.dtype), slot, size),
         )
 

@@ -11,6 +11,9 @@ from nnet.networks.so2.shape import Orders, Shape
 
 
 class Grid(nn.Module):
+    forth: Tensor  # [points, components]
+    back: Tensor  # [components, points]
+
     def __init__(self, shape: Shape, points: SphereGrid, on_edges: bool, keeps_scalars: bool = True) -> None:
         """Without `keeps_scalars`, degree 0 comes back from the grid as zero."""
         super().__init__()
@@ -26,10 +29,10 @@ class Grid(nn.Module):
 
     def values(self, x: Tensor) -> Tensor:
         """Map [components, n, channels] to [points, n, channels]."""
-        return _along_first(self.get_buffer("forth"), x)
+        return _along_first(self.forth, x)
 
     def components(self, values: Tensor) -> Tensor:
-        return _along_first(self.get_buffer("back"), values)
+        return _along_first(self.back, values)
 
 
 def _along_first(matrix: Tensor, x: Tensor) -> Tensor:
