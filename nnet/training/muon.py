@@ -56,5 +56,6 @@ class MuonWithAdamW(torch.optim.AdamW):
             averages = [self.state[parameter]["momentum"] for parameter in parameters]
             torch._foreach_lerp_(averages, gradients, 1 - momentum)
             nesterov = torch.stack(gradients).lerp_(torch.stack(averages), momentum)
-            rate = group["lr"] * ADAMW_RMS * max(shape) ** 0.5
-            torch._foreach_add_(parameters, orthogonalise(nesterov).unbind(), alpha=-rate)
+            rate = group["lr"] * ADAMW_RMS * max(shape[-2:]) ** 0.5
+            updates = orthogonalise(nesterov.flatten(0, -3)).reshape(nesterov.shape)
+            torch._foreach_add_(parameters, updates.unbind(), alpha=-rate)

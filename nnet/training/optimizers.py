@@ -43,11 +43,11 @@ class AdamW:
 
 @dataclass(frozen=True)
 class Muon(AdamW):
-    """Muon, with momentum `betas[0]`, for matrices of at least 8 x 8; AdamW for the other parameters."""
+    """Muon, with momentum `betas[0]`, for matrices of at least 8 x 8 and stacks of them; AdamW for the other parameters."""
 
     betas: tuple[float, float] = (0.9, 0.99)
 
     def _create(self, parameters: list[nn.Parameter], **arguments: Any) -> torch.optim.Optimizer:
-        matrices = {p: None for p in parameters if p.ndim == 2 and min(p.shape) >= 8 and p.is_floating_point()}
+        matrices = {p: None for p in parameters if p.ndim in (2, 3) and min(p.shape[-2:]) >= 8 and p.is_floating_point()}
         orthogonal = {"params": list(matrices), "weight_decay": self.weight_decay, "orthogonal": True}
         return MuonWithAdamW([orthogonal, *self._groups([p for p in parameters if p not in matrices])], **arguments)

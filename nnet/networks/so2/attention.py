@@ -42,9 +42,8 @@ class Attention(nn.Module):
         self.projection = DegreeLinear(shape.max_degree, values, 1 if is_head else shape.channels)
 
     def forward(self, x: Tensor, edges: Edges) -> Tensor:
-        messages = edges.gather(x, sum(self.sizes)).split(self.sizes, dim=2)
-        pairs = zip(self._radial_weights(edges), messages, strict=False)
-        weighted = [(weight * order.transpose(1, 2)).flatten(2) for weight, order in pairs]
+        messages = edges.gather(x, sum(self.sizes)).split(self.sizes, dim=1)
+        weighted = [order * weight for order, weight in zip(messages, self._radial_weights(edges), strict=False)]
         extras, hidden = self.first(weighted)
         scores, scalars = extras.split(self.scalar_sizes, dim=1)
         hidden, attention = self.activation(hidden, scalars), self._attention(scores, edges)
@@ -56,7 +55,7 @@ class Attention(nn.Module):
             return edges.sum(values @ self.projection.weight[1].T, edges.frames).squeeze(2).T
 
     def _radial_weights(self, edges: Edges) -> Orders:
-        weights = self.radial(*edges.radial).unflatten(1, (-1, 2, self.shape.channels))
+        weights = self.radial(*edges.radial).unflatten(1, (-1, 2 * self.shape.channels))
         if not self.radial_per_order:
             return [weights[:, abs(m) :] for m in self.shape.orders]
         parts = weights.split(self.radial_sizes, dim=1)

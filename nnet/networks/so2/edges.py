@@ -20,14 +20,15 @@ class Edges(NamedTuple):
     radial: tuple[Tensor, Tensor, Tensor]  # the basis [edges, size], and the source's and target's rows of a `Table`
     envelope: Tensor  # [atoms, width, 1]: 0 where the table holds no edge
     frames: Tensor  # [atoms, width, 3, 3]: from the global frame into the edge's
-    into_frames: Tensor  # [edges, 2, edge components, atom components]: the same for both ends
+    into_frames: Tensor  # [edges, edge components, atom components]
     out_of_frames: Tensor  # [atoms, width, edge components, atom components]
 
     def gather(self, x: Tensor, components: int) -> Tensor:
-        """Return the features of both ends in the edge's frame: [edges, 2, components, channels]."""
+        """Return the source's and target's features side by side in the edge's frame: [edges, components, channels]."""
         both = x.transpose(0, 1).to(self.frames.dtype).contiguous().flatten(1).index_select(0, self.ends.flatten())
+        both = both.view(-1, 2, x.shape[0], x.shape[2]).transpose(1, 2).flatten(2)
         with full_precision(x):
-            return self.into_frames[:, :, :components] @ both.view(-1, 2, x.shape[0], x.shape[2])
+            return self.into_frames[:, :components] @ both
 
     def to_table(self, values: Tensor, fill: float = 0.0) -> Tensor:
         return _to_table(values, self.slot, self.envelope.shape[:2], fill)
@@ -78,7 +79,7 @@ class EdgeGeometry(nn.Module):
             (self._basis(lengths), elements[graph.source], elements[graph.target]),
             _to_table(self._envelope(lengths / self.cutoff), slot, size),
             _to_table(frames, slot, size),
-            torch.stack([rotations, rotations], dim=1),
+            rotations,
             _to_table(rotations * self.get_buffer("gains").to(rotations.dtype), slot, size),
         )
 
