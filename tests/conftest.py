@@ -18,6 +18,14 @@ def _own_cache_and_seed(tmp_path_factory, monkeypatch):
     torch.manual_seed(0)
 
 
+@pytest.fixture
+def without_kernels(monkeypatch):
+    """Run the traced phases of a block as they are: generating their code takes minutes."""
+    monkeypatch.setattr("nnet.training.second_order.compile_fx", lambda graph, *_, **__: graph)
+    yield
+    torch.compiler.reset()
+
+
 @pytest.fixture(scope="session")
 def outside():
     """The folder of real data and of the authors' outputs, which is not part of the project."""

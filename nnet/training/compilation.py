@@ -16,6 +16,10 @@ log = logging.getLogger(__name__)
 
 # Compiling takes minutes. It saves less per step on a CPU, where the matrix products dominate.
 STEPS_THAT_REPAY = {"cuda": 2_000, "cpu": 20_000}
+INDUCTOR_OPTIONS = {
+    "fallback_random": True,  # with torch's own random numbers, dropout is the same as in an eager run
+    "triton.mix_order_reduction": False,  # it is chosen by size, so another size would compile again
+}
 
 
 def decide(choice: str, model: Task, planned_steps: int, earlier: bool | None = None) -> bool:
@@ -58,6 +62,7 @@ def compiled(model: Task, enabled: bool = True, strict: bool = True) -> Iterator
         return
     from torch._dynamo import config as dynamo
     from torch._functorch import config as autograd
+    from torch._inductor.codegen.cpp import CppKernel
     from torch.fx.experimental import _config as shapes
 
     blocks = model.hot_blocks()
@@ -67,6 +72,8 @@ def compiled(model: Task, enabled: bool = True, strict: bool = True) -> Iterator
         stack.enter_context(shapes.patch(use_duck_shape=False))  # type: ignore[attr-defined]
         stack.enter_context(dynamo.patch(recompile_limit=32, fail_on_recompile_limit_hit=strict, specialize_float=True))
         stack.enter_context(autograd.patch(backward_pass_autocast="off"))  # as in `Gradients`
+        # Otherwise torch compiles again when a sum, such as one over the edges, crosses 4,096 terms.
+        stack.enter_context(replaced(CppKernel, "need_use_acc_helper", lambda _, kind, *__: kind == "welford_reduce"))
         for owner, name in targets:
             stack.enter_context(replaced(owner, name, _compile(getattr(owner, name), model)))
         yield
@@ -75,8 +82,7 @@ def compiled(model: Task, enabled: bool = True, strict: bool = True) -> Iterator
 def _compile(method: Callable[..., Any], model: Task) -> Callable[..., Any]:
     from nnet.training.second_order import twice_differentiable
 
-    # With torch's own random numbers, dropout is the same as in an eager run.
-    build: Any = partial(torch.compile, method, dynamic=True, options={"fallback_random": True})
+    build: Any = partial(torch.compile, method, dynamic=True, options=INDUCTOR_OPTIONS)
     once, twice = build(), build(backend=twice_differentiable)
     return lambda *given, **named: (twice if model.differentiates_twice and model.training else once)(*given, **named)
 

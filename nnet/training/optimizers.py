@@ -43,11 +43,12 @@ class AdamW:
 
 @dataclass(frozen=True)
 class Muon(AdamW):
-    """Muon, with momentum `betas[0]`, for matrices of at least 8 x 8 and stacks of them; AdamW for the other parameters."""
+    """Muon, with momentum `betas[0]`, for matrices of at least 8 x 8 and stacks of them; AdamW for the rest."""
 
     betas: tuple[float, float] = (0.9, 0.99)
 
     def _create(self, parameters: list[nn.Parameter], **arguments: Any) -> torch.optim.Optimizer:
-        matrices = {p: None for p in parameters if p.ndim in (2, 3) and min(p.shape[-2:]) >= 8 and p.is_floating_point()}
+        real = [p for p in parameters if p.is_floating_point()]
+        matrices = dict.fromkeys(p for p in real if p.ndim in (2, 3) and min(p.shape[-2:]) >= 8)
         orthogonal = {"params": list(matrices), "weight_decay": self.weight_decay, "orthogonal": True}
         return MuonWithAdamW([orthogonal, *self._groups([p for p in parameters if p not in matrices])], **arguments)

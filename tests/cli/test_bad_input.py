@@ -25,7 +25,6 @@ from structures import labelled_slabs
         (["data=absent"], ["absent: no such file"]),
         (["-m", "evaluation"], ["no checkpoint in", "Train first"]),
         (["-i", "absent"], ["absent: no such checkpoint"]),
-        (["forces=gradient", "--compile", "on"], ["cannot compile", "gradient forces"]),
     ],
 )
 def test_mistakes_on_the_command_line(oc20_cli, words, expected):

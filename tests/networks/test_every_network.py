@@ -7,6 +7,8 @@ import pytest
 import torch
 from scipy.spatial.transform import Rotation
 from structures import labelled_slabs, tiny_equiformer
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import nnet
 from nnet.datasets.frame import LabelKeys, frame_from_atoms
@@ -173,25 +175,60 @@ def test_stress_matches_finite_differences_and_a_molecule_has_none(build):
     assert "stress" not in finite
 
 
+def batches_of_mixed_sizes(model):
+    """Return batches with fewer and with more than 4,096 edges, where torch would choose another way to add."""
+    samples = [to_sample(frame_from_atoms(atoms, LabelKeys()), "a slab") for atoms in labelled_slabs(7)]
+    structures = list(map(model.preprocess, samples))
+    batches = [model.collate(part, None) for part in (structures[:2], structures[2:], 16 * structures)]
+    assert len(batches[1].graph.source) < 4096 < len(batches[2].graph.source)
+    return batches
+
+
+def losses_and_gradient(model, batch):
+    torch.manual_seed(1)
+    losses = model.losses(batch)
+    gradients = torch.autograd.grad(sum(losses.values()), list(model.parameters()), materialize_grads=True)
+    return losses, torch.cat([gradient.flatten() for gradient in gradients])
+
+
+def assert_compiles_once_and_equals_eager(model, batches, tolerance=1e-4):
+    eager = [losses_and_gradient(model, batch) for batch in batches]
+    graphs = torch._dynamo.utils.counters["stats"]
+    for batch, (losses, gradient) in zip(batches, eager, strict=True):
+        before = graphs["unique_graphs"]
+        with compiled(model):
+            compiled_losses, compiled_gradient = losses_and_gradient(model, batch)
+        assert (graphs["unique_graphs"] > before) == (batch is batches[0])
+        torch.testing.assert_close(compiled_losses, losses, rtol=tolerance / 10, atol=0)
+        torch.testing.assert_close(compiled_gradient, gradient, rtol=0, atol=tolerance * gradient.abs().max().item())
+
+
 @pytest.mark.parametrize("name", NETWORKS)
 def test_compiled_losses_and_gradients_are_the_eager_ones_for_batches_of_any_size(name):
     model = force_field(next(iter(NETWORKS[name].values())), "direct").float()
-    samples = [to_sample(frame_from_atoms(atoms, LabelKeys()), "a slab") for atoms in labelled_slabs(7)]
-    batches = [model.collate(list(map(model.preprocess, part)), None) for part in (samples[:2], samples[2:])]
+    assert_compiles_once_and_equals_eager(model, batches_of_mixed_sizes(model))
 
-    def losses_and_gradients(batch):
-        torch.manual_seed(1)
-        losses = model.losses(batch)
-        gradients = torch.autograd.grad(sum(losses.values()), list(model.parameters()), materialize_grads=True)
-        flat = torch.cat([gradient.flatten() for gradient in gradients])
-        return losses, flat
 
-    eager = [losses_and_gradients(batch) for batch in batches]
-    graphs = torch._dynamo.utils.counters["stats"]
-    with compiled(model):
-        for batch, (losses, gradient) in zip(batches, eager, strict=True):
-            before = graphs["unique_graphs"]
-            compiled_losses, compiled_gradient = losses_and_gradients(batch)
-            assert (graphs["unique_graphs"] > before) == (batch is batches[0])
-            torch.testing.assert_close(compiled_losses, losses, rtol=1e-5, atol=0)
-            torch.testing.assert_close(compiled_gradient, gradient, rtol=0, atol=1e-4 * gradient.abs().max().item())
+@pytest.mark.parametrize("name", NETWORKS)
+def test_traced_training_on_gradient_forces_is_the_eager_one_for_batches_of_any_size(name, without_kernels):
+    model = force_field(next(iter(NETWORKS[name].values())), "gradient")
+    assert_compiles_once_and_equals_eager(model, batches_of_mixed_sizes(model), tolerance=1e-10)
+
+
+def test_a_step_never_waits_to_read_a_value(model):
+    """On a GPU, each such read would empty the queue of kernels."""
+
+    class Reads(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, arguments=(), named=None):
+            by_mask = "index" in str(operation) and any(
+                getattr(each, "dtype", None) == torch.bool for each in tree_leaves(arguments[1:])
+            )
+            waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operation.tags)
+            assert not by_mask and (not waits or operation is torch.ops.aten.index.Tensor), operation
+            return operation(*arguments, **named or {})
+
+    batch = batches_of_mixed_sizes(model)[0]
+    with Reads():
+        losses_and_gradient(model, batch)
+        with pytest.raises(AssertionError):
+            batch.forces[batch.free]

@@ -90,6 +90,18 @@ def test_muon_follows_torchs_on_matrices_and_is_adamw_elsewhere(shape):
     torch.testing.assert_close(ours[2], theirs[2])
 
 
+def test_muon_steps_a_stack_of_matrices_as_it_steps_each():
+    stack, separate = (
+        torch.nn.Parameter(torch.ones(3, 8, 12)),
+        [torch.nn.Parameter(torch.ones(8, 12)) for _ in range(3)],
+    )
+    stack.grad = torch.randn_like(stack)
+    for matrix, gradient in zip(separate, stack.grad, strict=True):
+        matrix.grad = gradient.clone()
+    nnet.Muon(lr=0.1).build([stack, *separate]).step()
+    torch.testing.assert_close(stack, torch.stack(separate))
+
+
 def test_the_average_warms_up_and_is_used_without_disturbing_the_raw_weights():
     model = Line(optimizer=nnet.AdamW(lr=0.1)).set_ema(0.5)
     weights = record(model, Points(), epochs=8).weights
