@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: help setup run test lint benchmark chaos
+.PHONY: help setup run test kernels lint benchmark cuda chaos
 
 help: ## list these tasks
 	@sed -n 's/^\([a-z]*\):.*## /\1\t/p' Makefile | expand -t 12
@@ -20,6 +20,9 @@ run: setup ## train Equiformer on the generated sample
 test: setup ## run the tests
 	$(BIN)/python -m pytest -n 2 --dist worksteal
 
+kernels: setup ## compare every compiled network with the eager one; slow
+	$(BIN)/python -m pytest -n 2 --all-kernels -k test_compiled_losses tests/networks
+
 lint: setup ## check style, types and the direction of imports
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -30,8 +33,13 @@ benchmark: setup ## measure speed and memory; the last two tables need NNET_TEST
 	$(BIN)/python benchmarks/loop.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/large_dataset.py
+	$(BIN)/python benchmarks/prediction.py
 	$(BIN)/python benchmarks/equiformer_step.py
 	$(BIN)/python benchmarks/loader.py
+
+cuda: setup ## run the GPU tests, then time a step on the GPU, which needs NNET_TEST_DATA
+	$(BIN)/python -m pytest --cuda tests/cuda
+	$(BIN)/python benchmarks/equiformer_step.py --device cuda
 
 chaos: setup ## kill runs at random, and compare them with uninterrupted ones
 	$(BIN)/python benchmarks/chaos.py

@@ -84,13 +84,14 @@ def training_step(name: str, device: str) -> tuple[Any, Callable[[], None]]:
     return model, step
 
 
-def measure(name: str, is_compiled: bool, rounds: int, cpu: bool) -> Result:
+def measure(name: str, is_compiled: bool, rounds: int, device: str) -> Result | None:
     import torch
 
     from nnet.training.compilation import compiled
     from nnet.training.randomness import repeatable_sums
 
-    device = "cuda" if torch.cuda.is_available() and not cpu else "cpu"
+    if device == "cuda" and not torch.cuda.is_available():
+        return None
     model, step = training_step(name, device)
     matrix = torch.randn(MATRIX, MATRIX, device=device)
     with repeatable_sums(torch.device(device)), compiled(model, is_compiled):
@@ -110,16 +111,19 @@ def main() -> None:
     parser.add_argument("sizes", nargs="*", default=list(SIZES), help=", ".join(SIZES))
     parser.add_argument("--compile", nargs="+", choices=("off", "on"), default=("off", "on"))
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--cpu", action="store_true", help="even if there is a GPU")
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     arguments = parser.parse_args()
-    costs = json.loads((outside_data("reference/equiformer") / "authors_cost.json").read_text())
 
     rows = [["", "compiled", "first step, s", "step, s", "GFLOP/s", "speed-up", "step / floor", "MiB", "of theirs"]]
     for name in arguments.sizes:
         for choice in arguments.compile:
             # A process of its own gives each row its own peak memory. That starts at this one's, so torch stays out.
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                result = pool.submit(measure, name, choice == "on", arguments.rounds, arguments.cpu).result()
+                result = pool.submit(measure, name, choice == "on", arguments.rounds, arguments.device).result()
+            if result is None:
+                print("Skipped: torch sees no GPU.")
+                return
+            costs = json.loads(outside_data("reference/equiformer/authors_cost.json").read_text())
             cost, theirs = result.step * result.rate, costs.get(result.device)
             rows.append(
                 [
@@ -130,6 +134,7 @@ def main() -> None:
                     f"{result.memory / SIZES[name].authors_memory:.0%}" if theirs else "",
                 ]
             )
+    assert result is not None
     print(f"{result.device}; against the authors' recorded cost and peak memory")
     print(table(rows))
 

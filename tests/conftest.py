@@ -3,13 +3,22 @@ import os
 from pathlib import Path
 
 os.environ["OMP_NUM_THREADS"] = "1"  # before torch is imported: the tests run two at a time
-os.environ["CUDA_VISIBLE_DEVICES"] = ""  # bit-for-bit results are promised on a CPU
 
 import ase.io
 import pytest
 import torch
 from harness import Command, extend, run_ranks
 from structures import labelled_slabs
+
+
+def pytest_addoption(parser):
+    parser.addoption("--cuda", action="store_true", help="let the tests see the GPUs; meant for tests/cuda")
+    parser.addoption("--all-kernels", action="store_true", help="compile every network, which takes minutes each")
+
+
+def pytest_configure(config):
+    if not config.getoption("--cuda"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # bit-for-bit results are promised on a CPU
 
 
 @pytest.fixture(autouse=True)

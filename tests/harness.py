@@ -7,6 +7,7 @@ import sys
 import tempfile
 import textwrap
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -70,6 +71,8 @@ class Command:
         self.process = CONTEXT.Process(target=_main, args=arguments)
         self.process.start()
         self.pid = self.process.pid
+        with suppress(ProcessLookupError):  # a signal to its group must find one
+            wait_until(lambda: os.getpgid(self.pid) == self.pid)
 
     def poll(self):
         return self.process.exitcode

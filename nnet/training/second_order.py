@@ -13,6 +13,7 @@ from torch import Tensor, fx, nn
 from torch._inductor.compile_fx import compile_fx
 from torch.autograd import Function
 from torch.autograd.function import once_differentiable
+from torch.autograd.graph import saved_tensors_hooks
 
 from nnet.training.phases import Phase, Roles, trace_phases
 
@@ -140,7 +141,8 @@ def twice_differentiable(block: fx.GraphModule, examples: Sequence[Any], options
     if not (roles.inputs and roles.outputs):
         return inductor(block, examples)
     device = outputs[roles.outputs[0]].device.type
-    phases = trace_phases(block, fakes, roles, outputs)
+    with saved_tensors_hooks(lambda x: x, lambda x: x):  # in place of those of activation checkpointing
+        phases = trace_phases(block, fakes, roles, outputs)
     with torch.no_grad(), torch.autocast(device, enabled=False):
         kernels = [inductor(phase.graph, phase.examples) for phase in phases]
     program = _Program(roles, phases, kernels, device)
