@@ -51,7 +51,7 @@ on_all = size in ("31M", "153M")
 batch_size = nnet.option("batch_size", 512 if on_all else 64 if paper else 4, help="structures per step, in all")
 if batch_size < 1:
     raise nnet.UserError("batch_size must be at least 1.")
-epochs = nnet.option("epochs", {"31M": 3, "153M": 1, "small": 4 if on_sample else 20}.get(size, 12))
+epochs = nnet.option("epochs", {"31M": 3, "153M": 1, "small": 5 if on_sample else 8}.get(size, 12))
 lr = nnet.option("lr", 4e-4 if on_all else 2e-4 if paper else 5e-3, help="the peak learning rate")
 dropout = nnet.option("dropout", paper, help="drop attention weights and residual branches")
 dens = nnet.option("dens", False, help="also learn to denoise structures (DeNS); needs direct forces")
@@ -75,7 +75,7 @@ model = nnet.models.ForceField(
     ),
     forces=forces,
     energy_weight=nnet.option(
-        "energy_weight", 10.0 if on_sample else 4.0 if on_all else 2.0, help="in the loss; the forces have 100"
+        "energy_weight", 150.0 if on_sample else 4.0 if on_all else 2.0, help="in the loss; the forces have 100"
     ),
     force_weight=100,
     denoising=nnet.models.DeNS() if dens else None,

@@ -45,7 +45,7 @@ NETWORKS = {
 batch_size = nnet.option("batch_size", 64 if paper else 4, help="structures per step, over all processes")
 if batch_size < 1:
     raise nnet.UserError("batch_size must be at least 1.")
-epochs = nnet.option("epochs", 12 if paper else 4 if on_sample else 20)
+epochs = nnet.option("epochs", 12 if paper else 5 if on_sample else 8)
 lr = nnet.option("lr", 2e-4 if paper else 5e-3, help="the peak learning rate")
 dropout = nnet.option("dropout", paper, help="drop attention weights and residual branches")
 dens = nnet.option("dens", False, help="also learn to denoise structures (DeNS); needs direct forces")
@@ -69,7 +69,7 @@ model = nnet.models.ForceField(
     ),
     forces=forces,
     energy_weight=nnet.option(
-        "energy_weight", 10.0 if on_sample else 4.0 if paper else 2.0, help="in the loss; the forces have 100"
+        "energy_weight", 150.0 if on_sample else 4.0 if paper else 2.0, help="in the loss; the forces have 100"
     ),
     force_weight=100,
     denoising=nnet.models.DeNS() if dens else None,

@@ -11,13 +11,19 @@ from nnet.geometry.graph import AtomGraph
 from nnet.networks.precision import full_precision
 
 
-def differentiate(energy_of: Callable[[AtomGraph], Tensor], graph: AtomGraph) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the energies, the forces [atoms, 3], and the energies' derivatives by a strain, [structures, 3, 3]."""
+def differentiate(
+    energy_of: Callable[[AtomGraph], Tensor], graph: AtomGraph, unit: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the energies, the forces [atoms, 3], and the energies' derivatives by a strain, [structures, 3, 3].
+
+    The backward pass runs in multiples of the energy `unit`, so that it does not underflow in float16.
+    """
     will_train, vectors = torch.is_grad_enabled(), graph.vectors.detach().requires_grad_()
     with torch.enable_grad():
         energy = energy_of(replace(graph, vectors=vectors))
         with full_precision(energy):  # each operation keeps its forward type
-            (gradient,) = torch.autograd.grad(energy.sum(), vectors, create_graph=will_train)
+            (gradient,) = torch.autograd.grad(energy.sum() / unit, vectors, create_graph=will_train)
+    gradient = gradient * unit
     # An edge's vector v is its source's position minus its target's, and a strain moves it by strain @ v.
     zeros = gradient.new_zeros(graph.atoms, 3)
     forces = zeros.index_add(0, graph.target, gradient).index_add(0, graph.source, -gradient)

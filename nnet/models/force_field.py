@@ -78,24 +78,31 @@ class ForceField(Model):
             raise UserError(f"forces must be 'direct', 'gradient' or None, not {forces!r}.")
         if forces == "direct" and not network.has_force_head:
             raise UserError("direct forces need a network with force_head=True. Add that, or use forces='gradient'.")
-        if stress_weight and not (forces == "gradient" or network.has_stress_head):
-            raise UserError("a stress_weight needs forces='gradient', or an EquiformerV3 with stress_head=True.")
-        if denoising is not None and not (forces == "direct" and network.has_denoising_head):
-            raise UserError("denoising needs forces='direct', and an EquiformerV2 or V3 with denoising_head=True.")
         self.denoising = DeNS(**denoising) if isinstance(denoising, dict) else denoising  # as a checkpoint holds it
         self.network, self.normaliser = network, Normaliser()
         self.forces, self.energy_weight, self.force_weight = forces, energy_weight, force_weight
         self.stress_weight = stress_weight
         self.differentiates_twice = forces == "gradient"
-        self.labels = ("energy", *["forces"] * bool(forces), *["stress"] * bool(stress_weight))
         self.main_metric = "forces_mae" if forces else "energy_mae"
+        self._check_loss()
+
+    def _check_loss(self) -> None:
+        if self.stress_weight and not (self.forces == "gradient" or self.network.has_stress_head):
+            raise UserError("a stress_weight needs forces='gradient', or an EquiformerV3 with stress_head=True.")
+        if self.denoising is not None and not (self.forces == "direct" and self.network.has_denoising_head):
+            raise UserError("denoising needs forces='direct', and an EquiformerV2 or V3 with denoising_head=True.")
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        return "energy", *["forces"] * bool(self.forces), *["stress"] * bool(self.stress_weight)
 
     def forward(self, batch: AtomBatch) -> Prediction:
         dtype, normaliser = next(self.parameters()).dtype, self.normaliser
         graph = replace(batch.graph, vectors=batch.graph.vectors.to(dtype))
         if self.forces == "gradient":
             with frozen_unless_training(self.network):
-                energy, forces, by_strain = differentiate(lambda moved: self._energy(self.network(moved), moved), graph)
+                unit = normaliser.energy_scale * self.network.atom_share()
+                energy, forces, by_strain = differentiate(lambda at: self._energy(self.network(at), at), graph, unit)
             return Prediction(energy, forces, by_strain * batch.per_volume.to(dtype)[:, None, None])
         outputs = self.network(graph)
         return Prediction(
@@ -158,6 +165,7 @@ class ForceField(Model):
         }
 
     def prepare(self, dataset: Dataset) -> None:
+        self._check_loss()  # a config may have changed that of a loaded model
         if self.normaliser.seen.any():  # loaded weights only make sense with their own normalisers
             self._survey_for_training(dataset, MOST_CHECKED)  # refuses bad frames
             return

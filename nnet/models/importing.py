@@ -31,10 +31,12 @@ def import_checkpoint(path: str | Path, architecture: str, **arguments: Any) -> 
     model.normaliser.energy_scale.fill_(imported.energy_scale)
     model.normaliser.vector_scale.fill_(imported.vector_scale)
     model.normaliser.stress_scale.fill_(imported.stress_scale)
+    covered = ELEMENTS
     if imported.references is not None:
-        model.normaliser.references[: len(imported.references)] = imported.references[:ELEMENTS]
+        covered = min(len(imported.references), ELEMENTS)
+        model.normaliser.references[:covered] = imported.references[:covered]
     # The authors' files do not say which elements they were trained on.
-    model.normaliser.seen[[number for number in imported.network.elements if number < ELEMENTS]] = True
+    model.normaliser.seen[[number for number in imported.network.elements if number < covered]] = True
     model.normaliser.tagged.fill_(imported.network.uses_tags)
     model.baseline = "zero forces, and the energies that the authors subtracted"
     return model.eval()

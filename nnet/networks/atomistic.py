@@ -40,6 +40,10 @@ class AtomisticNetwork(nn.Module):
     def calibrate(self, mean_degree: float, mean_atoms: float) -> None:
         """Take the training set's mean number of edges per atom and atoms per structure."""
 
+    def atom_share(self) -> Tensor | float:
+        """Return the factor with which one atom's output enters the energy."""
+        return 1.0
+
     def hot_blocks(self) -> list[nn.Module]:
         """Return the modules worth compiling."""
         return [self]

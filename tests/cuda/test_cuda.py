@@ -36,8 +36,7 @@ def run(cli, slabs, tmp_path):
 @pytest.mark.parametrize("name", BUILDERS)
 def test_losses_and_gradients_are_those_of_the_cpu(name, forces):
     on_cpu = force_field(BUILDERS[name], forces)
-    for module in on_cpu.network.children():  # the two devices draw other random numbers for dropout
-        module.eval()
+    on_cpu.network.eval()  # the two devices draw other random numbers for dropout
     on_gpu = copy.deepcopy(on_cpu).cuda()
     results = [losses_and_gradient(model, batches_of_mixed_sizes(model)[1]) for model in (on_gpu, on_cpu)]
     torch.testing.assert_close(*results, check_device=False, rtol=1e-7, atol=1e-7)

@@ -10,6 +10,7 @@ from reference import Case, assert_matches
 
 import nnet
 from nnet.geometry.graph import Noised
+from nnet.models.atom_batch import as_sample
 from nnet.networks.equiformer_v2 import importer as v2
 from nnet.networks.equiformer_v3 import importer as v3
 from nnet.networks.so2.authors_files import authors_name
@@ -118,10 +119,13 @@ def test_averaged_weights_are_preferred_under_any_prefix(outside, tmp_path, name
     np.testing.assert_equal(results, case.model().predict(case.structures))
 
 
-def test_missing_element_references_are_warned_of_and_can_be_given(outside, messages):
-    case = Case(outside, "v3_oc20")
+@pytest.mark.parametrize("name", ["v2_oc20", "v3_oc20"])
+def test_missing_element_references_are_warned_of_and_can_be_given(outside, messages, name):
+    case = Case(outside, name)
     without = case.model().predict(case.structures)
-    assert "no element references" in messages.text
+    assert ("no element references" in messages.text) == (name == "v3_oc20")
+    with pytest.raises(nnet.UserError, match="was not seen"):
+        case.model(element_references=[0.0, 2.0]).predict(case.structures)
     given = case.model(element_references=np.arange(100.0)).predict(case.structures)
     for atoms, bare, full in zip(case.structures, without, given, strict=True):
         assert full["energy"] - bare["energy"] == pytest.approx(atoms.numbers.sum())
@@ -135,6 +139,9 @@ def test_missing_element_references_are_warned_of_and_can_be_given(outside, mess
         ("v2_oc20", {"edge_channels": 11}, "where the network has 990"),
         ("v2_oc20", {"use_gate_act": True}, "use_gate_act=True is not supported"),
         ("v2_oc20", {"mmax_list": [5]}, "cannot exceed max_degree"),
+        ("v2_oc20", {"drop_path_rate": 1.5}, "below 1"),
+        ("v2_oc20", {"num_heads": 2.0}, "whole number"),
+        ("v2_oc20", {"grid_resolution": 1}, "cannot hold degree 4"),
         ("v3_oc20", {"num_layer": 2}, "Did you mean 'num_layers'"),
         ("v3_oc20", {"ffn_grid_resolution_list": [14, 14]}, r"from \[19, 19\] up"),
         ("v3_oc20", {"element_references": {"H": 1.0}}, "indexed by atomic number"),
@@ -143,6 +150,26 @@ def test_missing_element_references_are_warned_of_and_can_be_given(outside, mess
 def test_wrong_import_arguments_are_named(outside, name, arguments, message):
     with pytest.raises(nnet.UserError, match=message):
         Case(outside, name).model(**arguments)
+
+
+def test_a_direct_model_imports_for_gradient_forces_and_can_then_learn_stress(outside):
+    case = Case(outside, "v3_dens_direct_stress")
+    model, (direct, *_) = case.model(direct_prediction=False), case.model().predict(case.structures)
+    (result, *_) = model.predict(case.structures)
+    assert model.forces == "gradient" and result["energy"] == pytest.approx(direct["energy"], abs=1e-6)
+    sample = as_sample(case.structures[0], "a crystal")
+    sample.energy, sample.forces, sample.stress = result["energy"], result["forces"], result["stress"] + 0.5
+    model.stress_weight = 5
+    assert model.evaluate([sample])["stress_mae"] == pytest.approx(0.5, abs=1e-4)
+
+
+def test_what_is_assumed_for_a_file_without_a_config_is_named(outside, tmp_path, messages):
+    case = Case(outside, "v3_gradient_stress")
+    content = torch.load(case.checkpoint)
+    arguments = {name: value for name, value in content.pop("config")["model"].items() if name != "max_radius"}
+    torch.save(content, tmp_path / "bare.pt")
+    nnet.import_checkpoint(tmp_path / "bare.pt", case.architecture, **arguments)
+    assert "has no config, so max_radius" in messages.text
 
 
 def test_a_file_of_another_version_is_refused(outside):

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from force_fields import NETWORKS
 from harness import assert_same_run, last_checkpoint, metrics
 from structures import labelled_slabs, tiny_equiformer
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -60,6 +61,15 @@ def test_in_bf16_sums_softmaxes_and_geometry_stay_in_float32():
     assert "mm" in halved
     assert not halved & {"sum", "index_add", "index_add_", "scatter_add", "_softmax", "exp", "sqrt", "cos"}
     assert (row["energy"].dtype, row["forces"].dtype) == ("float64", "float32")
+
+
+def test_fp16_gradient_forces_do_not_underflow_where_an_atom_has_a_small_share_of_the_energy():
+    model = nnet.models.ForceField(NETWORKS["EquiformerV2"]["capped"]())
+    model.network.calibrate(20, 1000)
+    with autocast(torch.device("cpu"), "fp16"):
+        (half,) = model.predict(labelled_slabs(1))
+    (full,) = model.predict(labelled_slabs(1))
+    assert abs(half["forces"] - full["forces"]).max() < 0.02 * abs(full["forces"]).max()
 
 
 class Faint(nnet.Model):

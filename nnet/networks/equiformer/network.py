@@ -159,7 +159,7 @@ class Equiformer(AtomisticNetwork):
 
         with full_precision(graph.vectors):
             atom_energies = self.energy_head(x)[SCALAR].flatten()
-        energy = graph.sum_per_structure(atom_energies.double()) * self.mean_atoms.rsqrt()
+        energy = graph.sum_per_structure(atom_energies.double()) * self.atom_share()
         if self.force_head is None:
             return AtomOutputs(energy)
         if self.force_couplings.paths != self.couplings.paths:
@@ -186,6 +186,9 @@ class Equiformer(AtomisticNetwork):
     def calibrate(self, mean_degree: float, mean_atoms: float) -> None:
         self.mean_degree.fill_(max(mean_degree, 1.0))
         self.mean_atoms.fill_(mean_atoms)
+
+    def atom_share(self) -> Tensor:
+        return self.mean_atoms.rsqrt()
 
     def hot_blocks(self) -> list[nn.Module]:
         # All have one shape, the force head's too, so they share their compiled code and depth adds no compile time.

@@ -42,7 +42,7 @@ _VOCABULARY = files.Vocabulary(
     (
         *("lmax_list", "mmax_list", "max_num_elements", "regress_forces", "avg_degree", "avg_num_nodes"),
         *("use_pbc", "otf_graph", "weight_init", "num_sphere_samples", "num_distance_basis", "attn_activation"),
-        *("ffn_activation", "num_atoms", "bond_feat_dim", "num_targets"),
+        *("ffn_activation", "num_atoms", "bond_feat_dim", "num_targets", "element_references"),
     ),
 )
 
@@ -71,12 +71,17 @@ def import_equiformer_v2(path: Path, arguments: Mapping[str, Any]) -> ImportedNe
             f"{path} is not a checkpoint of the authors' EquiformerV2. "
             "Name its architecture, or open nnet's own checkpoints with nnet.load."
         )
+    arguments = files.merged_arguments((content.get("config") or {}).get("model_attributes"), arguments, path)
     try:
-        network = build_network({**((content.get("config") or {}).get("model_attributes") or {}), **arguments})
+        network = build_network(arguments)
     except UserError as error:
         raise UserError(f"{path}: {error}") from None
     files.load_weights(network, content, RENAMES, path)
     shift, scale = files.mean_and_spread(content, "target", path)
+    references = arguments.get("element_references")  # the published models learnt adsorption energies, with none
+    imported = ImportedNetwork(network, None, shift, scale, 1.0)
+    if references is not None:
+        imported = imported._replace(references=files.checked_references(references))
     if not network.has_force_head:
-        return ImportedNetwork(network, None, shift, scale, 1.0)
-    return ImportedNetwork(network, "direct", shift, scale, files.mean_and_spread(content, "grad_target", path)[1])
+        return imported
+    return imported._replace(forces="direct", vector_scale=files.mean_and_spread(content, "grad_target", path)[1])

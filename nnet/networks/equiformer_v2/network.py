@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 
+from nnet.errors import UserError
 from nnet.geometry.graph import AtomGraph
 from nnet.geometry.sphere import SphereGrid
 from nnet.networks.atomistic import AtomOutputs
@@ -44,6 +45,10 @@ class EquiformerV2(Transformer):
         arguments = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
         settings = {name: arguments.pop(name) for name in ("attention_dropout", "drop_path")}
         super().__init__(arguments, settings, tables_decay=True, has_envelope=False)
+        if grid_size < 2 * max_degree + 2:
+            raise UserError(
+                f"a grid_size of {grid_size} cannot hold degree {max_degree}. Give {2 * max_degree + 2} or more."
+            )
         shape, points = self.shape, SphereGrid.equiangular(grid_size, grid_size)
 
         def attention(is_head: bool = False) -> Attention:

@@ -1,11 +1,11 @@
 """Reading the authors' checkpoints."""
 
 import logging
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from nnet.errors import UserError
@@ -84,18 +84,28 @@ def import_equiformer_v3(path: Path, arguments: Mapping[str, Any]) -> ImportedNe
             f"{path} is not a checkpoint of the authors' EquiformerV3. "
             "Name its architecture, or open nnet's own checkpoints with nnet.load."
         )
-    arguments = {**(stored if isinstance(stored, Mapping) else {}), **arguments}
+    arguments = files.merged_arguments(stored, arguments, path)
     try:
-        network = build_network(arguments, denoising="dens_block.alpha_dot" in weights)
+        network = as_saved = build_network(arguments, denoising="dens_block.alpha_dot" in weights)
+        if "force_block.alpha_dot" in weights and not network.has_force_head:
+            heads = {"regress_forces": True, "regress_stress": any(name.startswith("stress_block") for name in weights)}
+            as_saved = build_network(arguments | heads | {"direct_prediction": True}, "dens_block.alpha_dot" in weights)
     except UserError as error:
         raise UserError(f"{path}: {error}") from None
-    files.load_weights(network, content, RENAMES, path)
+    files.load_weights(as_saved, content, RENAMES, path)
+    if as_saved is not network:
+        log.info("Leaving out the direct heads of %s.", path)
+        network.load_state_dict(as_saved.state_dict(), strict=False)
     shift, scale = files.mean_and_spread(content, "energy", path)
     imported = ImportedNetwork(network, None, shift, scale, 1.0, references=_references(content, arguments, path))
-    if not network.has_force_head:
-        return imported._replace(forces="gradient" if arguments.get("regress_forces", True) else None)
-    stress_scale = files.mean_and_spread(content, "stress", path)[1] if network.stress_head else 1.0
+    if not arguments.get("regress_forces", True):
+        return imported
     vector_scale = files.mean_and_spread(content, "forces", path)[1]
+    if not network.has_force_head:
+        if as_saved is network and not math.isclose(vector_scale, scale, rel_tol=1e-6):
+            log.warning("%s scales forces unlike energies. nnet's forces are the gradient of its energy.", path)
+        return imported._replace(forces="gradient")
+    stress_scale = files.mean_and_spread(content, "stress", path)[1] if network.stress_head else 1.0
     return imported._replace(forces="direct", vector_scale=vector_scale, stress_scale=stress_scale)
 
 
@@ -109,10 +119,4 @@ def _references(content: Mapping[str, Any], arguments: Mapping[str, Any], path: 
             path,
         )
         return None
-    try:
-        values = torch.as_tensor(references, dtype=torch.float64)
-    except (TypeError, ValueError):
-        values = torch.zeros(())
-    if values.ndim != 1 or not values.isfinite().all():
-        raise UserError("element_references must be a list of finite energies in eV, indexed by atomic number.")
-    return values
+    return files.checked_references(references)

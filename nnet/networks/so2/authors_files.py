@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from nnet.errors import UserError, suggestion
@@ -69,6 +70,27 @@ class Vocabulary:
         return {self.ours[name]: value for name, value in arguments.items() if name in self.ours}
 
 
+def merged_arguments(stored: Any, given: Mapping[str, Any], path: Path) -> dict[str, Any]:
+    if isinstance(stored, Mapping) and stored:
+        return {**stored, **given}
+    # These change the function but no weight's shape, so a wrong one would go unnoticed.
+    if assumed := [
+        name for name in ("max_radius", "max_neighbors", "avg_num_nodes", "avg_degree") if name not in given
+    ]:
+        log.warning("%s has no config, so %s are taken to be OC20's. Pass any that differ.", path, ", ".join(assumed))
+    return dict(given)
+
+
+def checked_references(references: Any) -> Tensor:
+    try:
+        values = torch.as_tensor(references, dtype=torch.float64)
+    except (TypeError, ValueError):
+        values = torch.zeros(())
+    if values.ndim != 1 or not values.isfinite().all():
+        raise UserError("element_references must be a list of finite energies in eV, indexed by atomic number.")
+    return values
+
+
 def authors_name(name: str, renames: Renames) -> str:
     for pattern, replacement in renames:
         name = re.sub(pattern, replacement, name)
@@ -96,7 +118,7 @@ def load_weights(network: nn.Module, content: Mapping[str, Any], renames: Rename
     ]:
         raise UserError(f"{path} has '{left[0]}', which has no place in the network. {cure}")
     if content.get("ema"):  # they have no names, and are listed in the order of the parameters
-        names, averages = [name for name in stored if name in ours], content["ema"]["shadow_params"]
+        names, averages = [name for name in stored if name in ours], content["ema"].get("shadow_params", [])
         if [stored[name].shape for name in names] != [average.shape for average in averages]:
             raise UserError(f"{path}: its averaged weights do not line up with its parameters. Delete its 'ema' entry.")
         stored = dict(zip(names, averages, strict=True))

@@ -1,6 +1,7 @@
 """The embedding and the stack of blocks. A version supplies the layers and adds its heads."""
 
 from collections.abc import Callable, Mapping, Sequence
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -42,11 +43,9 @@ class Transformer(AtomisticNetwork):
         """`fixed` holds the fields of `Shape` that are not among the version's arguments."""
         super().__init__()
         self._arguments, self._settings = dict(arguments), {name: float(x) for name, x in settings.items()}
+        _check(arguments, settings)
         self.elements: Sequence[int] = [int(number) for number in arguments["elements"]]
         self._arguments |= {"elements": self.elements, "cutoff": float(arguments["cutoff"])}
-        for name, value in arguments.items():
-            if isinstance(value, int | float) and not isinstance(value, bool) and value <= 0:
-                raise UserError(f"{name} must be positive, not {value}.")
         given = {**arguments, **settings, **fixed, "elements": len(self.elements)}
         self.shape = shape = Shape(**{name: given[name] for name in Shape.__dataclass_fields__})
         if shape.max_order > shape.max_degree:
@@ -109,7 +108,10 @@ class Transformer(AtomisticNetwork):
         return x
 
     def total_energy(self, atom_energies: Tensor, graph: AtomGraph) -> Tensor:
-        return graph.sum_per_structure(atom_energies.flatten().double()) / self.mean_atoms
+        return graph.sum_per_structure(atom_energies.flatten().double()) * self.atom_share()
+
+    def atom_share(self) -> Tensor:
+        return 1 / self.mean_atoms
 
     def calibrate(self, mean_degree: float, mean_atoms: float) -> None:
         self.mean_degree.fill_(max(mean_degree, 1.0))
@@ -122,3 +124,16 @@ class Transformer(AtomisticNetwork):
         if "NAME" not in vars(type(self)):  # a user's subclass
             return super().blueprint()
         return Blueprint(name=self.NAME, built_in=True, arguments=self._arguments, settings=self._settings, parts={})
+
+
+def _check(arguments: Mapping[str, Any], rates: Mapping[str, float]) -> None:
+    for name, value in arguments.items():
+        if isinstance(value, int | float) and not isinstance(value, bool) and value <= 0:
+            raise UserError(f"{name} must be positive, not {value}.")
+        if isinstance(value, float) and name not in ("cutoff", "attention_epsilon"):
+            raise UserError(f"{name} must be a whole number, not {value}.")
+    if not (len(elements := arguments["elements"]) and all(isinstance(each, Integral) for each in elements)):
+        raise UserError(f"elements must be a list of atomic numbers, not {elements!r}.")
+    for name, rate in rates.items():
+        if not 0 <= rate < 1:
+            raise UserError(f"{name} must be at least 0 and below 1, not {rate}.")
