@@ -34,6 +34,8 @@ benchmark: setup ## measure speed and memory; the last two tables need NNET_TEST
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/large_dataset.py
 	$(BIN)/python benchmarks/prediction.py
+	$(BIN)/python benchmarks/streaming.py
+	$(BIN)/python benchmarks/relaxation.py
 	$(BIN)/python benchmarks/equiformer_step.py
 	$(BIN)/python benchmarks/loader.py
 

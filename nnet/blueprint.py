@@ -1,5 +1,6 @@
 """How a checkpoint describes a model: stable names and plain arguments, never module paths."""
 
+import textwrap
 from collections.abc import Iterator
 from typing import Any, TypedDict
 
@@ -24,9 +25,13 @@ def differences(saved: Blueprint, current: Blueprint) -> Iterator[str]:
     # An argument that the checkpoint lacks is newer than it, and defaults to the old behaviour.
     for name, value in saved["arguments"].items():
         if value != current["arguments"].get(name):
-            yield f"{name} is {value!r} there and {current['arguments'].get(name)!r} here"
+            yield f"{name} is {_short(value)} there and {_short(current['arguments'].get(name))} here"
     for name, part in saved["parts"].items():
         yield from differences(part, current["parts"][name])
+
+
+def _short(value: Any) -> str:
+    return textwrap.shorten(repr(value), 80, placeholder=" ...")
 
 
 def all_settings(blueprint: Blueprint) -> dict[str, Any]:

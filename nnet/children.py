@@ -4,12 +4,30 @@ import multiprocessing
 import os
 import signal
 import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any, TypeVar
 
 from nnet.signals import STOP_SIGNALS
+
+T = TypeVar("T")
 
 
 def available_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def in_parallel(function: Callable[..., T], *arguments: Sequence[Any]) -> Iterator[T]:
+    """Like `map`, on every core."""
+    workers = min(available_cores(), len(arguments[0]))
+    if workers <= 1 or multiprocessing.current_process().daemon:  # a loader worker may not have children
+        yield from map(function, *arguments)
+        return
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), initializer=follow_parent)
+    try:
+        yield from pool.map(function, *arguments)
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def follow_parent() -> None:

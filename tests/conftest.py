@@ -1,14 +1,18 @@
+import http.server
 import logging
 import os
+import threading
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 os.environ["OMP_NUM_THREADS"] = "1"  # before torch is imported: the tests run two at a time
 
 import ase.io
 import pytest
 import torch
-from harness import Command, extend, run_ranks
-from structures import labelled_slabs
+from harness import PARTS, Command, extend, run_ranks
+from structures import labelled_slabs, relaxations, write_lmdb
 
 
 def pytest_addoption(parser):
@@ -56,6 +60,38 @@ def slabs(tmp_path_factory):
         (folder / split).mkdir()
         ase.io.write(folder / split / "slabs.extxyz", labelled_slabs(count, seed))
     return folder
+
+
+@pytest.fixture(scope="session")
+def is2re(tmp_path_factory):
+    """IS2RE's official layout, of generated structures: 12 to train on, and 3 in each validation and test part."""
+    folder, structures = tmp_path_factory.mktemp("is2re"), relaxations(24)
+    write_lmdb(folder / "10k/train/data.lmdb", structures[:12], labelled=True, sid=range(12))
+    for number, part in enumerate(PARTS):
+        for split in ("val", "test"):
+            three = structures[12 + 3 * number :][:3]
+            write_lmdb(folder / f"all/{split}_{part}/data.lmdb", three, split == "val", sid=[9, 10, 20 + number])
+    return folder
+
+
+@pytest.fixture
+def mirror(tmp_path, monkeypatch):
+    """Stand in for every data host on loopback, with an empty cache. Has a `folder`, and a list of `requests`."""
+    mirror = SimpleNamespace(folder=tmp_path / "served", requests=[])
+    mirror.folder.mkdir()
+
+    class Handler(http.server.SimpleHTTPRequestHandler):
+        def log_request(self, *_):
+            mirror.requests.append(self.path)
+
+    with http.server.HTTPServer(("127.0.0.1", 0), partial(Handler, directory=mirror.folder)) as loopback:
+        threading.Thread(target=loopback.serve_forever, args=(0.01,)).start()
+        for name in ("OC20", "QM9", "MD17", "RMD17"):
+            monkeypatch.setenv(f"NNET_{name}_URL", f"http://127.0.0.1:{loopback.server_port}")
+        monkeypatch.setenv("NNET_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        yield mirror
+        loopback.shutdown()
 
 
 @pytest.fixture

@@ -16,6 +16,7 @@ PARITY = dict.fromkeys(("features", "head_features", "hidden_features", "output_
 SO2 = dict.fromkeys(("channels", "attention_channels", "logit_channels", "feed_forward_channels", "edge_channels"), 6)
 SO2 |= {"blocks": 2, "max_degree": 2, "max_order": 1, "heads": 2, "value_channels": 3, "basis_size": 8, "cutoff": 4.0}
 SO2 |= {"force_head": True, "attention_dropout": 0.2}
+DISTANCES = {"channels": 6, "blocks": 2, "basis_size": 8, "cutoff": 4.0, "max_neighbors": 9}
 
 # By class: tiny instances, with a force head where the class offers one. The first of each is also compiled.
 NETWORKS = {
@@ -27,15 +28,21 @@ NETWORKS = {
     },
     "EquiformerV2": {"capped": lambda: nnet.networks.EquiformerV2(**SO2, max_neighbors=9, drop_path=0.2)},
     "EquiformerV3": {"capped": lambda: nnet.networks.EquiformerV3(**SO2, max_neighbors=9, stress_head=True)},
+    "SchNet": {"capped": lambda: nnet.networks.SchNet(**DISTANCES, filters=5)},
+    "CGCNN": {"capped": lambda: nnet.networks.CGCNN(**DISTANCES, head_channels=5)},
 }
 BUILDERS = {f"{name}-{variant}": build for name, variants in NETWORKS.items() for variant, build in variants.items()}
 
 
-def force_field(build, forces):
-    network = build()
+def perturbed(network):
     with torch.no_grad():  # biases start at zero, which would hide their faults
         for parameter in network.parameters():
             parameter.add_(0.1 * torch.randn_like(parameter))
+    return network
+
+
+def force_field(build, forces):
+    network = perturbed(build())
     if forces == "direct" and not network.has_force_head:
         pytest.skip("this network has no force head")
     return nnet.models.ForceField(network, forces=forces).double()

@@ -20,6 +20,7 @@ from nnet.training.placement import get_open_port
 from nnet.training.run_folder import find_last_checkpoint
 
 ROOT = Path(__file__).parent.parent
+PARTS = ("id", "ood_ads", "ood_cat", "ood_both")
 
 # Each command is a process of its own, forked from a server that has done the slow imports once.
 CONTEXT = multiprocessing.get_context("forkserver")

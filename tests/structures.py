@@ -1,10 +1,16 @@
 """Small generated structures, labelled by EMT."""
 
+import pickle
+
 import ase.build
+import lmdb
 import numpy as np
+import torch
 from ase.calculators.emt import EMT
 from ase.calculators.singlepoint import SinglePointCalculator
 from ase.constraints import FixAtoms
+from ase.optimize import BFGS
+from torch_geometric.data import Data
 
 
 def labelled_slabs(count, seed=0, metals=("Cu", "Pt")):
@@ -23,6 +29,32 @@ def labelled_slabs(count, seed=0, metals=("Cu", "Pt")):
         atoms.calc = SinglePointCalculator(atoms, **labels)
         slabs.append(atoms)
     return slabs
+
+
+def relaxations(count, seed=0):
+    """Return IS2RE structures: initial positions, with the relaxed positions and energy as labels."""
+    structures = labelled_slabs(count, seed)
+    for number, atoms in enumerate(structures):
+        relaxed, atoms.calc = atoms.copy(), None
+        relaxed.calc = EMT()
+        BFGS(relaxed, logfile=None).run(0.1, 10)
+        atoms.info = {"sid": 100 * seed + 8 + number, "y_relaxed": relaxed.get_potential_energy()}
+        atoms.new_array("pos_relaxed", relaxed.positions)
+    return structures
+
+
+def write_lmdb(path, structures, labelled=False, **fields):
+    """Write OC20's layout. Each of `fields` has a value per structure."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with lmdb.open(str(path), subdir=False, lock=False) as database, database.begin(write=True) as transaction:
+        for number, atoms in enumerate(structures):
+            arrays = {"atomic_numbers": atoms.numbers, "pos": atoms.positions, "cell": atoms.cell.array[None]}
+            arrays |= {"tags": atoms.get_tags(), "fixed": atoms.get_tags() == 0}
+            arrays |= {"pos_relaxed": atoms.arrays["pos_relaxed"]} if labelled else {}
+            record = Data(**{name: torch.tensor(value, dtype=torch.float32) for name, value in arrays.items()})
+            record.update({name: values[number] for name, values in fields.items()})
+            record.update({"y_relaxed": float(atoms.info["y_relaxed"])} if labelled else {})
+            transaction.put(str(number).encode(), pickle.dumps(record))
 
 
 def tiny_equiformer(**changes):

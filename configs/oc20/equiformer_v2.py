@@ -8,10 +8,11 @@ import nnet
 
 data = nnet.option("data", "sample", help="sample (generated), 200k, 2M, 20M, all, or your own folder, file or glob")
 train = nnet.option("train", None, help="a file, folder or glob to train on, in place of data's")
-val = nnet.option("val", None, help="likewise to validate on; or val_id, val_ood_ads, val_ood_cat, val_ood_both")
+val = nnet.option("val", None, help="likewise to validate on; or val_ood_ads and the like; official is all four")
 source = {
     "train": train,
     "val": val,
+    "test": nnet.option("test", None, help="likewise to test on, or to predict; official downloads the four test sets"),
     "energy": nnet.option("energy", "auto", "auto: adsorption where the files allow", ("auto", "adsorption", "total")),
     "energy_key": nnet.option("energy_key", "energy", help="the name of the energy in your files"),
     "forces_key": nnet.option("forces_key", "forces", help="the name of the forces in your files"),
@@ -63,7 +64,16 @@ eval_period_step = 5000
 saving_period_step = 1000
 
 training_dataset = nnet.datasets.OC20(data, "train", **source, batch_size=batch_size, shuffle=True)
-evaluation_dataset = [nnet.datasets.OC20(data, "val", **source, batch_size=batch_size)]
+evaluation_dataset = nnet.datasets.OC20.parts(data, "val", **source, batch_size=batch_size)
+test_dataset = nnet.datasets.OC20.parts(data, "test", **source, batch_size=batch_size)
+
+# For --mode relaxation, unless it is given --input.
+relax = nnet.option("relax", "sample" if on_sample else None, help="IS2RE structures to relax: a path, or val_id")
+relaxation_dataset = relax and nnet.datasets.OC20(relax, "val", task="is2re", val=relax, batch_size=max(batch_size, 32))
+checked = nnet.option("relax_in_validation", 0, help="how many of those to relax at each validation")
+if checked and not relax:
+    raise nnet.UserError("relax_in_validation needs structures. Name them with relax=.")
+callbacks = [nnet.RelaxationCheck(relaxation_dataset, checked)] if checked else []
 
 model = nnet.models.ForceField(
     nnet.networks.EquiformerV2(

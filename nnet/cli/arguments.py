@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from nnet import __version__
 from nnet.errors import UserError, suggestion
 
-MODES = ("training", "evaluation", "pass")
+MODES = ("training", "evaluation", "prediction", "relaxation", "compute_stats", "pass")
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     add = parser.add_argument_group("checkpoints").add_argument
     add("--load_last", **switch, help="resume from the last checkpoint, or start fresh if there is none")
-    add("-i", "--checkpoint", metavar="NAME_OR_PATH", help="the checkpoint to resume or score, such as best")
+    add("-i", "--checkpoint", metavar="NAME_OR_PATH", help="the checkpoint to resume or use, such as best")
     add("--no_strict", **switch, help="load the weights that fit, and list the rest")
     add("--saving_period_step", **number, help="save every N steps (0: never)")
     add("--saving_period_epoch", **number, help="save every N epochs (default 1)")
@@ -79,6 +79,13 @@ def build_parser() -> argparse.ArgumentParser:
     add("--patience", **number, help="finish once N validations in a row bring no new best (0: never)")
     add("--compile", choices=("auto", "on", "off"), help="default: auto, which compiles long runs")
     add("--detect_anomaly", **switch, help="find the operation behind a NaN; slow")
+
+    add = parser.add_argument_group("prediction and relaxation").add_argument
+    add("--input", metavar="PATH", help="a file, folder or glob (default: the config's test_dataset)")
+    add("--fmax", type=float, metavar="F", help="stop once all forces are below this, in eV/Å (default 0.05)")
+    add("--relaxation_steps", **number, help="the most per structure (default 200)")
+    add("--max_move", type=float, metavar="D", help="of an atom in one step, in Å (default 0.04)")
+    add("--trajectories", **switch, help="also write every step of each relaxation")
 
     add = parser.add_argument_group("memory").add_argument
     add("--precision", metavar="{fp32,bf16,fp16}", help="of the matrix products (default fp32)")

@@ -19,8 +19,9 @@ from nnet.console import show_logs
 from nnet.errors import UserError
 from nnet.files import atomic_write
 from nnet.signals import Stopped
+from nnet.training.journal import journal_bytes
 from nnet.training.placement import Placement
-from nnet.training.run_folder import find_last_checkpoint
+from nnet.training.run_folder import RunFolder, find_last_checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +52,7 @@ class Job:
     def _run(self) -> int:
         # submitit's handler would requeue on the spot, before the ranks have saved.
         submitits_handler: Any = signal.signal(signal.SIGUSR2, signal.SIG_IGN)
-        before = find_last_checkpoint(self.plan.folder)
+        before = self._progress()
         try:
             self._check()
             return launch(self.plan, seconds_to_stop=SHARE_FOR_SAVING * self.resources.warning_seconds)
@@ -65,7 +66,7 @@ class Job:
             return 128 + number
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         if Placement.current().number == 0:
-            if self._is_stuck(advanced=pre_empted or find_last_checkpoint(self.plan.folder) != before):
+            if self._is_stuck(advanced=pre_empted or self._progress() != before):
                 log.error(
                     "the job does not advance within its time limit. Give a longer --time, or fewer --eval_steps."
                 )
@@ -78,6 +79,9 @@ class Job:
         while self.on_slurm:  # an exit would end the job as failed, before SLURM has requeued it
             signal.pause()
         return 128 + number
+
+    def _progress(self) -> object:
+        return find_last_checkpoint(self.plan.folder), journal_bytes(RunFolder(self.plan.folder).results)
 
     def _is_stuck(self, advanced: bool) -> bool:
         tally = self.plan.folder / LOGS / f"{_job_id()}_idle_starts.txt"

@@ -48,8 +48,6 @@ class AseLmdbReader:
                 stress=voigt(row.get("stress")),
                 fixed=fixed if row.get("constraints") else None,
                 tags=np.asarray(row["tags"], dtype=np.int64) if "tags" in row else None,
-                sid=extras["sid"] if isinstance(extras.get("sid"), int) else None,
-                fid=extras["fid"] if isinstance(extras.get("fid"), int) else None,
                 **labels_from(extras | results, self._keys),
             )
 

@@ -2,17 +2,17 @@
 
 import hashlib
 import logging
-import multiprocessing
-from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor, as_completed
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from nnet.children import available_cores, follow_parent
+from nnet.children import in_parallel
 from nnet.console import Progress
 from nnet.datasets import store
 from nnet.datasets.ase_files import read_frames
-from nnet.datasets.frame import LabelKeys
+from nnet.datasets.frame import Frame, LabelKeys
+from nnet.datasets.md17_npz import read_npz
 from nnet.datasets.oc20_shards import read_shard, reference_file
+from nnet.datasets.qm9_files import is_original, read_original
 from nnet.files import cache_entry, cache_folder
 
 log = logging.getLogger(__name__)
@@ -24,7 +24,8 @@ def open_converted(paths: Sequence[Path], keys: LabelKeys) -> list[store.StoreRe
     if pending:
         log.info("Converting %d of %d files into %s", len(pending), len(paths), cache_folder() / "converted")
         with Progress("converting", len(paths), "file", done=len(paths) - len(pending)) as progress:
-            _convert_all({path: stores[path] for path in pending}, keys, progress)
+            for _ in in_parallel(_convert, pending, [stores[path] for path in pending], [keys] * len(pending)):
+                progress.update()
     return [store.StoreReader(path, stores[path]) for path in paths]
 
 
@@ -36,32 +37,22 @@ def _store_path(path: Path, keys: LabelKeys) -> Path:
 
 
 def _identify(path: Path) -> tuple[str | int, ...]:
-    downloads = cache_folder().resolve() / "oc20"
-    if path.is_relative_to(downloads):  # these never change, and must not be converted again when the cache moves
+    downloads = cache_folder().resolve()
+    if any(path.is_relative_to(downloads / name) for name in ("oc20", "qm9", "md17")):
+        # These never change, and must not be converted again when the cache moves.
         return str(path.relative_to(downloads)), path.stat().st_size
     return str(path), path.stat().st_size, path.stat().st_mtime_ns
-
-
-def _convert_all(stores: dict[Path, Path], keys: LabelKeys, progress: Progress) -> None:
-    workers = min(available_cores(), len(stores))
-    if workers == 1 or multiprocessing.current_process().daemon:  # a loader worker may not have children
-        for path, destination in stores.items():
-            _convert(path, destination, keys)
-            progress.update()
-        return
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), initializer=follow_parent)
-    try:
-        for finished in as_completed([pool.submit(_convert, *pair, keys) for pair in stores.items()]):
-            finished.result()
-            progress.update()
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
 def _convert(path: Path, destination: Path, keys: LabelKeys) -> None:
     with cache_entry(destination) as missing:
         if missing:
-            references = reference_file(path)
-            store.write_store(
-                destination, read_shard(path, references, keys) if references else read_frames(path, keys)
-            )
+            store.write_store(destination, _frames_of(path, keys))
+
+
+def _frames_of(path: Path, keys: LabelKeys) -> Iterator[Frame]:
+    if references := reference_file(path):
+        return read_shard(path, references, keys)
+    if path.suffix.lower() == ".npz":
+        return read_npz(path)
+    return read_original(path, keys) if is_original(path) else read_frames(path, keys)

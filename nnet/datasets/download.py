@@ -2,6 +2,8 @@
 
 import hashlib
 import logging
+import os
+from collections.abc import Callable
 from http import HTTPStatus
 from pathlib import Path
 
@@ -13,7 +15,24 @@ from nnet.errors import UserError, first_line
 log = logging.getLogger(__name__)
 
 
-def download(url: str, md5: str, path: Path) -> None:
+Fault = Callable[[Path], str | None]  # says what is wrong with a file, as in "has 3 frames, not 4"
+
+
+def wrong_md5(md5: str) -> Fault:
+    def fault(path: Path) -> str | None:
+        with path.open("rb") as file:
+            found = hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
+        return None if found == md5 else f"has the MD5 checksum {found}, not {md5}"
+
+    return fault
+
+
+def address(variable: str, official: str, name: str) -> str:
+    """Return a file's URL at the mirror that an environment variable names, or else at the official host."""
+    return f"{os.environ.get(variable, official).rstrip('/')}/{name}"
+
+
+def download(url: str, fault_of: Fault, path: Path) -> None:
     """Fetch `url` to `path`, unless the user has put it there, and check it either way."""
     partial = path if path.exists() else path.with_name(f"{path.name}.part")
     if partial != path:
@@ -25,13 +44,15 @@ def download(url: str, md5: str, path: Path) -> None:
                 f"cannot download {url} ({first_line(error)}). Run again to continue, with --mode pass on a machine "
                 f"that has a network if this one has none, or download the file yourself to {path}."
             ) from None
-    with partial.open("rb") as file:
-        found = hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
-    if found != md5:
-        if partial == path:
-            raise UserError(f"{path} has the MD5 checksum {found}, not {md5}. Delete it, and run again.")
+    try:
+        fault = fault_of(partial)
+    except Exception as error:  # parsers raise anything on damaged input
+        fault = f"cannot be read ({first_line(error)})"
+    if fault and partial == path:
+        raise UserError(f"{path} {fault}. Delete it, and run again.")
+    if fault:
         partial.unlink()
-        raise UserError(f"{url} arrived with the MD5 checksum {found}, not {md5}, and was deleted. Run again.")
+        raise UserError(f"the download of {url} {fault}, and was deleted. Run again.")
     partial.rename(path)
 
 

@@ -1,16 +1,20 @@
-"""Open Catalyst 2020, structure to energy and forces (S2EF)."""
+"""Open Catalyst 2020: structure to energy and forces (S2EF), and initial structure to relaxed state (IS2RE)."""
 
-import glob
 import logging
-import re
+from collections import Counter
+from functools import cached_property
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from nnet.datasets import oc20_download
-from nnet.datasets.discovery import find_files, is_companion
-from nnet.datasets.frame import Frame
+from nnet.datasets import oc20_layout as layout
+from nnet.datasets.discovery import find_files
+from nnet.datasets.frame import RELAXED_ENERGY, Frame
+from nnet.datasets.oc20_layout import SAMPLE, Place
 from nnet.datasets.oc20_lmdb import OC20LmdbReader
-from nnet.datasets.oc20_sample import sample_folder
 from nnet.datasets.oc20_shards import is_named_like_a_shard, reference_file
 from nnet.datasets.pickles import load_pickle
 from nnet.datasets.reader import Reader, reading
@@ -19,46 +23,84 @@ from nnet.errors import UserError
 
 log = logging.getLogger(__name__)
 
-ENERGIES = ("auto", "adsorption", "total")
+CHOICES = {"split": ("train", "val", "test"), "task": ("s2ef", "is2re"), "energy": ("auto", "adsorption", "total")}
 SHORTEST_HOLD_OUT_PERIOD = 5
 MOST_HELD_OUT = 10_000
-_TRAINING = re.compile(r"train(ing)?($|[._-])")
-_VALIDATION = re.compile(r"val(id|idation)?($|\.)")
-_HELD_BACK = re.compile(r"(val|valid|validation|test)($|[._-])", re.IGNORECASE)
+MOST_SEARCHED_FOR_RARE_ELEMENTS = 1000
 
 
 class OC20(Structures):
-    """The "train" or "val" part of `data`; docs/oc20.md lists what `data` and `energy` can be.
+    """The "train", "val" or "test" part of `data`; docs/oc20.md lists what `data` and `energy` can be.
 
-    `train` and `val` replace a part by a file, folder or glob. Further arguments are those of `Structures`.
+    `train`, `val` and `test` replace a part by a file, folder or glob. Further arguments are those of `Structures`.
     """
 
     def __init__(
         self,
-        data: str | Path,
+        data: Place,
         split: str,
         *,
-        train: str | Path | None = None,
-        val: str | Path | None = None,
+        task: str = "s2ef",
+        train: Place | None = None,
+        val: Place | None = None,
+        test: Place | None = None,
         energy: str = "auto",
+        energy_key: str | None = None,
         **arguments: Any,
     ) -> None:
-        if split not in ("train", "val"):
-            raise UserError(f"split must be 'train' or 'val', not {split!r}.")
-        if energy not in ENERGIES:
-            raise UserError(f"energy must be one of {', '.join(ENERGIES)}, not {energy!r}.")
-        self.split, self.energy = split, energy
-        training = train or _part_of(data, "train") or data
+        for name, value in {"split": split, "task": task, "energy": energy}.items():
+            if value not in CHOICES[name]:
+                raise UserError(f"{name} must be one of {', '.join(CHOICES[name])}, not {value!r}.")
+        self.split, self.task, self.energy = split, task, energy
+        training = train or layout.split_of(data, task, "train") or data
         # The generated sample's validation set says nothing about a model trained on other data.
-        validation = val or (None if train and data == "sample" else _part_of(data, "val"))
-        self._holds_out = validation is None
-        self._whole_of_data = training == data and (split == "train" or validation is None)
-        self._unused_data = data if train and val and data != "sample" else None
-        super().__init__(training if split == "train" or validation is None else validation, **arguments)
+        validation = val or (None if train and data == SAMPLE else layout.split_of(data, task, "val"))
+        self._holds_out = validation is None and split != "test"
+        self._whole_of_data = training == data and (split == "train" or self._holds_out)
+        self._unused_data = data if train and val and data != SAMPLE else None
+        place = {"train": training, "val": validation or training, "test": test or layout.split_of(data, task, "test")}
+        if (path := place[split]) is None:
+            raise UserError(f"{data} has no test set. Name one with test=.")
+        super().__init__(path, energy_key=energy_key or (RELAXED_ENERGY if task == "is2re" else "energy"), **arguments)
+
+    @classmethod
+    def parts(cls, data: Place, split: str, *, task: str = "s2ef", **arguments: Any) -> dict[str, "OC20"]:
+        """Return the validation or test sets by name: OC20's four where they are at hand, or else one, or no test set.
+
+        S2EF's validation sets have a million frames each, so all four are taken only if `val` names them.
+        """
+        given = arguments.get(split)
+        found = layout.parts_in(given or data, task, split) if given or (task, split) != ("s2ef", "val") else {}
+        if found:
+            chosen: dict[str, dict[str, Any]] = {name: arguments | {split: place} for name, place in found.items()}
+            sets = {name: cls(data, split, task=task, **each) for name, each in chosen.items()}
+            return sets if len(sets) > 1 else {split: sets.popitem()[1]}
+        if split == "test" and not (given or layout.split_of(data, task, split)):
+            return {}
+        return {split: cls(data, split, task=task, **arguments)}
+
+    def inputs_at(self, path: Place) -> dict[str, "OC20"]:
+        arguments: dict[str, Any] = {"task": self.task, "energy": self.energy, "batch_size": self.batch_size}
+        arguments |= {"energy_key": self._keys.energy, "forces_key": self._keys.forces}
+        places = layout.parts_in(path, self.task, "test") or layout.parts_in(path, self.task, "val") or {"input": path}
+        return {name: OC20(place, "test", test=place, **arguments) for name, place in places.items()}
 
     @property
     def generated(self) -> bool:
-        return self.path == "sample"
+        return self.path == SAMPLE
+
+    @property
+    def part(self) -> str | None:
+        """The leaderboard's name for this set, such as "ood_ads", if its file or folder is named for one."""
+        return layout.part_named_by(self.path)
+
+    @property
+    def labelled(self) -> bool:
+        if self.split != "test":
+            return True
+        if layout.is_official_part(self.path):
+            return not str(self.path).lower().startswith("test")
+        return any(name in self[0] for name in ("energy", "pos_relaxed"))
 
     def __repr__(self) -> str:
         if self.generated:
@@ -68,38 +110,51 @@ class OC20(Structures):
         return str(self.path)
 
     def __len__(self) -> int:
-        total = super().__len__()
         if not self._holds_out:
-            return total
-        if total < SHORTEST_HOLD_OUT_PERIOD:
-            raise UserError(f"{self.path} has {total} structures, too few to hold any out. Give val= as well.")
-        held_out = total // self._hold_out_period
-        return held_out if self.split == "val" else total - held_out
-
-    @property
-    def _hold_out_period(self) -> int:
-        return max(SHORTEST_HOLD_OUT_PERIOD, -(-super().__len__() // MOST_HELD_OUT))
+            return super().__len__()
+        return len(self._held_out) if self.split == "val" else int(self._starts[-1]) - len(self._held_out)
 
     def _position(self, index: int) -> int:
         if not self._holds_out:
             return index
-        period = self._hold_out_period
-        return (index + 1) * period - 1 if self.split == "val" else index + index // (period - 1)
+        if self.split == "val":
+            return int(self._held_out[index])
+        return index + int(np.searchsorted(self._held_out - np.arange(len(self._held_out)), index, side="right"))
+
+    @property
+    def _hold_out_period(self) -> int:
+        return max(SHORTEST_HOLD_OUT_PERIOD, -(-int(self._starts[-1]) // MOST_HELD_OUT))
+
+    @cached_property
+    def _held_out(self) -> np.ndarray:
+        """Every so many frames. In a small set, an earlier one stands in if training would lack an element."""
+        total, period = int(self._starts[-1]), self._hold_out_period
+        places = list(range(period - 1, total, period))
+        if total <= MOST_SEARCHED_FOR_RARE_ELEMENTS:
+            elements = [set(self._sample_at(place).atomic_numbers.tolist()) for place in range(total)]
+            trained_on, ends, places = Counter(chain(*elements)), places, []
+            for end in ends:
+                spare = (
+                    each for each in range(end, end - period, -1) if all(trained_on[z] > 1 for z in elements[each])
+                )
+                for place in islice(spare, 1):
+                    places.append(place)
+                    trained_on.subtract(elements[place])
+        if not places:
+            raise UserError(f"{self.path} has {total} structures, too few to hold any out. Give val= as well.")
+        return np.array(places)
 
     def _files(self) -> list[Path]:
-        if self.generated:
-            return find_files(sample_folder(self.split))
         if self._unused_data:
             log.warning(
                 "data=%s is not used beside train= and val=. Type those empty to unset them.", self._unused_data
             )
-        if self._whole_of_data and (held_back := _named(self.path, _HELD_BACK)):
+        if self._whole_of_data and (held_back := layout.named(self.path, layout.HELD_BACK)):
             raise UserError(
                 f"{self.path} has {held_back[0].name}, which is not for training, and nothing named train. "
                 "Name the parts with train= and val=."
             )
-        archive = _official(self.path, oc20_download.TRAINING | oc20_download.VALIDATION)
-        files = find_files(oc20_download.shards_of(archive) if archive else self.path)
+        files = find_files(layout.fetch(self.path, self.task, self.split))
         for file in files:
             if self.energy != "total" and is_named_like_a_shard(file) and not reference_file(file):
                 raise UserError(
@@ -114,6 +169,7 @@ class OC20(Structures):
     def _read(self, reader: Reader, number: int) -> Frame:
         frame = reader[number]
         if frame.energy is None:
+            frame.energy_name = "relaxed energy" * (self.task == "is2re")
             return frame
         if isinstance(reader, OC20LmdbReader):  # the official ones hold adsorption energies
             if self.energy == "total":
@@ -124,7 +180,7 @@ class OC20(Structures):
                     )
                 frame.energy += self._references[f"random{frame.sid}"]
         elif frame.reference_energy is None:
-            if self.energy == "adsorption":
+            if self.energy == "adsorption" and not self.generated:
                 raise UserError(
                     f"{reader.path} has no reference energies to make adsorption energies from. "
                     "Pass energy=auto to use its energies as they are."
@@ -132,34 +188,6 @@ class OC20(Structures):
         elif self.energy != "total":
             frame.energy -= frame.reference_energy
         return frame
-
-
-def _official(name: str | Path, archives: dict[str, oc20_download.Archive]) -> oc20_download.Archive | None:
-    """Look up an official name. A file or folder of that name wins."""
-    return None if Path(name).exists() else archives.get(str(name).lower())
-
-
-def _part_of(data: str | Path, split: str) -> str | Path | None:
-    if data == "sample":
-        return data
-    if _official(data, oc20_download.TRAINING):
-        return data if split == "train" else "val_id"
-    folder = Path(data).expanduser()
-    # In the official layout, s2ef/2M/train goes with s2ef/all/val_id.
-    places = ["train"] if split == "train" else ["val", "val_id", "train/../../all/val_id"]
-    if standard := next((folder / place for place in places if (folder / place).is_dir()), None):
-        return standard
-    if not (named := _named(folder, _TRAINING if split == "train" else _VALIDATION)):
-        return None
-    if len(named) == 1:
-        return named[0]
-    return f"{glob.escape(str(folder))}/{'train' if split == 'train' else named[0].name.split('.')[0] + '.'}*"
-
-
-def _named(folder: str | Path, pattern: re.Pattern[str]) -> list[Path]:
-    folder = Path(folder).expanduser()
-    entries = sorted(folder.iterdir()) if folder.is_dir() else []
-    return [path for path in entries if pattern.match(path.name) and not is_companion(path)]
 
 
 def _read_references(path: Path) -> dict[str, float]:

@@ -1,14 +1,14 @@
-"""The official S2EF archives of Open Catalyst 2020 (Chanussot et al., ACS Catal. 2021; CC BY 4.0)."""
+"""The official archives of Open Catalyst 2020 (Chanussot et al., ACS Catal. 2021; CC BY 4.0)."""
 
 import logging
-import os
+import re
 import shutil
 import tarfile
 from dataclasses import dataclass
 from pathlib import Path
 
 from nnet.console import Progress
-from nnet.datasets.download import download
+from nnet.datasets.download import address, download, wrong_md5
 from nnet.errors import UserError
 from nnet.files import cache_entry, cache_folder
 
@@ -23,7 +23,9 @@ class Archive:
     file: str
     md5: str
     gigabytes: float
-    structures: int
+    structures: int = 0  # of raw shards, which are converted
+    unpacked_gigabytes: float = 0  # of LMDBs, which are read in place
+    kept: str = r"[^/]*\.xz"  # the end of a member's name, which becomes its place in the folder
 
 
 TRAINING = {
@@ -38,17 +40,21 @@ VALIDATION = {
     "val_ood_cat": Archive("s2ef_val_ood_cat.tar", "532d6cd1fe541a0ddb0aa0f99962b7db", 1.9, 999_809),
     "val_ood_both": Archive("s2ef_val_ood_both.tar", "5731862978d80502bbf7017d68c2c729", 2.1, 999_944),
 }
+S2EF_TEST = Archive("s2ef_test_lmdbs.tar.gz", "bcada432482f6e87b24e14b6b744992a", 32, 0, 446, r"test_\w+/[\w.]+\.lmdb")
+IS2RE = Archive(
+    "is2res_train_val_test_lmdbs.tar.gz", "cfc04dd2f87b4102ab2f607240d25fb1", 8.7, 0, 104, r"\w+/\w+/data\.lmdb"
+)
 REFERENCE_ENERGIES = ("oc22/oc20_ref.pkl", "043e1e0b0cce64c62f01a8563dbc3178")
 
 
-def shards_of(archive: Archive) -> Path:
-    """Return the folder of an archive's shards, downloading and unpacking it on first use."""
-    folder = cache_folder() / "oc20" / archive.file.removesuffix(".tar")
+def unpacked(archive: Archive) -> Path:
+    """Return the folder of an archive's data, downloading and unpacking it on first use."""
+    folder = cache_folder() / "oc20" / archive.file.partition(".")[0]
     with cache_entry(folder) as missing:
         if missing:
             _check_disk(archive, folder.parent)
             tar = _download(archive.file, archive.md5, folder.parent)
-            _unpack(tar, folder)
+            _unpack(archive, tar, folder)
             tar.unlink()
     return folder
 
@@ -61,8 +67,9 @@ def reference_energies_file() -> Path:
 
 
 def _disk_needed(archive: Archive) -> float:
-    """Return gigabytes. The archive is deleted once unpacked, and the converted copy is larger, so this is the peak."""
-    return archive.gigabytes + max(archive.gigabytes, archive.structures * CONVERTED_BYTES / 1e9)
+    """Return the peak in gigabytes. The archive is deleted once unpacked, before any shard is converted."""
+    converted = archive.structures * CONVERTED_BYTES / 1e9
+    return archive.gigabytes + max(archive.gigabytes, archive.unpacked_gigabytes, converted)
 
 
 def _check_disk(archive: Archive, folder: Path) -> None:
@@ -78,19 +85,22 @@ def _check_disk(archive: Archive, folder: Path) -> None:
 
 def _download(name: str, md5: str, folder: Path) -> Path:
     path = folder / Path(name).name
-    download(f"{os.environ.get('NNET_OC20_URL', OFFICIAL_URL).rstrip('/')}/{name}", md5, path)
+    download(address("NNET_OC20_URL", OFFICIAL_URL, name), wrong_md5(md5), path)
     return path
 
 
-def _unpack(tar: Path, folder: Path) -> None:
-    """Copy out the shards by their base names, so that no member can land outside `folder`."""
+def _unpack(archive: Archive, tar: Path, folder: Path) -> None:
+    """Copy out the data under the checked ends of their names, so that no member can land outside `folder`."""
     partial = folder.with_name(f".{folder.name}.unpacking")
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir()
-    with tarfile.open(tar) as archive, Progress("unpacking", tar.stat().st_size, "B") as progress:
-        for member in archive:
-            if member.isfile() and member.name.endswith(".xz") and (content := archive.extractfile(member)):
-                with (partial / Path(member.name).name).open("wb") as file:
+    progress = Progress("unpacking", tar.stat().st_size, "B")
+    with progress, tar.open("rb") as packed, tarfile.open(fileobj=packed) as members:
+        for member in members:
+            kept = re.search(rf"(?:^|/)({archive.kept})$", member.name)
+            if kept and member.isfile() and (content := members.extractfile(member)):
+                (partial / kept[1]).parent.mkdir(parents=True, exist_ok=True)
+                with (partial / kept[1]).open("wb") as file:
                     shutil.copyfileobj(content, file)
-            progress.update(member.size)
+            progress.update(packed.tell() - progress.done)
     partial.rename(folder)

@@ -42,8 +42,6 @@ class OC20LmdbReader:
                 np.asarray(fields.get("pbc", [True] * 3)).astype(bool).reshape(3),
                 fixed=np.asarray(fields["fixed"]).astype(bool) if "fixed" in fields else None,
                 tags=np.asarray(fields["tags"]).astype(np.int64) if "tags" in fields else None,
-                sid=_identifier(fields.get("sid")),
-                fid=_identifier(fields.get("fid")),
                 **labels_from(fields, keys),
             )
 
@@ -53,8 +51,3 @@ def _fields(record: Any) -> dict[str, Any]:
         raise UserError(f"the record is a {type(record).__name__}. Write torch-geometric Data objects, as OC20 does.")
     fields = record.state["_store"].state["_mapping"] if "_store" in record.state else record.state
     return {name: value for name, value in fields.items() if value is not None}
-
-
-def _identifier(value: Any) -> int | None:
-    values = np.asarray(value)
-    return int(values.item()) if values.size == 1 and values.dtype.kind in "iuf" else None

@@ -22,9 +22,11 @@ def to_sample(frame: Frame, origin: str, dtype: type = np.float32) -> Data:
         "stress": (None if frame.stress is None else frame.stress[None], dtype),
         "fixed": (frame.fixed, np.bool_),
         "tags": (frame.tags, np.int64),
+        "pos_relaxed": (frame.relaxed_positions, dtype),
     }
     tensors = {
         name: torch.from_numpy(np.array(value, kind)) for name, (value, kind) in fields.items() if value is not None
     }
     notes = {"sid": frame.sid, "fid": frame.fid, "other_keys": frame.other_keys or None}
+    notes["energy_name"] = frame.energy_name or None
     return Data(**tensors, origin=origin, **{name: value for name, value in notes.items() if value is not None})

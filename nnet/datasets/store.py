@@ -15,7 +15,7 @@ from nnet.datasets.frame import Frame
 from nnet.errors import UserError
 from nnet.files import atomic_write
 
-FORMAT = 1
+FORMAT = 2
 
 _SCALARS = ("energy", "reference_energy", "sid", "fid", "other_keys")
 # Type and shape; -1 stands for the number of atoms.
@@ -28,6 +28,7 @@ _ARRAYS = {
     "stress": ("<f4", (6,)),
     "fixed": ("?", (-1,)),
     "tags": ("<i4", (-1,)),
+    "relaxed_positions": ("<f4", (-1, 3)),
 }
 
 

@@ -1,6 +1,6 @@
 """Any atomistic file, folder or glob as a dataset."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -36,16 +36,28 @@ class Structures(Dataset[Data]):
         self._keys = LabelKeys(energy_key, forces_key)
 
     def __len__(self) -> int:
-        return int(self._starts[-1])
+        return int(self._starts[-1]) if self._chosen is None else len(self._chosen)
 
     def __getitem__(self, index: int) -> Data:
-        position = self._position(range(len(self))[index])
+        return self._sample_at(self._position(range(len(self))[index]))
+
+    def _sample_at(self, position: int) -> Data:
         file = int(np.searchsorted(self._starts, position, side="right")) - 1
         reader, number = self._readers[file], position - int(self._starts[file])
         return to_sample(self._read(reader, number), f"{reader.path}, frame {number}")
 
     def __repr__(self) -> str:
         return str(self.path)
+
+    def inputs_at(self, path: str | Path) -> Mapping[str, "Structures"]:
+        """Return all the structures at another place, read in the same way, as one or more named sets."""
+        keys = {"energy_key": self._keys.energy, "forces_key": self._keys.forces}
+        return {"input": Structures(path, batch_size=self.batch_size, **keys)}  # type: ignore[arg-type]
+
+    @property
+    def stamp(self) -> list[tuple[int, int]]:
+        """Changes when a file does."""
+        return [((status := reader.path.stat()).st_size, status.st_mtime_ns) for reader in self._readers]
 
     @cached_property
     def _readers(self) -> list[Reader]:
@@ -55,14 +67,19 @@ class Structures(Dataset[Data]):
     def _starts(self) -> np.ndarray:
         return np.cumsum([0, *map(len, self._readers)])
 
-    # A public data set overrides these three.
+    # A public data set overrides these.
+
+    @cached_property
+    def _chosen(self) -> np.ndarray | None:
+        """The places in the files that belong to this dataset, or None for all."""
+        return None
 
     def _files(self) -> list[Path]:
         return find_files(self.path)
 
     def _position(self, index: int) -> int:
         """Map an index of this dataset to a place in its files, taken end to end."""
-        return index
+        return index if self._chosen is None else int(self._chosen[index])
 
     def _read(self, reader: Reader, number: int) -> Frame:
         return reader[number]

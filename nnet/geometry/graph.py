@@ -22,6 +22,7 @@ class Noised(NamedTuple):
 class AtomGraph:
     atomic_numbers: Tensor  # [atoms]
     tags: Tensor  # [atoms]: OC20's 0 sub-surface, 1 surface, 2 adsorbate; 0 where the file has none
+    free: Tensor  # [atoms]: False for fixed atoms
     structure: Tensor  # [atoms]: the structure that each atom belongs to
     source: Tensor  # [edges]
     target: Tensor  # [edges], sorted
@@ -37,7 +38,11 @@ class AtomGraph:
 
     @classmethod
     def join(
-        cls, numbers: Sequence[np.ndarray], tags: Sequence[np.ndarray], neighbours: Sequence[Neighbours]
+        cls,
+        numbers: Sequence[np.ndarray],
+        tags: Sequence[np.ndarray],
+        neighbours: Sequence[Neighbours],
+        free: Sequence[np.ndarray] | None = None,
     ) -> "AtomGraph":
         sizes = np.array([len(each) for each in numbers])
         shifted = list(zip(neighbours, np.cumsum(sizes) - sizes, strict=True))
@@ -45,6 +50,7 @@ class AtomGraph:
         return cls(
             atomic_numbers=torch.from_numpy(np.concatenate(numbers)),
             tags=torch.from_numpy(np.concatenate(tags)),
+            free=torch.from_numpy(np.ones(sizes.sum(), dtype=bool) if free is None else np.concatenate(free)),
             structure=torch.from_numpy(np.repeat(np.arange(len(sizes)), sizes)),
             source=torch.from_numpy(np.concatenate([edges.source + first for edges, first in shifted])),
             target=torch.from_numpy(np.concatenate([edges.target + first for edges, first in shifted])),

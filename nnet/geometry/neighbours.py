@@ -49,6 +49,11 @@ def find_neighbours(
     return Neighbours(source[order], target, vectors.take(order, axis=0), rank)
 
 
+def nearest_image(differences: np.ndarray, periodic_cell: np.ndarray) -> np.ndarray:
+    """Wrap [n, 3] to fractional coordinates within ±½. The cell's rows are zero for open axes."""
+    return differences - np.round(differences @ np.linalg.pinv(periodic_cell)) @ periodic_cell
+
+
 def _check_cell(periodic_vectors: np.ndarray) -> None:
     # The smallest singular value is the least distance between opposite faces, to within a factor of √3.
     if len(periodic_vectors) and np.linalg.eigvalsh(periodic_vectors @ periodic_vectors.T)[0] < THINNEST_CELL**2:

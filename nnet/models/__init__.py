@@ -2,6 +2,13 @@
 
 from nnet.lazy import lazy_exports
 
-_HOMES = {"DeNS": "denoising", "ForceField": "force_field"}
+_HOMES = {
+    "DeNS": "denoising",
+    "ForceField": "force_field",
+    "NoisyNodes": "noisy_nodes",
+    "Property": "property",
+    "RelaxedEnergy": "relaxed_energy",
+    "RelaxedPositions": "relaxed_positions",
+}
 __all__ = list(_HOMES)
 __getattr__ = lazy_exports(__name__, _HOMES)

@@ -11,11 +11,11 @@ from ase.data import chemical_symbols
 from ase.stress import voigt_6_to_full_3x3_stress
 from torch import Tensor
 
-from nnet.datasets.frame import Frame
+from nnet.datasets.frame import RELAXED_POSITIONS, Frame, fixed_atoms
 from nnet.datasets.sample import to_sample
 from nnet.errors import UserError
 from nnet.geometry.graph import AtomGraph, Noised
-from nnet.geometry.neighbours import Neighbours, find_neighbours
+from nnet.geometry.neighbours import Neighbours, find_neighbours, nearest_image
 from nnet.models.denoising import DeNS
 from nnet.networks.atomistic import AtomisticNetwork
 
@@ -28,25 +28,32 @@ class Structure(NamedTuple):
     numbers: np.ndarray
     tags: np.ndarray
     free: np.ndarray
+    cell: np.ndarray
     per_volume: np.ndarray
     has_stress: np.ndarray
     energy: np.ndarray | None
     forces: np.ndarray | None
     stress: np.ndarray | None
     noise: np.ndarray | None  # for denoising: the displacement that `neighbours` already has
+    to_relaxed: np.ndarray | None
 
 
 @dataclass(frozen=True)
 class AtomBatch:
     graph: AtomGraph
-    free: Tensor  # [atoms]: False for fixed atoms
+    cell: Tensor  # [structures, 3, 3], in Å; the rows of open axes are zero
     per_volume: Tensor  # [structures], in Å⁻³; 0 unless all three axes are periodic
     has_stress: Tensor  # [structures]: where `stress` holds a label
     energy: Tensor | None  # [structures], float64, in eV
     forces: Tensor | None  # [atoms, 3], in eV/Å
     stress: Tensor | None  # [structures, 3, 3], in eV/Å³
     noise: Tensor | None  # [atoms, 3], in units of its spread; zero on atoms that were not moved
+    to_relaxed: Tensor | None  # [atoms, 3], in Å: to the nearest image of each atom's relaxed position
     origins: tuple[str, ...]
+
+    @property
+    def free(self) -> Tensor:
+        return self.graph.free
 
 
 def origin_of(sample: Any) -> str:
@@ -70,7 +77,10 @@ def label_of(sample: Any, name: str) -> np.ndarray:
     if value is None:
         found = getattr(sample, "other_keys", None)
         cure = f"It has {found}. Name the label with {name}_key=, or" if found else "Use a file with labels, or"
-        raise UserError(f"{origin_of(sample)}: no {name}. {cure} remove the frame.")
+        called = getattr(sample, "energy_name", name) if name == "energy" else name
+        if name == RELAXED_POSITIONS or called not in (name, "relaxed energy"):  # no argument can name these
+            cure = "Use a file with that label, or"
+        raise UserError(f"{origin_of(sample)}: no {called}. {cure} remove the frame.")
     if not np.isfinite(value).all():
         raise UserError(f"{origin_of(sample)}: a value of the {name} is not finite. Remove the frame.")
     return value.astype(np.float64)
@@ -124,6 +134,12 @@ def stress_of(sample: Any) -> np.ndarray | None:
     return voigt_6_to_full_3x3_stress(stress) if len(stress) == 6 else stress.reshape(3, 3)
 
 
+def way_to_relaxed(sample: Any) -> np.ndarray:
+    """Return each atom's displacement to its relaxed position, which files may have wrapped into the cell."""
+    cell, pbc = periodicity(sample)
+    return nearest_image(label_of(sample, RELAXED_POSITIONS) - required(sample, "pos"), cell * pbc[:, None])
+
+
 def neighbours_of(sample: Any, network: AtomisticNetwork, displacement: np.ndarray | float = 0.0) -> Neighbours:
     positions = required(sample, "pos").astype(np.float64) + displacement
     try:
@@ -133,14 +149,19 @@ def neighbours_of(sample: Any, network: AtomisticNetwork, displacement: np.ndarr
 
 
 def to_structure(
-    sample: Any, network: AtomisticNetwork, labels: Collection[str], denoising: DeNS | None = None
+    sample: Any,
+    network: AtomisticNetwork,
+    labels: Collection[str] = (),
+    denoising: DeNS | None = None,
+    displacement: np.ndarray | float = 0.0,
 ) -> Structure:
-    free, noise, displacement = free_atoms(sample), None, np.zeros(3)
+    """The atoms are moved by `displacement`, or by what `denoising` draws."""
+    free, noise = free_atoms(sample), None
     forces = label_of(sample, "forces").reshape(-1, 3) if "forces" in labels else None
     if denoising is not None and forces is not None:
         noise = denoising.draw(free, forces)
         displacement = noise * denoising.spread
-    stress = stress_of(sample) if "stress" in labels and not displacement.any() else None
+    stress = stress_of(sample) if "stress" in labels and not np.any(displacement) else None
     cell, pbc = periodicity(sample)
     return Structure(
         sample,
@@ -148,22 +169,24 @@ def to_structure(
         numbers_of(sample, network),
         tags_of(sample, network),
         free,
+        (cell * pbc[:, None])[None],
         np.array([1 / abs(np.linalg.det(cell)) if pbc.all() else 0.0]),
         np.array([stress is not None]),
         label_of(sample, "energy").reshape(1) if "energy" in labels else None,
         forces,
         (np.zeros((3, 3)) if stress is None else stress)[None] if "stress" in labels else None,
         noise,
+        way_to_relaxed(sample) - displacement if RELAXED_POSITIONS in labels else None,
     )
 
 
 def make_batch(structures: Sequence[Structure]) -> AtomBatch:
-    samples, neighbours, numbers, tags, *arrays = zip(*structures, strict=True)
+    samples, neighbours, numbers, tags, free, *arrays = zip(*structures, strict=True)
     tensors: dict[str, Any] = {
         name: None if parts[0] is None else torch.from_numpy(np.concatenate(parts))
         for name, parts in zip(Structure._fields[-len(arrays) :], arrays, strict=True)
     }
-    graph = AtomGraph.join(numbers, tags, neighbours)
+    graph = AtomGraph.join(numbers, tags, neighbours, free)
     if tensors["noise"] is not None:
         graph = replace(graph, noised=Noised(tensors["noise"].any(dim=1), tensors["forces"]))
     return AtomBatch(graph, **tensors, origins=tuple(map(origin_of, samples)))
@@ -176,7 +199,6 @@ def as_sample(structure: Any, origin: str) -> Any:
         return structure
     if not len(structure):
         raise UserError(f"{origin} has no atoms. Remove it.")
-    frame = Frame(
-        structure.numbers, structure.positions, structure.cell.array, structure.pbc, tags=structure.get_tags()
-    )
+    geometry = structure.numbers, structure.positions, structure.cell.array, structure.pbc
+    frame = Frame(*geometry, fixed=fixed_atoms(structure), tags=structure.get_tags())
     return to_sample(frame, origin, np.float64)

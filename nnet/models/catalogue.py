@@ -8,6 +8,12 @@ from nnet.blueprint import Blueprint
 # A name on the left is written into checkpoints and never changes. The class may move.
 CLASSES = {
     "force_field": "nnet.models.force_field:ForceField",
+    "property": "nnet.models.property:Property",
+    "relaxed_energy": "nnet.models.relaxed_energy:RelaxedEnergy",
+    "relaxed_positions": "nnet.models.relaxed_positions:RelaxedPositions",
+    "schnet": "nnet.networks.schnet.network:SchNet",
+    "cgcnn": "nnet.networks.cgcnn.network:CGCNN",
+    "dogss": "nnet.networks.dogss.network:DOGSS",
     "equiformer": "nnet.networks.equiformer.network:Equiformer",
     "equiformer_v2": "nnet.networks.equiformer_v2.network:EquiformerV2",
     "equiformer_v3": "nnet.networks.equiformer_v3.network:EquiformerV3",

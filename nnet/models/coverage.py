@@ -1,4 +1,4 @@
-"""Whether structures are of the kind that a force field was trained on."""
+"""Whether structures are of the kind that a model was trained on."""
 
 import logging
 from collections.abc import Mapping
@@ -19,6 +19,9 @@ def check_survey(normaliser: Normaliser, survey: Survey, subject: str) -> None:
     _refuse_unseen(normaliser, survey.first_with)
     if not survey.tagged:
         warn_of_no_tags(normaliser, subject)
+
+
+def warn_of_energy_offset(normaliser: Normaliser, survey: Survey, subject: str) -> None:
     trivial = survey.compositions @ normaliser.references.numpy(force=True) + float(normaliser.energy_shift)
     offset = float(np.median((survey.energies - trivial) / survey.compositions.sum(axis=1)))
     if normaliser.seen.any() and abs(offset) > SUSPICIOUS_OFFSET:

@@ -1,53 +1,28 @@
 """Energies and forces of structures."""
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, replace
-from typing import Any, Literal, NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from typing import Any, Literal
 
-import ase
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from nnet.blueprint import Blueprint
 from nnet.datasets.frame import voigt
 from nnet.errors import UserError
-from nnet.geometry.graph import AtomGraph
 from nnet.models import s2ef_metrics
-from nnet.models.atom_batch import (
-    AtomBatch,
-    Structure,
-    as_sample,
-    make_batch,
-    origin_of,
-    periodicity,
-    tags_of,
-    to_structure,
-)
-from nnet.models.coverage import check_survey, refuse_unseen_elements, warn_of_no_tags
+from nnet.models.atom_batch import AtomBatch, Structure, to_structure
+from nnet.models.atom_model import AtomModel, Prediction, per_structure
 from nnet.models.denoising import DeNS
 from nnet.models.derivatives import differentiate, frozen_unless_training
-from nnet.models.model import Model
-from nnet.models.normaliser import Normaliser
-from nnet.models.statistics import MOST_STRUCTURES, Survey, robust_rms
-from nnet.networks.atomistic import AtomisticNetwork, AtomOutputs
-from nnet.training.batches import to_device
-from nnet.training.evaluation import BASELINE
-from nnet.training.sources import DEFAULT_BATCH_SIZE, describe
-from nnet.training.task import Collate, Dataset, Ratio, device_of
+from nnet.models.statistics import Survey, robust_rms
+from nnet.networks.atomistic import AtomisticNetwork
+from nnet.training.sources import describe
+from nnet.training.task import Dataset, Ratio
 
 log = logging.getLogger(__name__)
 
-MOST_CHECKED = 20_000  # structures, of a set that gives no statistics
 
-
-class Prediction(NamedTuple):
-    energy: Tensor  # [structures], float64, in eV
-    vectors: Tensor | None  # [atoms, 3]: forces in eV/Å, or displacements in Å from a model without forces
-    stress: Tensor | None = None  # [structures, 3, 3], in eV/Å³; it means nothing unless all three axes are periodic
-
-
-class ForceField(Model):
+class ForceField(AtomModel):
     """Predicts energy and forces: "direct" from the network's force head, "gradient" of the energy, or None.
 
     The loss is `energy_weight` times the mean absolute energy error, plus `force_weight` times the mean length of the
@@ -56,7 +31,6 @@ class ForceField(Model):
     """
 
     NAME = "force_field"
-    cost_unit = "edges"
     units: Mapping[str, str] = {**s2ef_metrics.UNITS, "stress_mae": "eV/Å³"}
     baseline = "zero forces, and a fitted energy per element"
 
@@ -71,15 +45,12 @@ class ForceField(Model):
         denoising: DeNS | None = None,
         **training: Any,
     ) -> None:
-        super().__init__(**training)
-        if not isinstance(network, AtomisticNetwork):
-            raise UserError(f"the network is a {type(network).__name__}. Subclass nnet.networks.AtomisticNetwork.")
+        super().__init__(network, **training)
         if forces not in ("direct", "gradient", None):
             raise UserError(f"forces must be 'direct', 'gradient' or None, not {forces!r}.")
         if forces == "direct" and not network.has_force_head:
             raise UserError("direct forces need a network with force_head=True. Add that, or use forces='gradient'.")
         self.denoising = DeNS(**denoising) if isinstance(denoising, dict) else denoising  # as a checkpoint holds it
-        self.network, self.normaliser = network, Normaliser()
         self.forces, self.energy_weight, self.force_weight = forces, energy_weight, force_weight
         self.stress_weight = stress_weight
         self.differentiates_twice = forces == "gradient"
@@ -93,48 +64,26 @@ class ForceField(Model):
             raise UserError("denoising needs forces='direct', and an EquiformerV2 or V3 with denoising_head=True.")
 
     @property
+    def leaderboard_tasks(self) -> tuple[str, ...]:
+        return ("s2ef",) if self.forces else ()
+
+    @property
     def labels(self) -> tuple[str, ...]:
         return "energy", *["forces"] * bool(self.forces), *["stress"] * bool(self.stress_weight)
 
     def forward(self, batch: AtomBatch) -> Prediction:
-        dtype, normaliser = next(self.parameters()).dtype, self.normaliser
-        graph = replace(batch.graph, vectors=batch.graph.vectors.to(dtype))
-        if self.forces == "gradient":
-            with frozen_unless_training(self.network):
-                unit = normaliser.energy_scale * self.network.atom_share()
-                energy, forces, by_strain = differentiate(lambda at: self._energy(self.network(at), at), graph, unit)
-            return Prediction(energy, forces, by_strain * batch.per_volume.to(dtype)[:, None, None])
-        outputs = self.network(graph)
-        return Prediction(
-            self._energy(outputs, graph),
-            None if outputs.vectors is None else outputs.vectors.to(dtype) * normaliser.vector_scale,
-            None if outputs.stress is None else outputs.stress * normaliser.stress_scale,
-        )
-
-    def _energy(self, outputs: AtomOutputs, graph: AtomGraph) -> Tensor:
-        return outputs.energy.double() * self.normaliser.energy_scale + self.normaliser.baseline(graph)
+        if self.forces != "gradient":
+            return super().forward(batch)
+        graph, unit = self._graph(batch), self.normaliser.energy_scale * self.network.atom_share()
+        with frozen_unless_training(self.network):
+            energy, forces, by_strain = differentiate(lambda at: self._energy(self.network(at), at), graph, unit)
+        return Prediction(energy, forces, by_strain * batch.per_volume.to(forces.dtype)[:, None, None])
 
     def preprocess(self, sample: Any) -> Structure:
         return to_structure(sample, self.network, self.labels, self.denoising if self.training else None)
 
-    def cost(self, sample: Structure) -> int:
-        return len(sample.neighbours.source)
-
-    def collate(self, samples: list[Structure], collate_fn: Collate | None) -> AtomBatch:
-        if collate_fn is not None:  # it may move atoms, so the edges are found again
-            collated = collate_fn([structure.sample for structure in samples])
-            samples = list(
-                map(self.preprocess, collated.to_data_list() if hasattr(collated, "to_data_list") else collated)
-            )
-        return make_batch(samples)
-
     def counts(self, batch: AtomBatch) -> dict[str, float]:
         return dict.fromkeys(("forces", "denoising"), int(batch.free.sum())) | {"stress": int(batch.has_stress.sum())}
-
-    def losses(self, batch: AtomBatch) -> dict[str, Tensor]:
-        if self.training:  # a rare element may have escaped the survey of a large training set
-            self.normaliser.seen.index_fill_(0, batch.graph.atomic_numbers, True)
-        return self._losses(self(batch), batch)
 
     def _losses(self, predicted: Prediction, batch: AtomBatch) -> dict[str, Tensor]:
         assert batch.energy is not None
@@ -152,108 +101,57 @@ class ForceField(Model):
             losses["denoising"] = self.denoising.weight * (errors * noised.atoms).sum()
         return losses
 
-    def metrics(self, batch: AtomBatch) -> dict[str, Ratio]:
-        refuse_unseen_elements(self.normaliser, batch)
-        predicted = self(batch)
+    def _trivial(self, batch: AtomBatch) -> Prediction:
         zeros = (None if label is None else 0 * label for label in (batch.forces, batch.stress))
-        trivial = Prediction(self.normaliser.baseline(batch.graph), *zeros)
-        counts = {"energy": batch.graph.structures} | self.counts(batch)
-        return {
-            **_metrics(predicted, batch),
-            **{BASELINE + name: ratio for name, ratio in _metrics(trivial, batch).items()},
-            **{f"loss_{name}": (loss, counts[name]) for name, loss in self._losses(predicted, batch).items()},
-        }
+        return Prediction(self.normaliser.baseline(batch.graph), *zeros)
+
+    def _metrics(self, predicted: Prediction, batch: AtomBatch) -> dict[str, Ratio]:
+        assert batch.energy is not None
+        metrics = s2ef_metrics.energy_metrics(predicted.energy, batch.energy)
+        if predicted.vectors is not None and batch.forces is not None:
+            forces = predicted.vectors[batch.free].double(), batch.forces[batch.free]
+            metrics |= s2ef_metrics.force_metrics(
+                *forces, batch.graph.structure[batch.free], predicted.energy - batch.energy
+            )
+        if batch.stress is not None:
+            metrics["stress_mae"] = _stress_error(predicted, batch), batch.has_stress.sum()
+        return metrics
 
     def prepare(self, dataset: Dataset) -> None:
         self._check_loss()  # a config may have changed that of a loaded model
-        if self.normaliser.seen.any():  # loaded weights only make sense with their own normalisers
-            self._survey_for_training(dataset, MOST_CHECKED)  # refuses bad frames
-            return
-        survey = self._survey_for_training(dataset, MOST_STRUCTURES)
-        references, rank = survey.fit_references()
+        super().prepare(dataset)
+
+    def _take_statistics(self, survey: Survey) -> str:
         force_scale = robust_rms(survey.force_sizes)
         # If the references fit the energies exactly, the work of a typical force over 1 Å still gives a scale.
-        energy_scale = max(robust_rms(survey.energies - survey.compositions @ references), force_scale, 1e-3)
-        self.normaliser.references.copy_(torch.from_numpy(references))
-        self.normaliser.energy_scale.fill_(energy_scale)
+        energy_scale = self._fit_energies(survey, per_element=True, least_scale=force_scale)
         self.normaliser.vector_scale.fill_(force_scale or 1.0)
         self.normaliser.stress_scale.fill_(robust_rms(survey.stress_sizes) or 1.0)
-        self.normaliser.seen[list(survey.first_with)] = True
-        self.normaliser.tagged.fill_(survey.tagged)
-        self.network.calibrate(survey.mean_degree, survey.mean_atoms)
-        log.info(
-            "Statistics of %s structures: %d elements, %.1f atoms, %.1f edges per atom, energy scale %.3g eV%s.",
-            *(f"{len(survey.energies):,}", len(survey.first_with), survey.mean_atoms, survey.mean_degree, energy_scale),
-            f", force scale {force_scale:.3g} eV/Å" if self.forces else "",
-        )
-        if rank < len(survey.first_with):
-            log.info("These compositions do not fix an energy per element, so energies will not transfer to others.")
+        return f"energy scale {energy_scale:.3g} eV" + f", force scale {force_scale:.3g} eV/Å" * bool(self.forces)
 
     def _survey_for_training(self, dataset: Dataset, most: int) -> Survey:
-        survey = Survey.of(dataset, self.network, self.labels, most)
+        survey = super()._survey_for_training(dataset, most)
         if self.stress_weight and not len(survey.stress_sizes):
             raise UserError(f"{describe(dataset)} has no fully periodic structure with a stress. Set stress_weight=0.")
         if self.stress_weight:
             log.info("%d of %d structures have a stress to learn.", len(survey.stress_sizes), len(survey.energies))
         return survey
 
-    def check(self, dataset: Dataset) -> None:
-        check_survey(self.normaliser, Survey.of(dataset, self.network, self.labels, MOST_CHECKED), describe(dataset))
-
-    def predict(self, inputs: Iterable[Any], batch_size: int = DEFAULT_BATCH_SIZE) -> list[dict[str, Any]]:
-        """Return `energy` and `forces` per `ase.Atoms` or sample, and a crystal's `stress` if the model has one."""
-        structures = [inputs] if isinstance(inputs, ase.Atoms) else inputs
-        samples = [as_sample(each, f"input {number}") for number, each in enumerate(structures)]
-        untagged = [sample for sample in samples if not tags_of(sample, self.network).any()]
-        if untagged:
-            warn_of_no_tags(self.normaliser, origin_of(untagged[0]))
-        return super().predict(samples, batch_size)
-
-    def predictions(self, inputs: list[Any]) -> list[dict[str, Any]]:
-        batch = to_device(make_batch([to_structure(each, self.network, labels=()) for each in inputs]), device_of(self))
-        refuse_unseen_elements(self.normaliser, batch)
-        predicted = self(batch)
-        rows: list[dict[str, Any]] = [{"energy": energy} for energy in predicted.energy.numpy(force=True)]
-        if predicted.vectors is not None:
-            sizes = [len(sample.pos) for sample in inputs]
-            for row, vectors in zip(rows, predicted.vectors.cpu().split(sizes), strict=True):
-                row["forces" if self.forces else "displacement"] = vectors.numpy(force=True)
+    def _outputs(self, predicted: Prediction, structures: Sequence[Structure]) -> dict[str, Sequence[Any]]:
+        outputs = super()._outputs(predicted, structures)
+        if self.forces and predicted.vectors is not None:
+            outputs["forces"] = per_structure(predicted.vectors, structures)
         if predicted.stress is not None:
-            for row, sample, stress in zip(rows, inputs, predicted.stress.numpy(force=True), strict=True):
-                if periodicity(sample)[1].all():
-                    row["stress"] = voigt(stress)
-        return rows
+            pairs = zip(predicted.stress.numpy(force=True), structures, strict=True)
+            outputs["stress"] = [voigt(stress) if each.per_volume else None for stress, each in pairs]
+        return outputs
 
-    def hot_blocks(self) -> Sequence[nn.Module]:
-        return self.network.hot_blocks()
+    def _arguments(self) -> dict[str, Any]:
+        return {"forces": self.forces}
 
-    def blueprint(self) -> Blueprint:
-        built_in = type(self) is ForceField
-        return Blueprint(
-            name=self.NAME if built_in else type(self).__name__,
-            built_in=built_in,
-            arguments={"forces": self.forces},
-            settings={
-                "energy_weight": float(self.energy_weight),
-                "force_weight": float(self.force_weight),
-                "stress_weight": float(self.stress_weight),
-                "denoising": self.denoising and asdict(self.denoising),
-            },
-            parts={"network": self.network.blueprint()},
-        )
-
-
-def _metrics(predicted: Prediction, batch: AtomBatch) -> dict[str, Ratio]:
-    assert batch.energy is not None
-    metrics = s2ef_metrics.energy_metrics(predicted.energy, batch.energy)
-    if predicted.vectors is not None and batch.forces is not None:
-        forces = predicted.vectors[batch.free].double(), batch.forces[batch.free]
-        metrics |= s2ef_metrics.force_metrics(
-            *forces, batch.graph.structure[batch.free], predicted.energy - batch.energy
-        )
-    if batch.stress is not None:
-        metrics["stress_mae"] = _stress_error(predicted, batch), batch.has_stress.sum()
-    return metrics
+    def _settings(self) -> dict[str, Any]:
+        weights = {name: float(getattr(self, name)) for name in ("energy_weight", "force_weight", "stress_weight")}
+        return weights | {"denoising": self.denoising and asdict(self.denoising)}
 
 
 def _stress_error(predicted: Prediction, batch: AtomBatch) -> Tensor:

@@ -4,8 +4,10 @@ from pathlib import Path
 from typing import Any
 
 from nnet.errors import UserError, suggestion
+from nnet.models.atom_model import AtomModel
 from nnet.models.force_field import ForceField
 from nnet.models.model import Model
+from nnet.models.relaxed_energy import RelaxedEnergy
 from nnet.networks.atomistic import ELEMENTS
 from nnet.networks.equiformer.importer import import_equiformer
 from nnet.networks.equiformer_v2.importer import import_equiformer_v2
@@ -26,7 +28,11 @@ def import_checkpoint(path: str | Path, architecture: str, **arguments: Any) -> 
         known = ", ".join(IMPORTERS)
         raise UserError(f"no importer for '{architecture}'.{suggestion(architecture, IMPORTERS)} There are: {known}.")
     imported = IMPORTERS[architecture](Path(path).expanduser(), arguments)
-    model = ForceField(imported.network, forces=imported.forces, optimizer=FINE_TUNING)
+    model: AtomModel
+    if imported.relaxed:
+        model = RelaxedEnergy(imported.network, optimizer=FINE_TUNING)
+    else:
+        model = ForceField(imported.network, forces=imported.forces, optimizer=FINE_TUNING)
     model.normaliser.energy_shift.fill_(imported.energy_shift)
     model.normaliser.energy_scale.fill_(imported.energy_scale)
     model.normaliser.vector_scale.fill_(imported.vector_scale)
@@ -38,5 +44,5 @@ def import_checkpoint(path: str | Path, architecture: str, **arguments: Any) -> 
     # The authors' files do not say which elements they were trained on.
     model.normaliser.seen[[number for number in imported.network.elements if number < covered]] = True
     model.normaliser.tagged.fill_(imported.network.uses_tags)
-    model.baseline = "zero forces, and the energies that the authors subtracted"
+    model.baseline = "zero forces, and " * bool(imported.forces) + "the energies that the authors subtracted"
     return model.eval()

@@ -1,10 +1,12 @@
 """`nnet.Model`: the base of every task."""
 
+import json
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 from torch import Tensor, nn
 
 from nnet.blueprint import Blueprint, blueprint_of_own_class
@@ -22,6 +24,7 @@ from nnet.training.schedules import Schedule
 from nnet.training.settings import Settings, whole_number
 from nnet.training.sources import DEFAULT_BATCH_SIZE
 from nnet.training.task import SAMPLES, Collate, Dataset, Ratio, device_of
+from nnet.training.work import Work, in_batches
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +38,7 @@ class Model(nn.Module):
     cost_unit = SAMPLES  # what `cost` counts. With another unit, batches are balanced among processes
     units: Mapping[str, str] = {}  # of each metric, for tables and plots
     baseline = "trivial prediction"  # what the metrics named "baseline_*" are of
+    progress = 0.0  # the share of training that is done, from 0 to 1; the loop sets it before each step
 
     def __init__(
         self, *, optimizer: AdamW | None = None, schedule: Schedule | None = None, clip_norm: float | None = None
@@ -98,6 +102,25 @@ class Model(nn.Module):
 
     def blueprint(self) -> Blueprint:
         return blueprint_of_own_class(self)
+
+    # What the modes ask of a kind of model.
+
+    def inputs_at(self, path: str | Path) -> Mapping[str, Dataset]:
+        raise UserError(f"{type(self).__name__} cannot open --input {path}. Give the config a test_dataset instead.")
+
+    def write_predictions(self, work: Work) -> None:
+        def predict(samples: Iterator[tuple[int, Any]], batch_size: int) -> Iterator[tuple[int, Any]]:
+            for indices, inputs in in_batches(samples, batch_size):
+                for index, row in zip(indices, self.predictions(inputs), strict=True):
+                    yield index, {name: np.asarray(value).tolist() for name, value in row.items()}
+
+        with evaluation.evaluating(self), work.through("prediction", predict, ["predictions.jsonl"]) as finished:
+            if finished:
+                with (finished.folder / "predictions.jsonl").open("w") as file:
+                    file.writelines(json.dumps(row) + "\n" for name in work.datasets for row in finished.records(name))
+
+    def write_statistics(self, datasets: Mapping[str, Dataset], folder: Path) -> None:
+        raise UserError(f"--mode compute_stats describes atomic structures, and {type(self).__name__} reads none.")
 
     # What every model can do.
 

@@ -1,4 +1,4 @@
-"""What a force field learns from its training set before the first step."""
+"""What a model of atoms learns from its training set before the first step."""
 
 from collections import ChainMap
 from collections.abc import Collection
@@ -7,7 +7,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from nnet.console import Progress
-from nnet.models.atom_batch import free_atoms, label_of, neighbours_of, numbers_of, origin_of, stress_of, tags_of
+from nnet.datasets.frame import RELAXED_POSITIONS
+from nnet.errors import UserError
+from nnet.models.atom_batch import (
+    free_atoms,
+    label_of,
+    neighbours_of,
+    numbers_of,
+    origin_of,
+    stress_of,
+    tags_of,
+    way_to_relaxed,
+)
 from nnet.networks.atomistic import ELEMENTS, AtomisticNetwork
 from nnet.training.processes import Processes
 from nnet.training.sources import Source, fixed_subset, open_source
@@ -22,9 +33,10 @@ class Survey:
     """The compositions and labels of a fixed subset of a dataset. Reading it also checks those structures."""
 
     compositions: np.ndarray  # [structures, ELEMENTS]: atoms of each element
-    energies: np.ndarray  # [structures], in eV
+    energies: np.ndarray  # [structures], in eV; zero if they are not among the labels
     force_sizes: np.ndarray  # [structures with free atoms]: the mean absolute component, in eV/Å
     stress_sizes: np.ndarray  # [crystals with a stress]: likewise, in eV/Å³
+    move_sizes: np.ndarray  # [structures with free atoms]: likewise, of the way to the relaxed positions, in Å
     graph_sizes: np.ndarray  # [graphs, 2]: edges and atoms
     tagged: bool  # whether the network reads tags, and some are not 0
     first_with: dict[int, str]  # for each element, where it first appears
@@ -42,6 +54,7 @@ class Survey:
             np.concatenate([part.energies for part in parts]),
             np.concatenate([part.force_sizes for part in parts]),
             np.concatenate([part.stress_sizes for part in parts]),
+            np.concatenate([part.move_sizes for part in parts]),
             np.concatenate([part.graph_sizes for part in parts]),
             any(part.tagged for part in parts),
             dict(ChainMap(*(part.first_with for part in parts))),
@@ -58,7 +71,7 @@ class Survey:
     ) -> "Survey":
         compositions = np.zeros((len(indices), ELEMENTS), dtype=np.int32)
         energies, force_sizes, stress_sizes, graph_sizes, tagged = np.zeros(len(indices)), [], [], [], False
-        first_with: dict[int, str] = {}
+        move_sizes, first_with = [], dict[int, str]()
         with Progress("surveying", len(indices), "structure") as progress:
             for row, index in enumerate(indices):
                 sample = source.read(index)
@@ -67,7 +80,15 @@ class Survey:
                 for number in compositions[row].nonzero()[0].tolist():
                     first_with.setdefault(number, origin_of(sample))
                 tagged |= bool(tags_of(sample, network).any())
-                energies[row] = label_of(sample, "energy").item()
+                if "energy" in labels:
+                    energies[row] = label_of(sample, "energy").item()
+                if "forces" in labels and hasattr(sample, RELAXED_POSITIONS):
+                    raise UserError(
+                        f"{origin_of(sample)} is an IS2RE record: its energy is that of the relaxed structure. "
+                        "Train forces on S2EF data, or use this with an IS2RE config."
+                    )
+                if RELAXED_POSITIONS in labels and len(moves := way_to_relaxed(sample)[free_atoms(sample)]):
+                    move_sizes.append(np.abs(moves).mean())
                 if "forces" in labels and len(forces := label_of(sample, "forces")[free_atoms(sample)]):
                     force_sizes.append(np.abs(forces).mean())
                 if "stress" in labels and (stress := stress_of(sample)) is not None:
@@ -75,7 +96,7 @@ class Survey:
                 if index in with_graph:
                     graph_sizes.append((len(neighbours_of(sample, network).source), len(numbers)))
                 progress.update()
-        sizes = np.array(force_sizes), np.array(stress_sizes), np.reshape(graph_sizes, (-1, 2))
+        sizes = np.array(force_sizes), np.array(stress_sizes), np.array(move_sizes), np.reshape(graph_sizes, (-1, 2))
         return cls(compositions, energies, *sizes, tagged, first_with)
 
     @property
@@ -87,13 +108,14 @@ class Survey:
     def mean_atoms(self) -> float:
         return float(self.compositions.sum(axis=1).mean())
 
-    def fit_references(self) -> tuple[np.ndarray, int]:
-        """Return the least-squares energy per element (of minimum norm if not unique), and the rank of the fit."""
-        present = sorted(self.first_with)
-        solution, _, rank, _ = np.linalg.lstsq(self.compositions[:, present].astype(float), self.energies, rcond=1e-9)
-        references = np.zeros(ELEMENTS)
-        references[present] = solution
-        return references, int(rank)
+
+def fit_references(compositions: np.ndarray, energies: np.ndarray) -> tuple[np.ndarray, int]:
+    """Return the least-squares energy per element (of minimum norm if not unique), and the rank of the fit."""
+    present = compositions.any(axis=0)
+    solution, _, rank, _ = np.linalg.lstsq(compositions[:, present].astype(float), energies, rcond=1e-9)
+    references = np.zeros(ELEMENTS)
+    references[present] = solution
+    return references, int(rank)
 
 
 def robust_rms(values: np.ndarray) -> float:

@@ -6,6 +6,9 @@ _HOMES = {
     "Equiformer": "equiformer.network",
     "EquiformerV2": "equiformer_v2.network",
     "EquiformerV3": "equiformer_v3.network",
+    "SchNet": "schnet.network",
+    "CGCNN": "cgcnn.network",
+    "DOGSS": "dogss.network",
     "AtomisticNetwork": "atomistic",
     "AtomOutputs": "atomistic",
 }

@@ -29,6 +29,10 @@ class AtomisticNetwork(nn.Module):
     has_force_head = False
     has_stress_head = False
     has_denoising_head = False  # for a graph's `noised` atoms, `vectors` is then their noise
+    predicts_positions = (
+        False  # if so, `vectors` is each atom's way to its relaxed position, in Å, and there is no energy
+    )
+    samples_interact = False  # through batch norm
 
     # Declarations that the shared test suite holds every network to.
     extensive = True  # a supercell of n cells has n times the energy
@@ -62,3 +66,4 @@ class ImportedNetwork(NamedTuple):
     vector_scale: float
     stress_scale: float = 1.0
     references: Tensor | None = None  # in eV, by atomic number
+    relaxed: bool = False  # whether it predicts the relaxed state of a structure

@@ -3,14 +3,17 @@
 import gc
 import logging
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from nnet.errors import UserError
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+U = TypeVar("U")
 
 KEPT_AFTER_SHORTAGE = 0.75
 MOST_NAMED = 5
@@ -75,6 +78,24 @@ class Budget:
             self.limit = min(int(total * KEPT_AFTER_SHORTAGE), self.limit or total)
         smaller = f" with at most {self.limit:,} {self.unit} at once" if self.limit else ""
         log.warning("out of memory %s. Trying again%s.", when, smaller)
+
+    def map(self, function: Callable[[list[T]], list[U]], items: Sequence[T], weights: Sequence[Weight]) -> list[U]:
+        """Apply a function of batches to pieces under the budget, which is lowered whenever memory runs out."""
+        results: dict[int, U] = {}
+        while left := [place for place in range(len(items)) if place not in results]:
+            for group in pack([weights[place].cost for place in left], self.limit):
+                places = [left[member] for member in group]
+                try:
+                    results.update(zip(places, function([items[place] for place in places]), strict=True))
+                    continue
+                except Exception as error:
+                    if not is_out_of_memory(error):
+                        raise
+                free_memory()
+                self.lower([[weights[place] for place in places]], "in a prediction")
+                break
+        self.sufficed()
+        return [results[place] for place in range(len(items))]
 
     def sufficed(self) -> None:
         self._failed_alone.clear()

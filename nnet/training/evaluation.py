@@ -75,10 +75,28 @@ def score(
     loader.pause()
     totals = Processes.current().add_up(totals)
     samples = int(totals.pop(SAMPLES)[0])
-    metrics = {key: float(total / count) for key, (total, count) in totals.items() if count}
+    metrics = means(totals)
     losses = {key: metrics.pop(key) for key in list(metrics) if key.startswith("loss_")}
     dataset = loader.source.dataset
     return Scores(samples, metrics | with_total(losses), describe(dataset), is_generated(dataset))
+
+
+def means(totals: Mapping[str, Any]) -> dict[str, float]:
+    return {key: float(total / count) for key, (total, count) in totals.items() if count}
+
+
+def means_of_parts(results: Mapping[str, Scores]) -> dict[str, Scores]:
+    """Average sets such as val_id and val_ood_ads into "val", each with the same weight, as OC20 reports them."""
+    averaged = {}
+    for split in ("val", "test"):
+        parts = {name: scores for name, scores in results.items() if name.startswith(f"{split}_")}
+        if len(parts) > 1:
+            every = list(parts.values())
+            shared = [key for key in every[0].metrics if all(key in each.metrics for each in every)]
+            metrics = {key: float(np.mean([each.metrics[key] for each in every])) for key in shared}
+            generated = any(each.generated for each in every)
+            averaged[split] = Scores(sum(each.samples for each in every), metrics, ", ".join(parts), generated)
+    return averaged
 
 
 def _sums_of_batch(model: Task, loader: Loader, number: int, precision: str) -> dict[str, Any]:
@@ -133,17 +151,16 @@ def evaluate(model: Task, datasets: Mapping[str, Dataset], settings: Settings) -
         return {name: score(model, name, loader, settings.precision) for name, loader in loaders.items()}
 
 
-def scores_table(model: Task, results: Mapping[str, Scores], weights: str) -> str:
+def scores_table(results: Mapping[str, Scores], units: Mapping[str, str], baseline: str, weights: str) -> str:
     parts = []
-    for name, scores in results.items():
+    averaged = {f"mean of the {split} parts": scores for split, scores in means_of_parts(results).items()}
+    for name, scores in {**results, **averaged}.items():
         has_baseline = any(key.startswith(BASELINE) for key in scores.metrics)
         rows: list[Sequence[str]] = [["metric", "model", "baseline" * has_baseline, ""]]
         for key, value in scores.metrics.items():
             if not key.startswith((BASELINE, "loss_")):
                 trivial = scores.metrics.get(BASELINE + key)
-                rows.append(
-                    [key, f"{value:.4g}", "" if trivial is None else f"{trivial:.4g}", model.units.get(key, "")]
-                )
+                rows.append([key, f"{value:.4g}", "" if trivial is None else f"{trivial:.4g}", units.get(key, "")])
         heading = f"{name}: {scores.samples:,} samples from {scores.source}; {weights}"
-        parts.append("\n".join(["", heading, table(rows), *[f"baseline: {model.baseline}"] * has_baseline]))
+        parts.append("\n".join(["", heading, table(rows), *[f"baseline: {baseline}"] * has_baseline]))
     return "\n".join(parts)

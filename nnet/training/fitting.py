@@ -187,6 +187,7 @@ def _report(run: Trainer) -> None:
     if not run.finished:
         return
     if run.scores:
-        log.info(scores_table(run.model, run.scores, f"{'EMA' if run.model.ema else 'raw'} weights of step {run.step}"))
+        weights = f"{'EMA' if run.model.ema else 'raw'} weights of step {run.step}"
+        log.info(scores_table(run.scores, run.model.units, run.model.baseline, weights))
     best = f" Best {run.best['metric']} at step {run.best['step']}." if run.best else ""
     log.info("Finished in %.0f s.%s%s", run.position.seconds, best, f" Run folder: {run.path}" if run.path else "")

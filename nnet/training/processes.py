@@ -146,13 +146,13 @@ class Processes:
     def main_first(self) -> Iterator[None]:
         """Let the main rank download and convert, for days if need be, before the others look."""
         if not self.is_main:
-            self._wait_long()
+            self.wait_long()
         yield
         if self.is_main:
-            self._wait_long()
-        self._wait_long()
+            self.wait_long()
+        self.wait_long()
 
-    def _wait_long(self) -> None:
+    def wait_long(self) -> None:
         if self.size > 1:
             with _talking() as group:
                 dist.monitored_barrier(group, PREPARATION_TIMEOUT)

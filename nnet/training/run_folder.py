@@ -28,12 +28,24 @@ def find_last_checkpoint(folder: str | Path) -> Path | None:
     return next(reversed(RunFolder(Path(folder)).checkpoints()), None)
 
 
+def move_aside(paths: Iterable[Path], folder: Path) -> Path:
+    """Move files into a new `previous/<date>/` of a folder, and return that."""
+    date = datetime.now().strftime(DATE_FORMAT)
+    candidates = (folder / "previous" / (f"{date}_{number}" if number else date) for number in count())
+    aside = next(path for path in candidates if not path.exists())
+    aside.mkdir(parents=True)
+    for path in paths:
+        path.rename(aside / path.name)
+    return aside
+
+
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.best = path / "best.ckpt"
         self.metrics = path / "metrics.jsonl"
         self.record = path / "run.json"
+        self.results = path / "results"
         self.wandb_id = path / "wandb_id.txt"
 
     def claim(self) -> AbstractContextManager[None]:
@@ -109,12 +121,7 @@ class RunFolder:
             return None
         if self.record in old:
             old += [path for pattern in _BESIDE_RECORDS for path in self.path.glob(pattern)]
-        date = datetime.now().strftime(DATE_FORMAT)
-        candidates = (self.path / "previous" / (f"{date}_{number}" if number else date) for number in count())
-        aside = next(path for path in candidates if not path.exists())
-        aside.mkdir(parents=True)
-        for path in old:
-            path.rename(aside / path.name)
+        aside = move_aside(old, self.path)
         log.info("Moved the earlier run in %s to %s", self.path, aside)
         return aside
 

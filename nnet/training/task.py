@@ -33,6 +33,7 @@ class Task(Protocol):
     cost_unit: str
     units: Mapping[str, str]
     baseline: str
+    progress: float
 
     def prepare(self, dataset: Dataset) -> None: ...
     def check(self, dataset: Dataset) -> None: ...

@@ -97,6 +97,7 @@ class Trainer:
         """Update the weights, and return the values to log if that is due."""
         # Statistics such as batch norm's must not keep what a bad batch did to them.
         buffers = [(buffer, buffer.clone()) for buffer in self.model.buffers()] if self.model.samples_interact else []
+        self.model.progress = self.step / self.position.total_steps
         gradient = self.gradients.compute(self.step)
         rate = self.model.optimizer.lr * self.model.schedule.factor(self.position)
         self.position.step += 1

@@ -1,5 +1,4 @@
 import dataclasses
-import functools
 import hashlib
 import http.server
 import lzma
@@ -10,11 +9,13 @@ import threading
 
 import ase.io
 import pytest
+from ase.calculators.emt import EMT
+from harness import PARTS
 from structures import labelled_slabs
 
 from nnet import UserError
-from nnet.datasets import OC20, oc20_download
-from nnet.datasets.download import download
+from nnet.datasets import OC20, oc20_download, oc20_sample
+from nnet.datasets.download import download, wrong_md5
 
 SLABS = labelled_slabs(12)
 TOTALS = [atoms.get_potential_energy() for atoms in SLABS]
@@ -103,10 +104,9 @@ def test_total_energies_of_an_official_lmdb_add_its_systems_reference(oc20, tmp_
 
 
 @pytest.fixture
-def server(tmp_path, monkeypatch):
-    """Serve small archives in the official layout on loopback, and return the list of requests."""
-    served, requests = tmp_path / "served", []
-    served.mkdir()
+def server(tmp_path, monkeypatch, mirror):
+    """Serve small archives in the official layout, and return the list of requests."""
+    served = mirror.folder
     for table, name in ((oc20_download.TRAINING, "200k"), (oc20_download.VALIDATION, "val_id")):
         path = served / table[name].file
         with tarfile.open(path, "w") as tar:
@@ -114,19 +114,31 @@ def server(tmp_path, monkeypatch):
         monkeypatch.setitem(
             table, name, dataclasses.replace(table[name], md5=hashlib.md5(path.read_bytes()).hexdigest())
         )
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(0, 0, 10**10))
+    return mirror.requests
 
-    class Handler(http.server.SimpleHTTPRequestHandler):
-        def log_request(self, *_):
-            requests.append(self.path)
 
-    with http.server.HTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=served)) as loopback:
-        threading.Thread(target=loopback.serve_forever, args=(0.01,)).start()
-        monkeypatch.setenv("NNET_OC20_URL", f"http://127.0.0.1:{loopback.server_port}")
-        monkeypatch.setenv("NNET_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        monkeypatch.setattr(shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(0, 0, 10**10))
-        yield requests
-        loopback.shutdown()
+def test_the_is2re_archive_gives_every_part_from_one_download(server, is2re, tmp_path, monkeypatch):
+    path = tmp_path / "served" / oc20_download.IS2RE.file
+    with tarfile.open(path, "w:gz") as tar:
+        tar.add(is2re, "is2res_train_val_test_lmdbs/data/is2re")
+    small = {"md5": hashlib.md5(path.read_bytes()).hexdigest(), "gigabytes": 1, "unpacked_gigabytes": 1}
+    monkeypatch.setattr(oc20_download, "IS2RE", dataclasses.replace(oc20_download.IS2RE, **small))
+    validation, tests = (OC20.parts("10k", split, task="is2re") for split in ("val", "test"))
+    assert [each.labelled for each in (*validation.values(), *tests.values())] == [True] * 4 + [False] * 4
+    assert not server and len(OC20("10k", "train", task="is2re")) == 12
+    assert [(each.part, each[2].sid) for each in tests.values()] == list(zip(PARTS, range(20, 24), strict=True))
+    assert len(server) == 1
+
+
+def test_the_is2re_sample_holds_minima_of_emt(monkeypatch, tmp_path):
+    monkeypatch.setenv("NNET_CACHE", str(tmp_path))
+    monkeypatch.setitem(oc20_sample.STRUCTURES["is2re"], "val", 2)
+    dataset = OC20("sample", "val", task="is2re")
+    assert dataset.generated and len(dataset) == 2
+    for sample in dataset:
+        atoms = ase.Atoms(sample.atomic_numbers, sample.pos_relaxed, cell=sample.cell[0], pbc=True, calculator=EMT())
+        assert abs(atoms.get_forces()[~sample.fixed]).max() < 0.051 < (sample.pos - sample.pos_relaxed).abs().max()
 
 
 def test_an_official_size_downloads_once_after_saying_what_it_needs(server, tmp_path, messages):
@@ -170,7 +182,8 @@ def test_a_download_that_breaks_off_continues_from_there(tmp_path, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as loopback:
         threading.Thread(target=lambda: [loopback.handle_request() for _ in range(2)], daemon=True).start()
-        arguments = f"http://127.0.0.1:{loopback.server_port}/a", hashlib.md5(content).hexdigest(), tmp_path / "a"
+        check = wrong_md5(hashlib.md5(content).hexdigest())
+        arguments = f"http://127.0.0.1:{loopback.server_port}/a", check, tmp_path / "a"
         with pytest.raises(UserError, match="Run again to continue"):
             download(*arguments)
         download(*arguments)

@@ -9,7 +9,7 @@ from torch_geometric.data import Batch
 import nnet
 from nnet import UserError
 from nnet.datasets import Structures
-from nnet.models import ForceField, force_field
+from nnet.models import ForceField
 from nnet.networks import AtomisticNetwork, AtomOutputs
 
 
@@ -114,7 +114,7 @@ def test_an_overshoot_does_not_set_the_scales(slabs):
 
 
 def test_statistics_read_a_bounded_subset_and_an_element_they_miss_is_learned(slabs, monkeypatch):
-    monkeypatch.setattr(force_field, "MOST_STRUCTURES", 50)
+    monkeypatch.setattr("nnet.models.atom_model.MOST_STRUCTURES", 50)
     samples, reads = [sample.clone() for sample in list(Structures(slabs / "train")) * 4], []
 
     class Watched(list):

@@ -7,11 +7,13 @@ import pytest
 import torch
 from force_fields import (
     BUILDERS,
+    DISTANCES,
     NETWORKS,
     assert_compiles_once_and_equals_eager,
     batches_of_mixed_sizes,
     force_field,
     losses_and_gradient,
+    perturbed,
 )
 from scipy.spatial.transform import Rotation
 from structures import labelled_slabs
@@ -59,9 +61,33 @@ def assert_same(first, second, tolerance=1e-9):
 
 def test_every_public_network_is_in_this_suite():
     public = {name: getattr(nnet.networks, name) for name in nnet.networks.__all__}
-    assert {name for name, each in public.items() if nnet.networks.AtomisticNetwork in each.__mro__[1:]} == set(
-        NETWORKS
-    )
+    networks = {name for name, each in public.items() if nnet.networks.AtomisticNetwork in each.__mro__[1:]}
+    assert networks == {*NETWORKS, "DOGSS"}
+
+
+class Displacements:
+    """DOGSS has no energy. Its displacements stand in for forces in the tests that apply."""
+
+    forces = None
+
+    def __init__(self):
+        self.model = nnet.models.RelaxedPositions(perturbed(nnet.networks.DOGSS(**DISTANCES, steps=20))).double()
+        self.network = self.model.network
+
+    def predict(self, *arguments, **named):
+        return [{"energy": 0.0, "forces": row["displacement"]} for row in self.model.predict(*arguments, **named)]
+
+
+def test_dogss_has_the_symmetries_of_a_force_field():
+    model = Displacements()
+    for structure in (crystal, molecule, slab):
+        test_forces_rotate_with_the_structure(model, structure)
+    test_a_translation_changes_nothing(model)
+    test_forces_follow_a_permutation(model)
+    test_atoms_far_outside_the_cell_are_as_if_wrapped_and_are_not_moved(model)
+    test_a_supercell_repeats_its_cell(model)
+    test_a_perfect_crystal_has_no_forces_even_with_a_neighbour_limit(model)
+    test_a_batch_gives_what_each_structure_gives_alone(model)
 
 
 @pytest.mark.parametrize("structure", [crystal, molecule, slab])

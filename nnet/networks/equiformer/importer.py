@@ -179,4 +179,5 @@ def _with_normalisers(
         mean, std, unit = 0.0, 1.0, 1.0
     displacement_std = torch.as_tensor(stored.get("positions", {}).get("std", 1.0)).flatten()[0]
     forces: Literal["gradient"] | None = "gradient" if family is MD17 else None
-    return ImportedNetwork(network, forces, float(mean) * unit, float(std) * unit, float(displacement_std))
+    scales = float(mean) * unit, float(std) * unit, float(displacement_std)
+    return ImportedNetwork(network, forces, *scales, relaxed=family is OC20)

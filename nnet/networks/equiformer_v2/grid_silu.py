@@ -14,7 +14,7 @@ from torch.nn import functional
 from nnet.networks.precision import full_precision
 
 # Grid values at a time: few enough for a CPU's cache, and enough to keep a GPU busy.
-PIECE = {"cpu": 2**19}
+PIECE = {"cpu": 2**18}
 LARGEST_PIECE = 2**24
 
 

@@ -42,7 +42,7 @@ class Attention(nn.Module):
         self.projection = DegreeLinear(shape.max_degree, values, 1 if is_head else shape.channels)
 
     def forward(self, x: Tensor, edges: Edges) -> Tensor:
-        messages = edges.gather(x, sum(self.sizes)).split(self.sizes, dim=1)
+        messages = edges.gather(x, self.shape, sum(self.sizes)).split(self.sizes, dim=1)
         weighted = [order * weight for order, weight in zip(messages, self._radial_weights(edges), strict=False)]
         extras, hidden = self.first(weighted)
         scores, scalars = extras.split(self.scalar_sizes, dim=1)

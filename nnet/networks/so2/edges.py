@@ -15,7 +15,7 @@ from nnet.networks.so2.shape import Shape
 class Edges(NamedTuple):
     """Edges as a list, and as a table with one row per target atom, where sums are batched matrix products."""
 
-    ends: Tensor  # [edges, 2]: the source and the target
+    ends: Tensor  # [edges x atom components x 2]: rows of the flattened features, of the source and the target
     slot: Tensor  # [edges]: each edge's place in the flattened table
     radial: tuple[Tensor, Tensor, Tensor]  # the basis [edges, size], and the source's and target's rows of a `Table`
     envelope: Tensor  # [atoms, width, 1]: 0 where the table holds no edge
@@ -23,10 +23,14 @@ class Edges(NamedTuple):
     into_frames: Tensor  # [edges, edge components, atom components]
     out_of_frames: Tensor  # [atoms, width, edge components, atom components]
 
-    def gather(self, x: Tensor, components: int) -> Tensor:
+    def gather(self, x: Tensor, shape: Shape, components: int) -> Tensor:
         """Return the source's and target's features side by side in the edge's frame: [edges, components, channels]."""
-        both = x.transpose(0, 1).to(self.frames.dtype).contiguous().flatten(1).index_select(0, self.ends.flatten())
-        both = both.view(-1, 2, x.shape[0], x.shape[2]).transpose(1, 2).flatten(2)
+        # Compiled kernels would take these sizes for variables, and divide by them in their inner loops.
+        size = self.slot.shape[0], (shape.max_degree + 1) ** 2, 2 * shape.channels
+        torch._check(x.shape[0] == size[1])
+        torch._check(x.shape[2] == shape.channels)
+        torch._check(self.ends.shape[0] == size[0] * size[1] * 2)
+        both = x.to(self.frames.dtype).flatten(0, 1).index_select(0, self.ends).view(size)
         with full_precision(x):
             return self.into_frames[:, :components] @ both
 
@@ -73,8 +77,9 @@ class EdgeGeometry(nn.Module):
             for degree, matrix in enumerate(self.wigner(frames))
         ]
         rotations = torch.cat(blocks, dim=1).index_select(1, self.get_buffer("rows"))
+        firsts = graph.atoms * torch.arange(components, device=slot.device)[:, None]
         return Edges(
-            torch.stack([graph.source, graph.target], dim=1),
+            (torch.stack([graph.source, graph.target], dim=1)[:, None] + firsts).flatten(),
             slot,
             (self._basis(lengths), elements[graph.source], elements[graph.target]),
             _to_table(self._envelope(lengths / self.cutoff), slot, size),

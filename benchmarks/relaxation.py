@@ -1,0 +1,68 @@
+"""32 generated slabs relaxed in a batch, beside ASE's L-BFGS on one after another, with the same small networks."""
+
+import argparse
+from typing import Any
+
+import ase
+import numpy as np
+from ase.calculators.calculator import Calculator
+from ase.optimize import LBFGS
+from timing import restart_on_one_thread, seconds
+
+from nnet.cli.loading import load, load_datasets, load_model
+from nnet.console import table
+from nnet.datasets.oc20_sample import STRUCTURES, generate
+from nnet.simulation.lbfgs import MEMORY
+from nnet.simulation.relaxation import Protocol, relax
+
+CONFIG, COUNT, ROUNDS = "configs/oc20/equiformer.py", 32, 2
+
+
+class OneByOne(Calculator):
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model, self.implemented_properties = model, ["energy", "forces"]
+
+    def calculate(self, atoms: ase.Atoms, *_: object) -> None:
+        super().calculate(atoms)
+        (self.results,) = self.model.predict([atoms])
+
+
+def through_ase(model: Any, initial: ase.Atoms) -> ase.Atoms:
+    atoms = initial.copy()
+    atoms.calc = OneByOne(model)
+    optimiser = LBFGS(atoms, maxstep=Protocol.max_move, memory=MEMORY, logfile=None)
+    atoms.info = {"converged": optimiser.run(Protocol.fmax, Protocol.steps), "steps": optimiser.nsteps}
+    return atoms
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("run", nargs="?", help=f"a run on the sample (default: train {CONFIG} here)")
+    if run := parser.parse_args().run:
+        model = load(run)
+    else:
+        model = load_model(CONFIG)
+        model.fit(load_datasets(CONFIG)[0], epochs=4)
+    unseen = [generate(STRUCTURES["s2ef"]["train"] + number, {})[0] for number in range(COUNT)]
+    ways = {
+        "ASE, one by one": lambda: [through_ase(model, each) for each in unseen],
+        "nnet": lambda: relax(model, unseen),
+    }
+    results: dict[str, list[ase.Atoms]] = {}
+    times = [[seconds(lambda: results.update({name: way()})) for name, way in ways.items()] for _ in range(ROUNDS)]  # noqa: B023
+    best = np.min(times, axis=0)
+
+    rows = [["", "seconds", "speed-up", "steps", "converged"]]
+    for (name, structures), time in zip(results.items(), best, strict=True):
+        totals = (str(sum(each.info[key] for each in structures)) for key in ("steps", "converged"))
+        rows.append([name, f"{time:.1f}", f"{best[0] / time:.1f}", *totals])
+    print(f"\nOne CPU thread; the best of {ROUNDS} alternating rounds\n{table(rows)}")
+    pairs = zip(*results.values(), strict=True)
+    apart = [np.abs(theirs.positions - ours.positions).max() for theirs, ours in pairs if ours.info["converged"]]
+    print(f"Converged structures differ by a median of {np.median(apart):.1e} Å, and at most {max(apart):.1e} Å.")
+
+
+if __name__ == "__main__":
+    restart_on_one_thread()
+    main()

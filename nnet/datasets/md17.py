@@ -1,0 +1,128 @@
+"""MD17 (Chmiela et al., Sci. Adv. 2017) and its revision rMD17 (Christensen and von Lilienfeld 2020)."""
+
+import logging
+import re
+import shutil
+import zipfile
+from functools import cached_property, partial
+from pathlib import Path, PurePosixPath
+from typing import IO, Any
+
+import numpy as np
+
+from nnet.datasets.discovery import find_files
+from nnet.datasets.download import address, download
+from nnet.datasets.md17_npz import load_trajectory
+from nnet.datasets.splits import SPLITS, equiformer_split
+from nnet.datasets.structures import Structures
+from nnet.errors import UserError
+from nnet.files import atomic_write, cache_entry, cache_folder
+
+log = logging.getLogger(__name__)
+
+MD17_URL = "http://www.quantum-machine.org/gdml/data/npz"
+RMD17_URL, RMD17_ARCHIVE = "https://figshare.com/ndownloader/articles", "12672038/versions/3"
+_ORIGINAL = {
+    "aspirin": 211_762,
+    "benzene": 627_983,
+    "ethanol": 555_092,
+    "malonaldehyde": 993_237,
+    "naphthalene": 326_250,
+    "salicylic": 320_231,
+    "toluene": 442_790,
+    "uracil": 133_770,
+}
+FRAMES = {"md17": _ORIGINAL, "rmd17": dict.fromkeys([*_ORIGINAL, "paracetamol"], 100_000) | {"azobenzene": 99_988}}
+TRAINING, VALIDATION = 950, 50
+
+
+class MD17(Structures):
+    """The "train", "val" or "test" frames of one molecule. `data` is "md17" or "rmd17" to download, or a path.
+
+    Further arguments are those of `Structures`.
+    """
+
+    MOLECULES = tuple(sorted(FRAMES["rmd17"]))
+
+    def __init__(self, data: str | Path, split: str, *, molecule: str = "aspirin", **arguments: Any) -> None:
+        if split not in SPLITS:
+            raise UserError(f"split must be one of {', '.join(SPLITS)}, not {split!r}.")
+        super().__init__(data, **arguments)
+        self.split, self.molecule = split, molecule
+        self._edition = str(data).lower() if str(data).lower() in FRAMES and not Path(data).exists() else None
+        if self._edition and molecule not in FRAMES[self._edition]:
+            raise UserError(f"{data} has no {molecule}. Choose from {', '.join(FRAMES[self._edition])}.")
+
+    def __repr__(self) -> str:
+        return f"{self.path}{f' {self.molecule}' * bool(self._edition)} ({self.split})"
+
+    @cached_property
+    def _own_splits(self) -> dict[str, list[Path]]:
+        """The files of a folder that are named for training and for testing, if it has both."""
+        folder = Path(self.path).expanduser()
+        files = sorted(folder.iterdir()) if folder.is_dir() else []
+        files = [file for file in files if re.search(r"\.(npz|xyz|extxyz|traj)(\.|$)", file.name, re.IGNORECASE)]
+        found = {
+            name: [each for each in files if re.search(rf"(^|[-_]){name}", each.name, re.IGNORECASE)]
+            for name in ("train", "test")
+        }
+        return found if all(found.values()) else {}
+
+    def _files(self) -> list[Path]:
+        if self._edition:
+            return [_downloaded(self._edition, self.molecule)]
+        if self._own_splits:
+            return self._own_splits["test" if self.split == "test" else "train"]
+        arrays = sorted(Path(self.path).expanduser().glob("*.npz"))
+        chosen = arrays if len(arrays) == 1 else [file for file in arrays if self.molecule in file.name.lower()]
+        if arrays and len(chosen) != 1:
+            names = ", ".join(file.name for file in arrays)
+            raise UserError(f"{self.path} has {names}. Choose one with molecule=, or name the file in data=.")
+        return chosen or find_files(self.path)
+
+    @cached_property
+    def _chosen(self) -> np.ndarray | None:
+        total = int(self._starts[-1])
+        if self._own_splits and self.split == "test":
+            return None
+        validation = min(VALIDATION, -(-total // 20))
+        training = min(TRAINING, total - validation * (1 if self._own_splits else 2))
+        return equiformer_split(self.path, total, training, validation)[self.split]
+
+
+def _downloaded(edition: str, molecule: str) -> Path:
+    name = f"{edition}_{'benzene2017' if (edition, molecule) == ('md17', 'benzene') else molecule}.npz"
+    path, frames = cache_folder() / "md17" / name, FRAMES[edition][molecule]
+    with cache_entry(path) as missing:
+        if missing and edition == "md17":
+            log.info(
+                "MD17's %s, %s frames, goes to %s. data= takes local files instead.", name, f"{frames:,}", path.parent
+            )
+            download(address("NNET_MD17_URL", MD17_URL, name), partial(_fault, frames), path)
+        elif missing:
+            archive = path.with_name("rmd17.zip")
+            with cache_entry(archive) as to_fetch:
+                if to_fetch:
+                    log.info(
+                        "rMD17, one archive of ten molecules, goes to %s. data= takes local files instead.", archive
+                    )
+                fault = partial(_fault_in_archive, name, frames)
+                download(address("NNET_RMD17_URL", RMD17_URL, RMD17_ARCHIVE), fault, archive)
+            with zipfile.ZipFile(archive) as members, atomic_write(path) as file:
+                shutil.copyfileobj(members.open(_members(members)[name]), file)
+    return path
+
+
+def _fault(frames: int, file: Path | IO[bytes]) -> str | None:
+    found = len(load_trajectory(file).energies)
+    return None if found == frames else f"has {found:,} frames, not {frames:,}"
+
+
+def _members(archive: zipfile.ZipFile) -> dict[str, str]:
+    return {PurePosixPath(name).name: name for name in archive.namelist()}
+
+
+def _fault_in_archive(name: str, frames: int, path: Path) -> str | None:
+    with zipfile.ZipFile(path) as archive:
+        members = _members(archive)
+        return _fault(frames, archive.open(members[name])) if name in members else f"has no {name}"

@@ -1,0 +1,45 @@
+"""QM9's original files: one molecule each, in an xyz layout of its own that ASE misreads."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from ase.data import atomic_numbers
+
+from nnet.datasets.frame import Frame, LabelKeys, labels_from
+from nnet.datasets.reader import reading
+from nnet.errors import UserError
+
+COLUMNS = ("A", "B", "C", "mu", "alpha", "homo", "lumo", "gap", "r2", "zpve", "U0", "U", "H", "G", "Cv")
+_START = re.compile(rb"\W*\d+\s+gdb\s+\d+\s", re.IGNORECASE)
+
+
+def is_original(path: Path) -> bool:
+    if path.suffix.lower() != ".xyz":
+        return False
+    with reading(path), path.open("rb") as file:
+        return _START.match(file.read(256)) is not None
+
+
+def parse_original(content: bytes, keys: LabelKeys) -> Frame:
+    """Return the molecule with the label in the file's unit, and its QM9 index as `sid`."""
+    text = content.decode("utf-8-sig").replace("*^", "e")  # Mathematica's exponents
+    (count,), (_, index, *values), *rows = filter(None, map(str.split, text.splitlines()))
+    atoms = rows[: int(count)]
+    if len(values) != len(COLUMNS) or len(atoms) < int(count) or any(len(row) != 5 for row in atoms):
+        raise UserError(f"expected {len(COLUMNS)} properties, and {count} atoms with a charge. Copy the file again.")
+    labels = labels_from(dict(zip(COLUMNS, map(float, values), strict=True)) | {"sid": int(index)}, keys)
+    return Frame(
+        np.array([atomic_numbers[row[0].capitalize()] for row in atoms]),
+        np.array([row[1:4] for row in atoms], dtype=np.float64),
+        np.zeros((3, 3)),
+        np.zeros(3, dtype=bool),
+        **labels,
+    )
+
+
+def read_original(path: Path, keys: LabelKeys) -> Iterator[Frame]:
+    with reading(path):
+        frame = parse_original(path.read_bytes(), keys)
+    yield frame

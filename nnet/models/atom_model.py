@@ -1,0 +1,249 @@
+"""What the tasks on atomic structures share: a network with a normaliser, graphs, statistics and predictions."""
+
+import logging
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import ase
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from nnet.blueprint import Blueprint
+from nnet.datasets.structures import Structures
+from nnet.errors import UserError
+from nnet.geometry.graph import AtomGraph
+from nnet.models import atom_results, data_statistics
+from nnet.models.atom_batch import AtomBatch, Structure, as_sample, make_batch, origin_of, tags_of, to_structure
+from nnet.models.coverage import check_survey, refuse_unseen_elements, warn_of_energy_offset, warn_of_no_tags
+from nnet.models.model import Model
+from nnet.models.normaliser import Normaliser
+from nnet.models.statistics import MOST_STRUCTURES, Survey, fit_references, robust_rms
+from nnet.networks.atomistic import AtomisticNetwork, AtomOutputs
+from nnet.training.batches import to_device
+from nnet.training.budget import Budget, Weight
+from nnet.training.evaluation import BASELINE, evaluating
+from nnet.training.precision import autocast
+from nnet.training.sources import DEFAULT_BATCH_SIZE, describe
+from nnet.training.task import Collate, Dataset, Ratio, device_of
+from nnet.training.work import Work, in_batches
+
+log = logging.getLogger(__name__)
+
+MOST_CHECKED = 20_000  # structures, of a set that gives no statistics
+SMALLEST_SCALE = 1e-3
+
+
+class Prediction(NamedTuple):
+    energy: Tensor  # [structures], float64, in eV
+    vectors: Tensor | None = None  # [atoms, 3]: forces in eV/Å, or displacements in Å from a model without forces
+    stress: Tensor | None = None  # [structures, 3, 3], in eV/Å³; it means nothing unless all three axes are periodic
+
+
+def per_structure(values: Tensor, structures: Sequence[Structure]) -> list[np.ndarray]:
+    """Cut [atoms, ...] into one array per structure."""
+    return np.split(values.numpy(force=True), np.cumsum([len(each.numbers) for each in structures[:-1]], dtype=int))
+
+
+class AtomModel(Model):
+    NAME: str  # in checkpoints
+    cost_unit = "edges"
+    target = "energy"  # what the number per structure is called in predictions
+    learns_positions = False
+
+    def __init__(self, network: AtomisticNetwork, **training: Any) -> None:
+        super().__init__(**training)
+        if not isinstance(network, AtomisticNetwork):
+            raise UserError(f"the network is a {type(network).__name__}. Subclass nnet.networks.AtomisticNetwork.")
+        if network.predicts_positions and not self.learns_positions:
+            raise UserError(f"{type(network).__name__} predicts no energy. Train it with nnet.models.RelaxedPositions.")
+        self.network, self.normaliser = network, Normaliser()
+        self.samples_interact = network.samples_interact
+
+    # What a task defines.
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """The fields that a sample needs for a loss."""
+        return ("energy",)
+
+    @property
+    def leaderboard_tasks(self) -> tuple[str, ...]:
+        return ()
+
+    def _losses(self, predicted: Prediction, batch: AtomBatch) -> dict[str, Tensor]:
+        raise NotImplementedError
+
+    def _metrics(self, predicted: Prediction, batch: AtomBatch) -> dict[str, Ratio]:
+        raise NotImplementedError
+
+    def _trivial(self, batch: AtomBatch) -> Prediction:
+        return Prediction(self.normaliser.baseline(batch.graph), batch.cell.new_zeros(batch.graph.atoms, 3))
+
+    def _take_statistics(self, survey: Survey) -> str:
+        """Set the normaliser's scales, and return them in words."""
+        raise NotImplementedError
+
+    def _outputs(self, predicted: Prediction, structures: Sequence[Structure]) -> dict[str, Sequence[Any]]:
+        """Return a value, or None, per structure under each name."""
+        return {self.target: list(predicted.energy.numpy(force=True))}
+
+    def _arguments(self) -> dict[str, Any]:
+        return {}
+
+    def _settings(self) -> dict[str, Any]:
+        return {}
+
+    # Training.
+
+    def forward(self, batch: AtomBatch) -> Prediction:
+        graph, normaliser = self._graph(batch), self.normaliser
+        outputs = self.network(graph)
+        return Prediction(
+            self._energy(outputs, graph),
+            None if outputs.vectors is None else outputs.vectors.to(graph.vectors.dtype) * normaliser.vector_scale,
+            None if outputs.stress is None else outputs.stress * normaliser.stress_scale,
+        )
+
+    def _graph(self, batch: AtomBatch) -> AtomGraph:
+        return replace(batch.graph, vectors=batch.graph.vectors.to(next(self.parameters()).dtype))
+
+    def _energy(self, outputs: AtomOutputs, graph: AtomGraph) -> Tensor:
+        return outputs.energy.double() * self.normaliser.energy_scale + self.normaliser.baseline(graph)
+
+    def preprocess(self, sample: Any) -> Structure:
+        return to_structure(sample, self.network, self.labels)
+
+    def cost(self, sample: Structure) -> int:
+        return len(sample.neighbours.source)
+
+    def collate(self, samples: list[Structure], collate_fn: Collate | None) -> AtomBatch:
+        if collate_fn is not None:  # it may move atoms, so the edges are found again
+            collated = collate_fn([structure.sample for structure in samples])
+            samples = list(
+                map(self.preprocess, collated.to_data_list() if hasattr(collated, "to_data_list") else collated)
+            )
+        return make_batch(samples)
+
+    def losses(self, batch: AtomBatch) -> dict[str, Tensor]:
+        if self.training:  # a rare element may have escaped the survey of a large training set
+            self.normaliser.seen.index_fill_(0, batch.graph.atomic_numbers, True)
+        return self._losses(self(batch), batch)
+
+    def metrics(self, batch: AtomBatch) -> dict[str, Ratio]:
+        refuse_unseen_elements(self.normaliser, batch)
+        predicted, counts, structures = self(batch), self.counts(batch), batch.graph.structures
+        losses = self._losses(predicted, batch)
+        return {
+            **self._metrics(predicted, batch),
+            **{BASELINE + name: ratio for name, ratio in self._metrics(self._trivial(batch), batch).items()},
+            **{f"loss_{name}": (loss, counts.get(name, structures)) for name, loss in losses.items()},
+        }
+
+    def hot_blocks(self) -> Sequence[nn.Module]:
+        return self.network.hot_blocks()
+
+    def blueprint(self) -> Blueprint:
+        built_in = "NAME" in vars(type(self))
+        return Blueprint(
+            name=self.NAME if built_in else type(self).__name__,
+            built_in=built_in,
+            arguments=self._arguments(),
+            settings=self._settings(),
+            parts={"network": self.network.blueprint()},
+        )
+
+    # Statistics.
+
+    def prepare(self, dataset: Dataset) -> None:
+        if self.normaliser.seen.any():  # loaded weights only make sense with their own normalisers
+            self._survey_for_training(dataset, MOST_CHECKED)  # refuses bad frames
+            return
+        survey = self._survey_for_training(dataset, MOST_STRUCTURES)
+        self.normaliser.seen[list(survey.first_with)] = True
+        self.normaliser.tagged.fill_(survey.tagged)
+        self.network.calibrate(survey.mean_degree, survey.mean_atoms)
+        log.info(
+            "Statistics of %s structures: %d elements, %.1f atoms, %.1f edges per atom, %s.",
+            *(f"{len(survey.energies):,}", len(survey.first_with), survey.mean_atoms, survey.mean_degree),
+            self._take_statistics(survey),
+        )
+
+    def _survey_for_training(self, dataset: Dataset, most: int) -> Survey:
+        return Survey.of(dataset, self.network, self.labels, most)
+
+    def _fit_energies(self, survey: Survey, per_element: bool, least_scale: float = 0.0) -> float:
+        """Subtract an energy per element, or the mean, and return the spread of what is left."""
+        if per_element:
+            references, rank = fit_references(survey.compositions, survey.energies)
+            self.normaliser.references.copy_(torch.from_numpy(references))
+            trivial = survey.compositions @ references
+            if rank < len(survey.first_with):
+                log.info("These compositions do not fix a value per element, so the model will not transfer to others.")
+        else:
+            trivial = survey.energies.mean()
+            self.normaliser.energy_shift.fill_(trivial)
+        scale = max(robust_rms(survey.energies - trivial), least_scale, SMALLEST_SCALE)
+        self.normaliser.energy_scale.fill_(scale)
+        return scale
+
+    def check(self, dataset: Dataset) -> None:
+        survey = Survey.of(dataset, self.network, self.labels, MOST_CHECKED)
+        check_survey(self.normaliser, survey, describe(dataset))
+        if self.target == "energy" and "energy" in self.labels:
+            warn_of_energy_offset(self.normaliser, survey, describe(dataset))
+
+    def write_statistics(self, datasets: Mapping[str, Dataset], folder: Path) -> None:
+        unit = self.units.get(f"{self.target}_mae", "")
+        data_statistics.report(datasets, self.network, self.target, unit, folder)
+
+    # Predicting.
+
+    def predict(self, inputs: Iterable[Any], batch_size: int = DEFAULT_BATCH_SIZE) -> list[dict[str, Any]]:
+        """Return a dict of the model's outputs per `ase.Atoms` or sample."""
+        structures = [inputs] if isinstance(inputs, ase.Atoms) else inputs
+        samples = [as_sample(each, f"input {number}") for number, each in enumerate(structures)]
+        if untagged := [sample for sample in samples if not tags_of(sample, self.network).any()]:
+            warn_of_no_tags(self.normaliser, origin_of(untagged[0]))
+        return super().predict(samples, batch_size)
+
+    def predictions(self, inputs: list[Any]) -> list[dict[str, Any]]:
+        return self.predict_structures([to_structure(each, self.network) for each in inputs], Budget(None, "edges"))
+
+    def predict_structures(self, structures: Sequence[Structure], budget: Budget) -> list[dict[str, Any]]:
+        def rows(group: Sequence[Structure]) -> list[dict[str, Any]]:
+            batch = to_device(make_batch(group), device_of(self))
+            refuse_unseen_elements(self.normaliser, batch)
+            outputs = self._outputs(self(batch), group)
+            return [{name: x[row] for name, x in outputs.items() if x[row] is not None} for row in range(len(group))]
+
+        return budget.map(rows, structures, [Weight(origin_of(each.sample), self.cost(each)) for each in structures])
+
+    def inputs_at(self, path: str | Path) -> Mapping[str, Dataset]:
+        return {"input": Structures(path)}
+
+    def checking_tags(self, samples: Iterator[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
+        """Pass numbered samples on, with a warning at the first that has no tags."""
+        warned = False
+        for number, sample in samples:
+            if not (warned or tags_of(sample, self.network).any()):
+                warn_of_no_tags(self.normaliser, origin_of(sample))
+                warned = True
+            yield number, sample
+
+    def write_predictions(self, work: Work) -> None:
+        budget = Budget(work.settings.micro_batch_budget, self.cost_unit)
+        tasks = atom_results.submitted_tasks(work.datasets, self.leaderboard_tasks)
+
+        def predict(numbered: Iterator[tuple[int, Any]], batch_size: int) -> Iterator[tuple[int, Any]]:
+            for numbers, samples in in_batches(self.checking_tags(numbered), batch_size):
+                with autocast(device_of(self), work.settings.precision):
+                    rows = self.predict_structures([to_structure(each, self.network) for each in samples], budget)
+                for number, sample, row in zip(numbers, samples, rows, strict=True):
+                    yield number, atom_results.record_of(sample, row, tasks, self.target)
+
+        with evaluating(self), work.through("prediction", predict, atom_results.outputs("predictions")) as finished:
+            if finished:
+                atom_results.write(finished, work.datasets, tasks, "predictions")

@@ -1,0 +1,60 @@
+"""Where the atoms of a structure will be once it is relaxed (IS2RS)."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from nnet.datasets.frame import RELAXED_POSITIONS
+from nnet.errors import UserError
+from nnet.models import relaxed_metrics
+from nnet.models.atom_batch import AtomBatch, Structure
+from nnet.models.atom_model import AtomModel, Prediction, per_structure
+from nnet.models.statistics import Survey, robust_rms
+from nnet.networks.atomistic import AtomisticNetwork
+from nnet.training.task import Ratio
+
+
+class RelaxedPositions(AtomModel):
+    """Predicts each atom's `displacement`. The loss is the free atoms' mean distance from their relaxed positions."""
+
+    NAME = "relaxed_positions"
+    main_metric = "positions_error"
+    units: Mapping[str, str] = {"positions_error": "Å"}
+    baseline = "the initial positions"
+    learns_positions = True
+
+    def __init__(self, network: AtomisticNetwork, **training: Any) -> None:
+        super().__init__(network, **training)
+        if not (network.predicts_positions or network.has_force_head):
+            raise UserError("positions need a vector per atom. Use DOGSS, or a network with force_head=True.")
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        return (RELAXED_POSITIONS,)
+
+    @property
+    def leaderboard_tasks(self) -> tuple[str, ...]:
+        return ("is2rs",)
+
+    def counts(self, batch: AtomBatch) -> dict[str, float]:
+        return {"positions": int(batch.free.sum())}
+
+    def _losses(self, predicted: Prediction, batch: AtomBatch) -> dict[str, Tensor]:
+        assert predicted.vectors is not None and batch.to_relaxed is not None
+        return {"positions": ((predicted.vectors - batch.to_relaxed).norm(dim=1) * batch.free).sum()}
+
+    def _metrics(self, predicted: Prediction, batch: AtomBatch) -> dict[str, Ratio]:
+        assert predicted.vectors is not None
+        return relaxed_metrics.displacement_metrics(predicted.vectors, batch)
+
+    def _take_statistics(self, survey: Survey) -> str:
+        scale = robust_rms(survey.move_sizes)
+        if not self.network.predicts_positions:
+            self.normaliser.vector_scale.fill_(scale or 1.0)
+        return f"displacement scale {scale:.3g} Å"
+
+    def _outputs(self, predicted: Prediction, structures: Sequence[Structure]) -> dict[str, Sequence[Any]]:
+        assert predicted.vectors is not None
+        pairs = zip(per_structure(predicted.vectors, structures), structures, strict=True)
+        return {"displacement": [vectors * each.free[:, None] for vectors, each in pairs]}

@@ -1,0 +1,1 @@
+"""CGCNN (Xie and Grossman, Phys. Rev. Lett. 2018), as the Open Catalyst baseline has it."""

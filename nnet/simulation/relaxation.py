@@ -1,0 +1,127 @@
+"""Relaxing many structures at once. Each has its own history, and one that is done gives its place to the next."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+from numbers import Real
+from typing import Any
+
+import ase
+import numpy as np
+
+from nnet.datasets.frame import RELAXED_POSITIONS
+from nnet.errors import UserError
+from nnet.models import relaxed_metrics
+from nnet.models.atom_batch import Structure, as_sample, label_of, neighbours_of, required, to_structure, way_to_relaxed
+from nnet.models.atom_results import to_atoms
+from nnet.models.force_field import ForceField
+from nnet.models.model import Model
+from nnet.simulation.lbfgs import LBFGS
+from nnet.training.budget import Budget
+from nnet.training.evaluation import BASELINE, evaluating
+from nnet.training.settings import whole_number
+
+
+@dataclass(frozen=True, kw_only=True)
+class Protocol:
+    fmax: float = 0.05  # eV/Å: done once no free atom has a larger force
+    steps: int = 200
+    max_move: float = 0.04  # Å, of any atom in one step
+    trajectories: bool = False
+
+    def __post_init__(self) -> None:
+        whole_number("the number of relaxation steps", self.steps, 0)
+        if not all(isinstance(each, Real) and 0 <= float(each) < math.inf for each in (self.fmax, self.max_move)):
+            raise UserError(f"fmax is {self.fmax!r} and max_move {self.max_move!r}. Give numbers of at least 0.")
+        if not self.max_move:
+            raise UserError("with a max_move of 0 no atom could move. Give a length in Å, such as 0.04.")
+
+
+@dataclass
+class Relaxing:
+    """One structure on its way."""
+
+    number: int
+    structure: Structure  # with the edges of its latest positions
+    optimiser: LBFGS
+    moved: np.ndarray  # [atoms, 3], from the input
+    row: dict[str, Any] = field(default_factory=dict)  # the latest positions, their predictions, and how far it is
+    trajectory: list[dict[str, Any]] = field(default_factory=list)
+
+    def advance(self, predicted: dict[str, Any], model: ForceField, protocol: Protocol) -> bool:
+        """Take the predictions at the latest positions, and move on. Return False if this is the end."""
+        sample, steps = self.structure.sample, self.row.get("steps", -1) + 1
+        forces = predicted["forces"] * self.structure.free[:, None]
+        fmax = float(np.linalg.norm(forces, axis=1).max())
+        self.row = predicted | {"positions": required(sample, "pos") + self.moved, "steps": steps, "fmax": fmax}
+        self.row["converged"] = fmax < protocol.fmax or fmax == 0
+        if protocol.trajectories:
+            self.trajectory.append(self.row)
+        if self.row["converged"] or steps == protocol.steps or not math.isfinite(fmax):
+            return False
+        moved = self.moved + self.optimiser.move(forces)
+        try:
+            self.structure = self.structure._replace(neighbours=neighbours_of(sample, model.network, moved))
+        except UserError:  # the model has drawn two atoms into one point
+            return False
+        self.moved = moved
+        return True
+
+    def sums(self) -> dict[str, np.ndarray]:
+        """Return a (sum, count) per metric. Only a structure with relaxed positions has a relaxed energy."""
+        sample, free = self.structure.sample, self.structure.free
+        sums: dict[str, Any] = {"converged": (self.row["converged"], 1), "steps": (self.row["steps"], 1)}
+        if hasattr(sample, RELAXED_POSITIONS):
+            way, cell = way_to_relaxed(sample)[free], self.structure.cell[0]
+            sums |= relaxed_metrics.position_metrics(self.moved[free] - way, cell)
+            sums |= {BASELINE + name: each for name, each in relaxed_metrics.position_metrics(-way, cell).items()}
+            if hasattr(sample, "energy"):
+                sums |= relaxed_metrics.energy_metrics(self.row["energy"] - label_of(sample, "energy").ravel())
+        return {name: np.array(pair, dtype=float) for name, pair in sums.items()}
+
+
+def force_field(model: Model) -> ForceField:
+    if not (isinstance(model, ForceField) and model.forces):
+        raise UserError(
+            f"relaxing needs forces, and this {type(model).__name__} predicts none. "
+            "Use a ForceField with direct or gradient forces, such as that of configs/oc20/equiformer.py."
+        )
+    return model
+
+
+def relaxed(
+    model: ForceField, samples: Iterator[tuple[int, Any]], protocol: Protocol, batch_size: int, budget: Budget
+) -> Iterator[Relaxing]:
+    """Yield each numbered sample as it finishes."""
+    samples, batch = model.checking_tags(samples), list[Relaxing]()
+    while True:
+        for number, sample in islice(samples, batch_size - len(batch)):
+            structure = to_structure(sample, model.network)
+            atoms = len(structure.numbers)
+            batch.append(Relaxing(number, structure, LBFGS(atoms, protocol.max_move), np.zeros((atoms, 3))))
+        if not batch:
+            return
+        predictions = model.predict_structures([each.structure for each in batch], budget)
+        going = [each.advance(predicted, model, protocol) for each, predicted in zip(batch, predictions, strict=True)]
+        yield from (each for each, goes_on in zip(batch, going, strict=True) if not goes_on)
+        batch = [each for each, goes_on in zip(batch, going, strict=True) if goes_on]
+
+
+def relax(
+    model: Model,
+    structures: Iterable[Any],
+    *,
+    fmax: float = Protocol.fmax,
+    steps: int = Protocol.steps,
+    max_move: float = Protocol.max_move,
+    batch_size: int = 32,
+) -> list[ase.Atoms]:
+    """Return relaxed copies, with their energy and forces, and `converged`, `steps` and `fmax` in their `info`."""
+    field, protocol = force_field(model), Protocol(fmax=fmax, steps=steps, max_move=max_move)
+    inputs = enumerate([structures] if isinstance(structures, ase.Atoms) else structures)
+    samples = ((number, as_sample(each, f"input {number}")) for number, each in inputs)
+    with evaluating(field):
+        done = relaxed(field, samples, protocol, whole_number("batch_size", batch_size, 1), Budget(None, "edges"))
+        results = {each.number: to_atoms(each.structure.sample, each.row) for each in done}
+    return [results[number] for number in range(len(results))]

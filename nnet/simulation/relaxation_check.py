@@ -1,0 +1,57 @@
+"""Relaxing a few structures at each validation: a low force error does not promise good minima."""
+
+import logging
+from typing import Any
+
+from nnet.simulation.relaxation import Protocol, force_field, relaxed
+from nnet.training.budget import Budget
+from nnet.training.callback import Callback
+from nnet.training.evaluation import BASELINE, Scores, evaluating, means
+from nnet.training.processes import added
+from nnet.training.settings import whole_number
+from nnet.training.sources import describe, is_generated, open_source
+from nnet.training.task import Dataset
+from nnet.training.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+
+class RelaxationCheck(Callback):
+    """After each validation, relaxes the same few `structures` of a dataset, and logs the split "relaxation"."""
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        structures: int = 8,
+        *,
+        fmax: float = Protocol.fmax,
+        steps: int = Protocol.steps,
+        max_move: float = Protocol.max_move,
+    ) -> None:
+        self.dataset, self.structures = dataset, whole_number("structures", structures, 1)
+        self.protocol = Protocol(fmax=fmax, steps=steps, max_move=max_move)
+
+    def on_start(self, run: Trainer) -> None:
+        model: Any = run.model
+        self._model, self._due = force_field(model), False
+        self._budget = Budget(run.settings.micro_batch_budget, model.cost_unit)
+        with run.processes.main_first():
+            source = open_source(self.dataset, "the dataset to relax", needs_size=False)
+        indices = source.subset(self.structures)[run.processes.rank :: run.processes.size].tolist()
+        self._samples = [(index, source.read(index)) for index in indices]
+        model.predict([sample for _, sample in self._samples])  # refuses bad input before any training
+
+    def on_log(self, run: Trainer, record: dict[str, Any]) -> None:
+        self._due |= record["split"] in run.scores
+
+    def after_step(self, run: Trainer) -> None:
+        if not self._due:
+            return
+        with evaluating(self._model):
+            done = relaxed(self._model, iter(self._samples), self.protocol, self.structures, self._budget)
+            totals = run.processes.add_up(added(each.sums() for each in done))
+        metrics, samples = means(totals), int(totals["converged"][1])
+        run.log("relaxation", Scores(samples, metrics, describe(self.dataset), is_generated(self.dataset)).as_dict())
+        shown = (f"{name} {value:.3g}" for name, value in metrics.items() if not name.startswith(BASELINE))
+        log.info("%d relaxations%s: %s", samples, " (generated data)" * is_generated(self.dataset), ", ".join(shown))
+        self._due = False

@@ -1,0 +1,159 @@
+"""QM9 and MD17: their files, units, splits and downloads."""
+
+import io
+import json
+import tarfile
+import zipfile
+
+import ase.io
+import numpy as np
+import pytest
+from harness import metrics
+
+import nnet
+from nnet import UserError
+from nnet.datasets import MD17, QM9, Structures, md17, qm9
+
+SPLITS = ("train", "val", "test")
+
+
+def original(index):
+    """A generated molecule in QM9's layout, whose dipole is its index."""
+    values = "\t".join(map(str, [1, 2, 3, index, 5, -0.25, 0.1, 0.35, 9, 0.04, -1.5, -1.4, -1.3, -1.2, 6]))
+    atoms = "H\t2.5*^-6\t0.\t0.\t-7.*^-6\nH\t0.\t0.\t0.74\t0."
+    return f"2\ngdb {index}\t{values}\t\n{atoms}\n4400.\n[HH]\t[HH]\nInChI\tInChI\n"
+
+
+def trajectory(frames, keys=("z", "R", "E", "F"), **more):
+    random, file = np.random.default_rng(0), io.BytesIO()
+    arrays = [1, 8], random.normal(size=(frames, 2, 3)), np.arange(frames) * 1.0, np.ones((frames, 2, 3))
+    np.savez(file, **dict(zip(keys, arrays, strict=True)), **more)
+    return file.getvalue()
+
+
+def energies(dataset):
+    return [sample.energy.item() for sample in dataset]
+
+
+@pytest.mark.parametrize("change", [str, lambda text: "\ufeff" + text.replace("\n", "\r\n").replace("\t", "  ")])
+def test_an_original_file_gives_each_target_in_the_papers_unit(tmp_path, change):
+    (tmp_path / "one.xyz").write_text(change(original(7)), newline="")
+    expected = {"mu": 7, "alpha": 5, "homo": -6802.8466, "r2": 9, "Cv": 6, "U0": -40817.0794 + 2 * 13613.1217}
+    for target, value in expected.items():
+        (sample,) = QM9(tmp_path / "one.xyz", "all", target=target)
+        assert sample.energy.item() == pytest.approx(value) and sample.pos[0, 0] == pytest.approx(2.5e-6)
+    (tmp_path / "cut.xyz").write_text(original(7).partition("\t0.74")[0])
+    with pytest.raises(UserError, match=r"cut\.xyz: expected 15 properties, and 2 atoms"):
+        len(Structures(tmp_path / "cut.xyz"))
+
+
+def test_real_qm9_files_have_their_check_values(outside):
+    folder = outside / "data/atoms"
+    check = json.loads((folder / "check_values.json").read_text())["qm9/qm9_5k.xyz"]
+    gaps = energies(QM9(folder / "qm9/qm9_5k.xyz", "all", target="gap"))
+    assert len(gaps) == check["frames"] and np.mean(gaps) == pytest.approx(check["mean"]["gap"] * 27211.386246)
+    rebuilt = QM9(folder / "qm9/original_rebuilt", "all")
+    assert [sample.sid for sample in rebuilt] == [1, 212, 1460, 3574]
+    assert rebuilt[1].pos[0, 0] == pytest.approx(2.1997e-6)
+    assert rebuilt[0].energy.item() == pytest.approx(-17172, abs=1)  # methane
+    assert energies(Structures(folder / "qm9/original", energy_key="U0"))[0] == -347.762067
+
+
+def test_real_md17_files_have_their_check_values(outside):
+    folder = outside / "data/atoms"
+    checks = json.loads((folder / "check_values.json").read_text())
+    checks = {
+        name: each for name, each in checks.items() if name.startswith("md/") and ("npz" in name or "md17" in name)
+    }
+    checks["user_files/rmd17_ethanol_repacked.npz"] = checks["md/rmd17_ethanol/test.xyz"] | {"frames": 50}
+    assert len(checks) == 7
+    for name, check in checks.items():
+        dataset = Structures(folder / name)
+        assert len(dataset) == check["frames"]
+        assert dataset[0].energy.item() == pytest.approx(check["first_energy_eV"], abs=1e-5)
+        if check["first_force_eV_per_A"]:
+            assert dataset[0].forces[0].tolist() == pytest.approx(check["first_force_eV_per_A"], abs=1e-6)
+    sizes = {"md17_ethanol": [950, 50, 1000], "aspirin_ccsd": [950, 50, 500], "rmd17_ethanol": [950, 50, 1000]}
+    for name, expected in sizes.items():
+        assert [len(MD17(folder / "md" / name, split)) for split in SPLITS] == expected
+
+
+def test_md17_downloads_are_checked_and_split_as_the_authors_do(mirror, monkeypatch, messages):
+    monkeypatch.setitem(md17.FRAMES["md17"], "benzene", 1100)
+    (mirror.folder / "md17_benzene2017.npz").write_bytes(trajectory(1099))
+    with pytest.raises(UserError, match="has 1,099 frames, not 1,100, and was deleted"):
+        len(MD17("md17", "train", molecule="benzene"))
+    (mirror.folder / "md17_benzene2017.npz").write_bytes(trajectory(1100))
+    found = [energies(MD17("md17", split, molecule="benzene")) for split in SPLITS]
+    assert list(map(len, found)) == [950, 50, 100] and len(mirror.requests) == 2
+    assert np.concatenate(found) == pytest.approx(np.random.default_rng(1).permutation(1100) * 0.0433641039)
+    assert messages.text.index("1,100 frames, goes to") < messages.text.index("Downloading")
+
+
+def test_rmd17_comes_out_of_one_archive(mirror, monkeypatch):
+    (mirror.folder / "12672038/versions").mkdir(parents=True)
+    with zipfile.ZipFile(mirror.folder / "12672038/versions/3", "w") as archive:
+        for molecule in ("ethanol", "uracil"):
+            monkeypatch.setitem(md17.FRAMES["rmd17"], molecule, 40)
+            archive.writestr(
+                f"rmd17_{molecule}.npz", trajectory(40, ("nuclear_charges", "coords", "energies", "forces"))
+            )
+    assert [len(MD17("rmd17", "test", molecule=each)) for each in ("ethanol", "uracil")] == [2, 2]
+    assert len(mirror.requests) == 1
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (trajectory(3, "zREG"), "it has the arrays z, R, E, G"),
+        (trajectory(3, "zEGF", R=np.zeros((2, 2, 3))), "shapes of its arrays disagree"),
+        (trajectory(3, e_unit="kJ"), "its e_unit is 'kj'"),
+        (trajectory(3, "GREF", z=np.array([{}])), "cannot be read"),
+    ],
+    ids=["keys", "shapes", "unit", "pickle"],
+)
+def test_a_bad_npz_is_named(tmp_path, content, message):
+    (tmp_path / "bad.npz").write_bytes(content)
+    with pytest.raises(UserError, match=rf"bad\.npz: .*{message}"):
+        len(Structures(tmp_path / "bad.npz"))
+
+
+def test_a_stated_unit_is_used(tmp_path):
+    (tmp_path / "ev.npz").write_bytes(trajectory(3, e_unit="eV", r_unit=b"Ang"))
+    assert energies(Structures(tmp_path / "ev.npz")) == [0, 1, 2]
+
+
+def test_the_qm9_download_drops_the_listed_molecules_before_the_split(mirror, monkeypatch):
+    for name, value in {"IN_ARCHIVE": 30, "UNCHARACTERISED": 2, "KEPT": 28, "TRAINING": 20, "VALIDATION": 3}.items():
+        monkeypatch.setattr(qm9, name, value)
+    with tarfile.open(mirror.folder / "3195389", "w:bz2") as archive:
+        for index in range(30, 0, -1):
+            member, content = tarfile.TarInfo(f"dsgdb9nsd_{index:06}.xyz"), original(index).encode()
+            member.size = len(content)
+            archive.addfile(member, io.BytesIO(content))
+    (mirror.folder / "3195404").write_text("1 header\n" * 9 + "     4  C  C  1.0\n    11  N  N  2.0\n=======\n")
+    found = [energies(QM9("qm9", split, target="mu")) for split in SPLITS]
+    kept = np.array([index for index in range(1, 31) if index not in (4, 11)])
+    assert list(map(len, found)) == [20, 3, 5] and mirror.requests == ["/3195389", "/3195404"]
+    assert np.concatenate(found).tolist() == kept[np.random.default_rng(1).permutation(28)].tolist()
+
+
+@pytest.mark.parametrize("family", ["qm9", "md17"])
+def test_a_default_that_cannot_download_says_what_and_where_to_put_it(mirror, cli, family):
+    result = cli("-c", f"configs/{family}/equiformer.py", "size=small")
+    result.refused("404", "download the file yourself to")
+    assert "data= takes local files" in result.out
+
+
+def test_qm9_trains_tests_and_predicts_under_the_targets_name(cli, tmp_path):
+    for index in range(1, 15):
+        (tmp_path / f"dsgdb9nsd_{index:06}.xyz").write_text(original(index))
+    words = "-c", "configs/qm9/equiformer.py", "--callback_path", "run"
+    cli(*words, "data=.", "size=small", "target=mu", "epochs=1").succeeded()
+    (line,), (label,) = metrics(tmp_path / "run", "test"), energies(QM9(tmp_path, "test", target="mu"))
+    ase.io.write(tmp_path / "new.xyz", ase.Atoms("H2", [(0, 0, 0), (0, 0, 0.74)]))
+    cli(*words, "-m", "prediction", "--input", "new.xyz").succeeded()
+    atoms = ase.io.read(tmp_path / "run/results/predictions.extxyz")
+    assert abs(atoms.info["mu"] - label) == pytest.approx(line["mu_mae"], abs=1e-4)
+    assert nnet.load(tmp_path / "run").predict([atoms])[0]["mu"] == pytest.approx(atoms.info["mu"], abs=1e-4)
+    cli(*words, "-m", "evaluation", "data=new.xyz").refused("too few to split")
