@@ -15,7 +15,7 @@ from nnet.networks.so2.shape import Shape
 class Edges(NamedTuple):
     """Edges as a list, and as a table with one row per target atom, where sums are batched matrix products."""
 
-    ends: Tensor  # [edges x atom components x 2]: rows of the flattened features, of the source and the target
+    ends: Tensor  # [edges, atom components, 2]: the source's and the target's rows of the flattened features
     slot: Tensor  # [edges]: each edge's place in the flattened table
     radial: tuple[Tensor, Tensor, Tensor]  # the basis [edges, size], and the source's and target's rows of a `Table`
     envelope: Tensor  # [atoms, width, 1]: 0 where the table holds no edge
@@ -26,11 +26,10 @@ class Edges(NamedTuple):
     def gather(self, x: Tensor, shape: Shape, components: int) -> Tensor:
         """Return the source's and target's features side by side in the edge's frame: [edges, components, channels]."""
         # Compiled kernels would take these sizes for variables, and divide by them in their inner loops.
-        size = self.slot.shape[0], (shape.max_degree + 1) ** 2, 2 * shape.channels
-        torch._check(x.shape[0] == size[1])
+        torch._check(x.shape[0] == (shape.max_degree + 1) ** 2)
         torch._check(x.shape[2] == shape.channels)
-        torch._check(self.ends.shape[0] == size[0] * size[1] * 2)
-        both = x.to(self.frames.dtype).flatten(0, 1).index_select(0, self.ends).view(size)
+        torch._check(self.ends.shape[2] == 2)
+        both = functional.embedding(self.ends, x.to(self.frames.dtype).flatten(0, 1)).flatten(2)
         with full_precision(x):
             return self.into_frames[:, :components] @ both
 
@@ -79,7 +78,7 @@ class EdgeGeometry(nn.Module):
         rotations = torch.cat(blocks, dim=1).index_select(1, self.get_buffer("rows"))
         firsts = graph.atoms * torch.arange(components, device=slot.device)[:, None]
         return Edges(
-            (torch.stack([graph.source, graph.target], dim=1)[:, None] + firsts).flatten(),
+            torch.stack([graph.source, graph.target], dim=1)[:, None] + firsts,
             slot,
             (self._basis(lengths), elements[graph.source], elements[graph.target]),
             _to_table(self._envelope(lengths / self.cutoff), slot, size),
