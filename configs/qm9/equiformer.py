@@ -34,7 +34,7 @@ NETWORKS = {
 }
 
 batch_size = nnet.option("batch_size", (64 if is_energy else 128) if paper else 16, help="molecules per step, in all")
-epochs = nnet.option("epochs", (600 if is_energy else 300) if paper else 12)
+epochs = nnet.option("epochs", (600 if is_energy else 300) if paper else 4)
 lr = nnet.option("lr", (1.5e-4 if is_energy else 5e-4) if paper else 3e-3, help="the peak learning rate")
 dropout = nnet.option("dropout", paper and not is_energy, help="drop attention weights")
 ema_tau = None if paper else 0.99

@@ -124,7 +124,9 @@ class ForceField(AtomModel):
     def _take_statistics(self, survey: Survey) -> str:
         force_scale = robust_rms(survey.force_sizes)
         # If the references fit the energies exactly, the work of a typical force over 1 Å still gives a scale.
-        energy_scale = self._fit_energies(survey, per_element=True, least_scale=force_scale)
+        # A network that averages over atoms feels each one that much less.
+        least = force_scale * (1 if self.network.extensive else survey.mean_atoms)
+        energy_scale = self._fit_energies(survey, per_element=True, least_scale=least)
         self.normaliser.vector_scale.fill_(force_scale or 1.0)
         self.normaliser.stress_scale.fill_(robust_rms(survey.stress_sizes) or 1.0)
         return f"energy scale {energy_scale:.3g} eV" + f", force scale {force_scale:.3g} eV/Å" * bool(self.forces)

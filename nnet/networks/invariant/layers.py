@@ -1,10 +1,14 @@
 """The parts of CGCNN's convolution."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from nnet.geometry.graph import AtomGraph
+
+MOMENTUM = 0.1  # of batch norm's running statistics
 
 
 class EdgeLinear(nn.Linear):
@@ -20,15 +24,38 @@ class EdgeLinear(nn.Linear):
         return ends + functional.linear(edges, of_edge, self.bias)
 
 
-class BatchNorm(nn.BatchNorm1d):
-    """A batch of fewer than two rows, as a lone atom gives, takes the running statistics."""
+class _HiddenFromForces(torch.autograd.Function):
+    """The identity, except that a backward pass which will be differentiated again takes it for a constant."""
+
+    @staticmethod
+    def forward(_: Any, x: Tensor) -> Tensor:
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(_: Any, gradient: Tensor) -> Tensor | None:
+        return None if torch.is_grad_enabled() else gradient
+
+
+class BatchNorm(nn.Module):
+    """Forces do not reach through the batch's statistics, so that training fits those that evaluation gives."""
+
+    mean: Tensor
+    variance: Tensor
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.weight, self.bias = nn.Parameter(torch.ones(channels)), nn.Parameter(torch.zeros(channels))
+        self.register_buffer("mean", torch.zeros(channels))
+        self.register_buffer("variance", torch.ones(channels))
 
     def forward(self, x: Tensor) -> Tensor:
-        x = x.to(self.weight.dtype)
-        if len(x) > 1:
-            return super().forward(x)
-        assert self.running_mean is not None and self.running_var is not None
-        return (x - self.running_mean) * (self.running_var + self.eps).rsqrt() * self.weight + self.bias
+        x, mean, variance = x.to(self.weight.dtype), self.mean.clone(), self.variance.clone()
+        if self.training and len(x) > 1:  # a lone atom gives fewer rows
+            mean = x.mean(dim=0)
+            mean, variance = map(_HiddenFromForces.apply, (mean, (x - mean).square().mean(dim=0)))
+            self.mean.lerp_(mean.detach(), MOMENTUM)
+            self.variance.lerp_(variance.detach(), MOMENTUM)
+        return torch.addcmul(self.bias, x - mean, self.weight * (variance + 1e-5).rsqrt())
 
 
 class Gate(nn.Module):
