@@ -48,11 +48,12 @@ batch_size, epochs, lr, force_weight = RECIPES[size]
 batch_size = nnet.option("batch_size", batch_size, help="frames per step, over all processes")
 epochs = nnet.option("epochs", epochs)
 lr = nnet.option("lr", 1e-4 if paper and molecule == "benzene" else lr, help="the peak learning rate")
+test_frames = nnet.option("test_frames", 0 if paper else 1000, help="the most to test on; 0 is all the rest")
 ema_tau = None if paper else 0.99
 
 training_dataset = nnet.datasets.MD17(data, "train", molecule=molecule, batch_size=batch_size, shuffle=True)
 evaluation_dataset = nnet.datasets.MD17(data, "val", molecule=molecule, batch_size=max(batch_size, 16))
-test_dataset = nnet.datasets.MD17(data, "test", molecule=molecule, batch_size=max(batch_size, 16))
+test_dataset = nnet.datasets.MD17(data, "test", molecule=molecule, most=test_frames, batch_size=max(batch_size, 16))
 
 floor = 1e-6 / max(lr, 1e-6)  # the rate rises from 1e-6, and falls back to it
 model = nnet.models.ForceField(

@@ -31,8 +31,9 @@ RUNS = {  # channels, blocks, the head's channels and layers, basis size; rate, 
     ("is2re", "small"): ((32, 2, 64, 2, 32), (5e-3, 16, 20, 0)),
 }
 sizes = "small", "paper", *(name for kind, name in RUNS if kind == task and name != "small")
-size = nnet.option("size", "small" if on_sample else "paper", "paper is the run on that much data, or on all", sizes)
-run = size if size != "paper" else next((name for name in sizes[2:] if name.lower() == data.lower()), "all")
+published = next((name for name in sizes[2:] if name.lower() in data.lower().split("/")), "all")
+size = nnet.option("size", "small" if on_sample else published, "paper is the run on that much data, or on all", sizes)
+run = published if size == "paper" else size
 (channels, blocks, head_channels, head_layers, basis_size), (lr, batch_size, epochs, force_weight) = RUNS[task, run]
 
 batch_size = nnet.option("batch_size", batch_size, help="structures per step, over all processes")
@@ -52,8 +53,8 @@ test_dataset = nnet.datasets.OC20.parts(data, "test", **source, batch_size=batch
 relax = nnet.option("relax", "sample" if on_sample else None, help="IS2RE structures to relax: a path, or val_id")
 relaxation_dataset = relax and nnet.datasets.OC20(relax, "val", task="is2re", val=relax, batch_size=max(batch_size, 32))
 checked = nnet.option("relax_in_validation", 0, help="how many of those to relax at each validation")
-if checked and not relax:
-    raise nnet.UserError("relax_in_validation needs structures. Name them with relax=.")
+if checked and not (relax and task == "s2ef"):
+    raise nnet.UserError("relax_in_validation needs task=s2ef, and structures named by relax=.")
 callbacks = [nnet.RelaxationCheck(relaxation_dataset, checked)] if checked else []
 
 network = nnet.networks.CGCNN(

@@ -62,8 +62,10 @@ evaluation_dataset = nnet.datasets.OC20.parts(data, "val", **source, batch_size=
 test_dataset = nnet.datasets.OC20.parts(data, "test", **source, batch_size=batch_size)
 
 # For --mode relaxation, unless it is given --input.
-relax = nnet.option("relax", "sample" if on_sample else None, help="IS2RE structures to relax: a path, or val_id")
-relaxation_dataset = relax and nnet.datasets.OC20(relax, "val", task="is2re", val=relax, batch_size=max(batch_size, 32))
+relax = "sample" if on_sample and source["energy"] != "total" else None
+relax = nnet.option("relax", relax, help="IS2RE structures to relax: a path, or val_id")
+initial = {"task": "is2re", "val": relax, "energy": source["energy"], "batch_size": max(batch_size, 32)}
+relaxation_dataset = relax and nnet.datasets.OC20(relax, "val", **initial)
 checked = nnet.option("relax_in_validation", 0, help="how many of those to relax at each validation")
 if checked and not relax:
     raise nnet.UserError("relax_in_validation needs structures. Name them with relax=.")

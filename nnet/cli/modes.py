@@ -12,7 +12,7 @@ from nnet.cli.planning import Plan
 from nnet.console import table
 from nnet.errors import UserError
 from nnet.signals import Stopped
-from nnet.training.evaluation import name_datasets
+from nnet.training.evaluation import evaluating, name_datasets
 from nnet.training.fitting import check_arguments, fit
 from nnet.training.processes import Processes, SharedError, leave_processes
 from nnet.training.run_folder import RunFolder
@@ -56,10 +56,11 @@ def refuse_early(plan: Plan, config: Config) -> None:
 def training(plan: Plan, config: Config) -> None:
     if "ema_tau" in config.names:
         config.model.set_ema(config.get("ema_tau"))
-    with Processes.current().main_first():  # a wrong path should not wait for the end of training
+    with Processes.current().main_first():  # a wrong path or kind of file should not wait for the end of training
         for name, dataset in name_datasets(config.get("test_dataset"), "test").items():
             if getattr(dataset, "labelled", True):
-                open_source(dataset, f"the dataset '{name}'", needs_size=False)
+                with evaluating(config.model):
+                    config.model.preprocess(open_source(dataset, f"the dataset '{name}'", needs_size=False).read(0))
     fit(
         config.model,
         config.require("training_dataset"),

@@ -61,8 +61,7 @@ class Plan:
     def settings(self, config: Config, whole_sets: bool = False) -> Settings:
         values = {name: config.get(name) for name in _SETTINGS_IN_CONFIG if config.get(name) is not None}
         values |= {field.name: self.flags[field.name] for field in fields(Settings) if field.name in self.flags}
-        # A subset is for validation during training, unless it is typed for this evaluation.
-        if whole_sets and (self.mode == "training" or "eval_steps" not in self.flags):
+        if whole_sets and "eval_steps" not in self.flags:  # a config's subset is for validation during training
             values.pop("eval_steps", None)
         return replace(Settings(**values), callback_path=self.folder)
 
@@ -88,6 +87,8 @@ def make_plan(command: Command, folder: Path | None = None) -> tuple[Plan, Confi
         earlier = _earlier_run(RunFolder(folder), command) if continues else {}
         flags = earlier.get("remembered", {}).get("flags", {})
         flags = {name: flags[name] for name in flags if command.mode == "training" or name not in _OF_VALIDATION}
+        if command.mode == "relaxation":  # L-BFGS takes differences of forces
+            flags.pop("precision", None)
         uses_weights = command.mode in ("evaluation", "prediction", "relaxation")
         options = remembered_options(earlier, with_defaults=uses_weights) | command.options
         return Plan(path, command.mode, flags | command.flags, options, folder)

@@ -131,9 +131,13 @@ def inputs_of(plan: Plan, config: Config) -> Mapping[str, Dataset]:
             if datasets := name_datasets(config.get(name), "input" if name == "relaxation_dataset" else "test"):
                 return datasets
         raise UserError(f"--mode {plan.mode} has no input. Pass --input PATH, or give the config a {names[0]}.")
-    every = (name_datasets(config.get(name), name) for name in (*names, "evaluation_dataset", "training_dataset"))
+    every = (
+        name_datasets(config.get(name), name) for name in ("test_dataset", "evaluation_dataset", "training_dataset")
+    )
     readers = (dataset for datasets in every for dataset in datasets.values() if hasattr(dataset, "inputs_at"))
-    return next(readers, config.model).inputs_at(plan.flags["input"])
+    if (reader := next(readers, None)) is None:
+        return config.model.inputs_at(plan.flags["input"])
+    return reader.inputs_at(plan.flags["input"], to_relax=plan.mode == "relaxation")
 
 
 @contextmanager

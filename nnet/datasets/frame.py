@@ -76,8 +76,9 @@ def labels_from(values: Mapping[str, Any], keys: LabelKeys) -> dict[str, Any]:
     """Pick a `Frame`'s labels out of everything that a file holds for one structure."""
     energy, forces = find_label(values, keys.energy), find_label(values, keys.forces)
     relaxed = find_label(values, RELAXED_POSITIONS)
-    if energy is None and relaxed is not None and keys.energy in ("energy", RELAXED_ENERGY):
-        energy = find_label(values, RELAXED_ENERGY if keys.energy == "energy" else "energy")
+    if relaxed is not None and keys.energy in ("energy", RELAXED_ENERGY):
+        energy = find_label(values, RELAXED_ENERGY)
+        energy = find_label(values, "energy") if energy is None else energy
     try:
         return {
             "relaxed_positions": None if relaxed is None else np.asarray(relaxed, dtype=np.float64),

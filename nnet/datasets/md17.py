@@ -39,16 +39,18 @@ TRAINING, VALIDATION = 950, 50
 class MD17(Structures):
     """The "train", "val" or "test" frames of one molecule. `data` is "md17" or "rmd17" to download, or a path.
 
-    Further arguments are those of `Structures`.
+    `most` keeps only the first so many of the split. Further arguments are those of `Structures`.
     """
 
     MOLECULES = tuple(sorted(FRAMES["rmd17"]))
 
-    def __init__(self, data: str | Path, split: str, *, molecule: str = "aspirin", **arguments: Any) -> None:
+    def __init__(
+        self, data: str | Path, split: str, *, molecule: str = "aspirin", most: int | None = None, **arguments: Any
+    ) -> None:
         if split not in SPLITS:
             raise UserError(f"split must be one of {', '.join(SPLITS)}, not {split!r}.")
         super().__init__(data, **arguments)
-        self.split, self.molecule = split, molecule
+        self.split, self.molecule, self._most = split, molecule, most if most and most > 0 else None
         self._edition = str(data).lower() if str(data).lower() in FRAMES and not Path(data).exists() else None
         if self._edition and molecule not in FRAMES[self._edition]:
             raise UserError(f"{data} has no {molecule}. Choose from {', '.join(FRAMES[self._edition])}.")
@@ -62,32 +64,42 @@ class MD17(Structures):
         folder = Path(self.path).expanduser()
         files = sorted(folder.iterdir()) if folder.is_dir() else []
         files = [file for file in files if re.search(r"\.(npz|xyz|extxyz|traj)(\.|$)", file.name, re.IGNORECASE)]
-        found = {
-            name: [each for each in files if re.search(rf"(^|[-_]){name}", each.name, re.IGNORECASE)]
-            for name in ("train", "test")
-        }
+        if any(_is_named(file, molecule) for file in files for molecule in self.MOLECULES):
+            files = self._of_molecule(files)
+        found = {name: [file for file in files if _is_named(file, name)] for name in ("train", "test")}
         return found if all(found.values()) else {}
+
+    def _of_molecule(self, files: list[Path]) -> list[Path]:
+        """Of files named for several molecules, keep this one's."""
+        named = [molecule for molecule in self.MOLECULES if any(_is_named(file, molecule) for file in files)]
+        if len(named) < 2:
+            return files
+        if self.molecule not in named:
+            raise UserError(f"{self.path} has {', '.join(named)}. Choose one with molecule=.")
+        return [file for file in files if _is_named(file, self.molecule)]
 
     def _files(self) -> list[Path]:
         if self._edition:
             return [_downloaded(self._edition, self.molecule)]
         if self._own_splits:
             return self._own_splits["test" if self.split == "test" else "train"]
-        arrays = sorted(Path(self.path).expanduser().glob("*.npz"))
-        chosen = arrays if len(arrays) == 1 else [file for file in arrays if self.molecule in file.name.lower()]
-        if arrays and len(chosen) != 1:
-            names = ", ".join(file.name for file in arrays)
-            raise UserError(f"{self.path} has {names}. Choose one with molecule=, or name the file in data=.")
-        return chosen or find_files(self.path)
+        arrays = self._of_molecule(sorted(Path(self.path).expanduser().glob("*.npz")))
+        if len(arrays) > 1:
+            raise UserError(f"{self.path} has {', '.join(file.name for file in arrays)}. Name one file in data=.")
+        return arrays or find_files(self.path)
 
     @cached_property
-    def _chosen(self) -> np.ndarray | None:
+    def _chosen(self) -> np.ndarray:
         total = int(self._starts[-1])
         if self._own_splits and self.split == "test":
-            return None
+            return np.arange(total)[: self._most]
         validation = min(VALIDATION, -(-total // 20))
         training = min(TRAINING, total - validation * (1 if self._own_splits else 2))
-        return equiformer_split(self.path, total, training, validation)[self.split]
+        return equiformer_split(self.path, total, training, validation)[self.split][: self._most]
+
+
+def _is_named(file: Path, word: str) -> bool:
+    return re.search(rf"(?<![a-z]){word}", file.name.lower()) is not None
 
 
 def _downloaded(edition: str, molecule: str) -> Path:

@@ -58,5 +58,7 @@ def _unit(name: str, stated: np.ndarray | None) -> float:
 def read_npz(path: Path) -> Iterator[Frame]:
     with reading(path):
         numbers, *series = load_trajectory(path)
-        for positions, energy, forces in zip(*series, strict=True):
-            yield Frame(numbers, positions, np.zeros((3, 3)), np.zeros(3, dtype=bool), float(energy), forces)
+        for number, (positions, energy, forces) in enumerate(zip(*series, strict=True)):
+            yield Frame(
+                numbers, positions, np.zeros((3, 3)), np.zeros(3, dtype=bool), float(energy), forces, fid=number
+            )

@@ -79,10 +79,11 @@ class OC20(Structures):
             return {}
         return {split: cls(data, split, task=task, **arguments)}
 
-    def inputs_at(self, path: Place) -> dict[str, "OC20"]:
-        arguments: dict[str, Any] = {"task": self.task, "energy": self.energy, "batch_size": self.batch_size}
+    def inputs_at(self, path: Place, to_relax: bool = False) -> dict[str, "OC20"]:
+        task = "is2re" if to_relax else self.task  # which decides what an official name means
+        arguments: dict[str, Any] = {"task": task, "energy": self.energy, "batch_size": self.batch_size}
         arguments |= {"energy_key": self._keys.energy, "forces_key": self._keys.forces}
-        places = layout.parts_in(path, self.task, "test") or layout.parts_in(path, self.task, "val") or {"input": path}
+        places = layout.parts_in(path, task, "test") or layout.parts_in(path, task, "val") or {"input": path}
         return {name: OC20(place, "test", test=place, **arguments) for name, place in places.items()}
 
     @property

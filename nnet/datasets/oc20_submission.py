@@ -22,22 +22,25 @@ _TASKS: dict[str, tuple[tuple[str, ...], str | None, type]] = {
 
 class Submission:
     def __init__(self, task: str) -> None:
-        self.task, self._unnamed = task, ""
+        self.task, self._obstacle = task, ""
         self._identifiers, self._vectors, self._dtype = _TASKS[task]
         self._parts: dict[str, dict[str, tuple[float, bytes]]] = defaultdict(dict)
 
     def add(self, part: str, record: Mapping[str, Any]) -> None:
         """Of records with one id, the first counts."""
         if missing := [name for name in self._identifiers if record[name] is None]:
-            self._unnamed = self._unnamed or f"{record['origin']} has no {missing[0]}"
+            self._obstacle = self._obstacle or f"{record['origin']} has no {missing[0]}"
+            return
+        if self.task != "s2ef" and record["fid"] is not None:
+            self._obstacle = self._obstacle or f"{record['origin']} is a frame of S2EF, not an initial structure"
             return
         vectors = np.array(record[self._vectors] if self._vectors else [], self._dtype).tobytes()
         identifier = "_".join(str(record[name]) for name in self._identifiers)
         self._parts[part].setdefault(identifier, (record["energy"], vectors))
 
     def write(self, path: Path) -> None:
-        if self._unnamed:
-            log.warning("no file for the %s leaderboard: %s.", self.task.upper(), self._unnamed)
+        if self._obstacle:
+            log.warning("no file for the %s leaderboard: %s.", self.task.upper(), self._obstacle)
             return
         arrays: dict[str, Any] = {}
         for part in filter(self._parts.__contains__, PARTS):

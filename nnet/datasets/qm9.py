@@ -61,7 +61,7 @@ class QM9(Structures):
     def __repr__(self) -> str:
         return f"{self.path} ({self.split})"
 
-    def inputs_at(self, path: str | Path) -> dict[str, "QM9"]:
+    def inputs_at(self, path: str | Path, to_relax: bool = False) -> dict[str, "QM9"]:
         return {"input": QM9(path, "all", target=self.target, batch_size=self.batch_size)}
 
     @cached_property
@@ -152,7 +152,7 @@ def _left_out(source: Path) -> set[int]:
         found = len(listed(path))
         return None if found == UNCHARACTERISED else f"lists {found:,} molecules, not {UNCHARACTERISED:,}"
 
-    places = source / LEFT_OUT, source.with_name(LEFT_OUT)
+    places = source / LEFT_OUT, source.absolute().parent / LEFT_OUT
     path = next(filter(Path.is_file, places), cache_folder() / "qm9" / LEFT_OUT)
     with cache_entry(path):
         download(address("NNET_QM9_URL", URL, "3195404"), fault, path)

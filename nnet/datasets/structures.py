@@ -49,7 +49,7 @@ class Structures(Dataset[Data]):
     def __repr__(self) -> str:
         return str(self.path)
 
-    def inputs_at(self, path: str | Path) -> Mapping[str, "Structures"]:
+    def inputs_at(self, path: str | Path, to_relax: bool = False) -> Mapping[str, "Structures"]:
         """Return all the structures at another place, read in the same way, as one or more named sets."""
         keys = {"energy_key": self._keys.energy, "forces_key": self._keys.forces}
         return {"input": Structures(path, batch_size=self.batch_size, **keys)}  # type: ignore[arg-type]

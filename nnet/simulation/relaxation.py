@@ -1,7 +1,7 @@
 """Relaxing many structures at once. Each has its own history, and one that is done gives its place to the next."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 from numbers import Real
@@ -76,7 +76,7 @@ class Relaxing:
             way, cell = way_to_relaxed(sample)[free], self.structure.cell[0]
             sums |= relaxed_metrics.position_metrics(self.moved[free] - way, cell)
             sums |= {BASELINE + name: each for name, each in relaxed_metrics.position_metrics(-way, cell).items()}
-            if hasattr(sample, "energy"):
+            if hasattr(sample, "energy") and math.isfinite(self.row["energy"]):
                 sums |= relaxed_metrics.energy_metrics(self.row["energy"] - label_of(sample, "energy").ravel())
         return {name: np.array(pair, dtype=float) for name, pair in sums.items()}
 
@@ -91,11 +91,16 @@ def force_field(model: Model) -> ForceField:
 
 
 def relaxed(
-    model: ForceField, samples: Iterator[tuple[int, Any]], protocol: Protocol, batch_size: int, budget: Budget
+    model: ForceField,
+    samples: Iterator[tuple[int, Any]],
+    protocol: Protocol,
+    batch_size: int,
+    budget: Budget,
+    gives_up: Callable[[], object] = bool,
 ) -> Iterator[Relaxing]:
-    """Yield each numbered sample as it finishes."""
+    """Yield each numbered sample as it finishes. `gives_up` is asked before each step."""
     samples, batch = model.checking_tags(samples), list[Relaxing]()
-    while True:
+    while not gives_up():
         for number, sample in islice(samples, batch_size - len(batch)):
             structure = to_structure(sample, model.network)
             atoms = len(structure.numbers)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from nnet import signals
 from nnet.files import write_json
 from nnet.models import atom_results, relaxed_metrics
 from nnet.models.force_field import ForceField
@@ -32,7 +33,7 @@ def write_relaxations(model: ForceField, work: Work, protocol: Protocol, about: 
     tasks = atom_results.submitted_tasks(work.datasets, ("is2re", "is2rs"))
 
     def relax(samples: Iterator[tuple[int, Any]], batch_size: int) -> Iterator[tuple[int, Any]]:
-        for each in relaxed(model, samples, protocol, batch_size, budget):
+        for each in relaxed(model, samples, protocol, batch_size, budget, signals.received):
             sample = each.structure.sample
             if protocol.trajectories:
                 trajectories.mkdir(exist_ok=True)

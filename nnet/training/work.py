@@ -27,7 +27,7 @@ from nnet.training.task import Dataset
 log = logging.getLogger(__name__)
 
 # Takes numbered samples and a batch size, and yields each number with a record that JSON can hold, in any order.
-# A sample's number is its place in all the datasets, end to end.
+# A sample's number is its place in all the datasets, end to end. After a signal the samples end early.
 Worker = Callable[[Iterator[tuple[int, Any]], int], Iterator[tuple[int, Any]]]
 
 
@@ -107,11 +107,9 @@ def _work(title: str, worker: Worker, sources: Mapping[str, Source], journal: Jo
                 log.info("%s: %s%s", name, source, f"; {done:,} were done before" * bool(done))
                 samples = _numbered(source, left[processes.rank :: processes.size], first)
                 with Progress(title, source.size, "sample", done) as progress:
-                    for number, record in () if signals.received() else worker(samples, source.batch_size):
+                    for number, record in worker(samples, source.batch_size):
                         append(name, number - first, record)
                         progress.update(min(processes.size, source.size - progress.done))
-                        if signals.received():
-                            break
                 first += source.size
         processes.wait_long()
         (number,) = processes.highest(signals.received())
@@ -122,4 +120,7 @@ def _work(title: str, worker: Worker, sources: Mapping[str, Source], journal: Jo
 
 
 def _numbered(source: Source, indices: np.ndarray, first: int) -> Iterator[tuple[int, Any]]:
-    return ((first + int(index), source.read(int(index))) for index in indices)
+    for index in map(int, indices):
+        if signals.received():
+            return
+        yield first + index, source.read(index)

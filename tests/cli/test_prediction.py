@@ -62,6 +62,8 @@ def test_s2ef_test_sets_give_the_leaderboards_file(model, cli, tmp_path):
         np.testing.assert_allclose(
             forces, rows[place]["forces"][structures[place].get_tags() > 0], rtol=2e-3, atol=1e-4
         )
+    relaxing = cli(*PREDICT, "run", "-m", "relaxation", "--input", "all", "--relaxation_steps", 0).succeeded()
+    assert "is a frame of S2EF" in relaxing.err and not list(tmp_path.rglob("*_relaxed.npz"))
     assert "lacks id, ood_ads, ood_both" in cli(*PREDICT, "run", "--input", "all/test_ood_cat").succeeded().err
 
 

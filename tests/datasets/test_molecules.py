@@ -118,6 +118,15 @@ def test_a_bad_npz_is_named(tmp_path, content, message):
         len(Structures(tmp_path / "bad.npz"))
 
 
+def test_a_folder_of_several_molecules_gives_the_one_asked_for(tmp_path):
+    for name, frames in {"azobenzene": 20, "benzene": 40, "uracil-train": 60, "uracil-test": 7}.items():
+        (tmp_path / f"rmd17_{name}.npz").write_bytes(trajectory(frames))
+    assert [len(MD17(tmp_path, "train", molecule=each)) for each in ("benzene", "azobenzene", "uracil")] == [36, 18, 57]
+    assert [sample.fid for sample in MD17(tmp_path, "test", molecule="uracil", most=3)] == [0, 1, 2]
+    with pytest.raises(UserError, match="has azobenzene, benzene, uracil"):
+        len(MD17(tmp_path, "train"))
+
+
 def test_a_stated_unit_is_used(tmp_path):
     (tmp_path / "ev.npz").write_bytes(trajectory(3, e_unit="eV", r_unit=b"Ang"))
     assert energies(Structures(tmp_path / "ev.npz")) == [0, 1, 2]

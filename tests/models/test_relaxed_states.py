@@ -6,6 +6,7 @@ import ase.io
 import numpy as np
 import pytest
 import torch
+from ase.calculators.singlepoint import SinglePointCalculator
 from force_fields import DISTANCES
 from harness import PARTS, assert_same_run, metrics
 from structures import relaxations, tiny_equiformer
@@ -74,10 +75,20 @@ def test_is2re_scores_each_part_and_their_mean_resumes_exactly_and_submits(cli, 
     assert arrays["id_energy"] == pytest.approx([rows[place]["energy"] for place in (1, 2, 0)], abs=1e-4)
 
 
+def test_the_relaxed_energy_wins_over_the_frames_own(tmp_path):
+    (atoms,) = relaxations(1)
+    atoms.calc = SinglePointCalculator(atoms, energy=99.0)
+    ase.io.write(tmp_path / "both.extxyz", atoms)
+    assert nnet.datasets.Structures(tmp_path / "both.extxyz")[0].energy.item() == pytest.approx(atoms.info["y_relaxed"])
+
+
 def test_data_of_the_other_task_are_refused(cli, slabs, is2re):
     cli(*IS2RE, f"data={slabs}").refused("frame 0: no relaxed energy", "energy_key=")
     cli(*IS2RE, f"data={slabs}", "energy_key=energy", "noisy_nodes=true").refused("frame 0: no pos_relaxed")
     cli("-c", "configs/oc20/dogss.py", "size=small", f"data={slabs}").refused("no pos_relaxed")
+    cli("-c", "configs/oc20/schnet.py", "size=small", f"data={slabs}", f"test={is2re / 'all/val_id'}").refused(
+        "no forces"
+    )
     cli("-c", "configs/oc20/schnet.py", "size=small", f"data={is2re / '10k'}").refused("is an IS2RE record")
 
 
