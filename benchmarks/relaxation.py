@@ -1,4 +1,4 @@
-"""32 generated slabs relaxed in a batch, beside ASE's L-BFGS on one after another, with the same small networks."""
+"""32 generated slabs relaxed in a batch, beside ASE's L-BFGS on one after another, with the same small network."""
 
 import argparse
 from typing import Any

@@ -157,7 +157,9 @@ class OC20(Structures):
             )
         files = find_files(layout.fetch(self.path, self.task, self.split))
         for file in files:
-            if self.energy != "total" and is_named_like_a_shard(file) and not reference_file(file):
+            # An input may well be called 0.extxyz, as a relaxation's trajectories are.
+            is_shard = is_named_like_a_shard(file) and (self.split != "test" or file.suffix == ".xz")
+            if self.energy != "total" and is_shard and not reference_file(file):
                 raise UserError(
                     f"{file}: its reference energies, {file.name.split('.')[0]}.txt.xz, are missing. "
                     "Put that file beside it, or pass energy=total."

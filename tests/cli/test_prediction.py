@@ -27,11 +27,11 @@ def model(tmp_path, slabs):
 def test_one_and_three_processes_write_what_predict_gives_in_input_order(model, cli, tmp_path):
     structures = labelled_slabs(11)
     structures[4].calc = None
-    ase.io.write(tmp_path / "input.extxyz", structures)
+    ase.io.write(tmp_path / "0.extxyz", structures)
     expected = model.predict(structures)
     for count in (1, 3):
         for result in run_ranks(
-            count, *PREDICT, "run", "--input", "input.extxyz", "--micro_batch_budget", 200, cwd=tmp_path
+            count, *PREDICT, "run", "--input", "0.extxyz", "--micro_batch_budget", 200, cwd=tmp_path
         ):
             result.succeeded()
         written = ase.io.read(tmp_path / "run/results/predictions.extxyz", ":")
