@@ -152,7 +152,8 @@ def _plot(censuses: Mapping[str, Census], units: Mapping[str, str], path: Path) 
         axes.set_xlabel(MEANINGS.get(key, key.replace("_", " ")) + unit, parse_math=False)
         axes.set(ylabel="share", yscale="log" if key in UNITS else "linear")
 
-    axes, width = figure.add_subplot(rows, 1, rows), 0.8 / len(censuses)
+    last_row = (rows - 1) * COLUMNS + 1, rows * COLUMNS
+    axes, width = figure.add_subplot(rows, COLUMNS, last_row), 0.8 / len(censuses)
     numbers = np.flatnonzero(np.any([census.compositions.any(axis=0) for census in censuses.values()], axis=0))
     for place, (name, census) in enumerate(censuses.items()):
         shares = (census.compositions[:, numbers] > 0).mean(axis=0)

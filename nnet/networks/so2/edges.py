@@ -29,7 +29,11 @@ class Edges(NamedTuple):
         torch._check(x.shape[0] == (shape.max_degree + 1) ** 2)
         torch._check(x.shape[2] == shape.channels)
         torch._check(self.ends.shape[2] == 2)
-        both = functional.embedding(self.ends, x.to(self.frames.dtype).flatten(0, 1)).flatten(2)
+        rows = x.to(self.frames.dtype).flatten(0, 1)
+        if self.frames.requires_grad:  # `embedding` compiles to a faster kernel, but its second derivative can fail
+            both = rows.index_select(0, self.ends.flatten()).view(-1, x.shape[0], 2 * shape.channels)
+        else:
+            both = functional.embedding(self.ends, rows).flatten(2)
         with full_precision(x):
             return self.into_frames[:, :components] @ both
 
