@@ -25,15 +25,16 @@ class Edges(NamedTuple):
 
     def gather(self, x: Tensor, shape: Shape, components: int) -> Tensor:
         """Return the source's and target's features side by side in the edge's frame: [edges, components, channels]."""
-        # Compiled kernels would take these sizes for variables, and divide by them in their inner loops.
-        torch._check(x.shape[0] == (shape.max_degree + 1) ** 2)
-        torch._check(x.shape[2] == shape.channels)
-        torch._check(self.ends.shape[2] == 2)
-        rows = x.to(self.frames.dtype).flatten(0, 1)
-        if self.frames.requires_grad:  # `embedding` compiles to a faster kernel, but its second derivative can fail
-            both = rows.index_select(0, self.ends.flatten()).view(-1, x.shape[0], 2 * shape.channels)
+        x = x.to(self.frames.dtype)
+        if self.frames.requires_grad:  # `embedding` compiles to a faster kernel, but its second derivative fails
+            both = x.transpose(0, 1).contiguous().flatten(1).index_select(0, self.ends[:, 0].flatten())
+            both = both.view(-1, 2, x.shape[0], x.shape[2]).transpose(1, 2).flatten(2)
         else:
-            both = functional.embedding(self.ends, rows).flatten(2)
+            # Compiled kernels would take these sizes for variables, and divide by them in their inner loops.
+            torch._check(x.shape[0] == (shape.max_degree + 1) ** 2)
+            torch._check(x.shape[2] == shape.channels)
+            torch._check(self.ends.shape[2] == 2)
+            both = functional.embedding(self.ends, x.flatten(0, 1)).flatten(2)
         with full_precision(x):
             return self.into_frames[:, :components] @ both
 
