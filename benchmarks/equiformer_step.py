@@ -50,7 +50,8 @@ def training_step(name: str, device: str) -> tuple[Any, Callable[[], None]]:
     import ase.io
     import torch
 
-    from nnet.datasets.frame import LabelKeys, frame_from_atoms
+    from nnet.datasets.frame import frame_from_atoms
+    from nnet.datasets.labels import LabelKeys
     from nnet.datasets.sample import to_sample
     from nnet.models.force_field import ForceField
     from nnet.networks.equiformer import importer as v1

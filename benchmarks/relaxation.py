@@ -1,36 +1,25 @@
 """32 generated slabs relaxed in a batch, beside ASE's L-BFGS on one after another, with the same small network."""
 
 import argparse
-from typing import Any
 
 import ase
 import numpy as np
-from ase.calculators.calculator import Calculator
 from ase.optimize import LBFGS
 from timing import restart_on_one_thread, seconds
 
 from nnet.cli.loading import load, load_datasets, load_model
 from nnet.console import table
 from nnet.datasets.oc20_sample import STRUCTURES, generate
+from nnet.simulation.calculator import Calculator
 from nnet.simulation.lbfgs import MEMORY
 from nnet.simulation.relaxation import Protocol, relax
 
 CONFIG, COUNT, ROUNDS = "configs/oc20/equiformer.py", 32, 2
 
 
-class OneByOne(Calculator):
-    def __init__(self, model: Any) -> None:
-        super().__init__()
-        self.model, self.implemented_properties = model, ["energy", "forces"]
-
-    def calculate(self, atoms: ase.Atoms, *_: object) -> None:
-        super().calculate(atoms)
-        (self.results,) = self.model.predict([atoms])
-
-
-def through_ase(model: Any, initial: ase.Atoms) -> ase.Atoms:
+def through_ase(calculator: Calculator, initial: ase.Atoms) -> ase.Atoms:
     atoms = initial.copy()
-    atoms.calc = OneByOne(model)
+    atoms.calc = calculator
     optimiser = LBFGS(atoms, maxstep=Protocol.max_move, memory=MEMORY, logfile=None)
     atoms.info = {"converged": optimiser.run(Protocol.fmax, Protocol.steps), "steps": optimiser.nsteps}
     return atoms
@@ -46,7 +35,7 @@ def main() -> None:
         model.fit(load_datasets(CONFIG)[0], epochs=4)
     unseen = [generate(STRUCTURES["s2ef"]["train"] + number, {})[0] for number in range(COUNT)]
     ways = {
-        "ASE, one by one": lambda: [through_ase(model, each) for each in unseen],
+        "ASE, one by one": lambda: [through_ase(Calculator(model, device="cpu"), each) for each in unseen],
         "nnet": lambda: relax(model, unseen),
     }
     results: dict[str, list[ase.Atoms]] = {}

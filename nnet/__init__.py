@@ -10,6 +10,8 @@ _HOMES = {
     "Model": "models.model",
     "import_checkpoint": "models.importing",
     "load": "cli.loading",
+    "fine_tuning": "models.pretrained",
+    "Calculator": "simulation.calculator",
     "relax": "simulation.relaxation",
     "RelaxationCheck": "simulation.relaxation_check",
     "Callback": "training.callback",

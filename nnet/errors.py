@@ -1,7 +1,7 @@
 """The error that is the user's to fix."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 
 class UserError(ValueError):
@@ -12,6 +12,11 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     """Return " Did you mean ...?" for the known name nearest to a misspelt one, or nothing."""
     nearest = difflib.get_close_matches(name.lower(), list(known), n=1)
     return f" Did you mean '{nearest[0]}'?" if nearest else ""
+
+
+def one_of(name: str, value: object, choices: Collection[object]) -> None:
+    if value not in choices:
+        raise UserError(f"{name} must be one of {', '.join(map(str, choices))}, not {value!r}.")
 
 
 def first_line(error: BaseException) -> str:

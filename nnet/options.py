@@ -26,6 +26,7 @@ class Options:
     """What was typed for one run of a config, and what the config declared."""
 
     typed: Mapping[str, str]
+    earlier: Mapping[str, Any] = field(default_factory=dict)  # see `earlier_run`
     declared: dict[str, Option] = field(default_factory=dict)
 
     def plain_values(self) -> dict[str, Any]:
@@ -45,13 +46,19 @@ _current: ContextVar[Options | None] = ContextVar("options", default=None)
 
 
 @contextmanager
-def options_typed(typed: Mapping[str, str]) -> Iterator[Options]:
-    options = Options(typed)
+def options_typed(typed: Mapping[str, str], earlier: Mapping[str, Any]) -> Iterator[Options]:
+    options = Options(typed, earlier)
     token = _current.set(options)
     try:
         yield options
     finally:
         _current.reset(token)
+
+
+def earlier_run() -> Mapping[str, Any]:
+    """Return the "architecture" and "split" of the run that the running config continues, as far as it has them."""
+    options = _current.get()
+    return {} if options is None else options.earlier
 
 
 def option(name: str, default: Any, help: str = "", choices: Sequence[Any] | None = None) -> Any:

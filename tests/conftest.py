@@ -11,7 +11,7 @@ os.environ["OMP_NUM_THREADS"] = "1"  # before torch is imported: the tests run t
 import ase.io
 import pytest
 import torch
-from harness import PARTS, Command, extend, run_ranks
+from harness import CONTEXT, PARTS, Command, extend, run_ranks
 from structures import labelled_slabs, relaxations, write_lmdb
 
 
@@ -21,7 +21,9 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    if not config.getoption("--cuda"):
+    if config.getoption("--cuda"):
+        CONTEXT.set_forkserver_preload([])  # an import may start CUDA, which a forked process then cannot use
+    else:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # bit-for-bit results are promised on a CPU
 
 

@@ -5,7 +5,8 @@ import torch
 from structures import labelled_slabs, tiny_equiformer
 
 import nnet
-from nnet.datasets.frame import LabelKeys, frame_from_atoms
+from nnet.datasets.frame import frame_from_atoms
+from nnet.datasets.labels import LabelKeys
 from nnet.datasets.sample import to_sample
 from nnet.training.batches import to_device
 from nnet.training.compilation import compiled

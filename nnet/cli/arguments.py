@@ -8,7 +8,8 @@ from typing import Any, NoReturn
 from nnet import __version__
 from nnet.errors import UserError, suggestion
 
-MODES = ("training", "evaluation", "prediction", "relaxation", "compute_stats", "pass")
+MODES_WITH_WEIGHTS = ("evaluation", "prediction", "relaxation", "report")
+MODES = ("training", *MODES_WITH_WEIGHTS, "compute_stats", "pass")
 
 
 @dataclass(frozen=True)
@@ -80,12 +81,13 @@ def build_parser() -> argparse.ArgumentParser:
     add("--compile", choices=("auto", "on", "off"), help="default: auto, which compiles long runs")
     add("--detect_anomaly", **switch, help="find the operation behind a NaN; slow")
 
-    add = parser.add_argument_group("prediction and relaxation").add_argument
+    add = parser.add_argument_group("prediction, relaxation and report").add_argument
     add("--input", metavar="PATH", help="a file, folder or glob (default: the config's test_dataset)")
     add("--fmax", type=float, metavar="F", help="stop once all forces are below this, in eV/Å (default 0.05)")
     add("--relaxation_steps", **number, help="the most per structure (default 200)")
     add("--max_move", type=float, metavar="D", help="of an atom in one step, in Å (default 0.04)")
     add("--trajectories", **switch, help="also write every step of each relaxation")
+    add("--md_steps", **number, help="of the report's dynamics (default 1000; 0 skips it)")
 
     add = parser.add_argument_group("memory").add_argument
     add("--precision", metavar="{fp32,bf16,fp16}", help="of the matrix products (default fp32)")

@@ -57,7 +57,9 @@ def find_config(name: str | Path) -> Path:
     raise UserError(f"{name}: no such config.{suggestion(str(name), known)} The shipped ones: {', '.join(known)}.")
 
 
-def run_config(path: Path, typed: Mapping[str, str], seed: int, source: bytes | None = None) -> Config:
+def run_config(
+    path: Path, typed: Mapping[str, str], seed: int, earlier: Mapping[str, Any], source: bytes | None = None
+) -> Config:
     """Run the file at `path`, or `source` as if it were that file."""
     folder = str(path.resolve().parent)
     if folder not in sys.path:
@@ -66,7 +68,7 @@ def run_config(path: Path, typed: Mapping[str, str], seed: int, source: bytes | 
     module.__file__ = str(path.absolute())
     sys.modules[MODULE_NAME] = module  # pickle and dataclasses look a class's module up by name
     seed_everything(seed)
-    with options_typed(typed) as options:
+    with options_typed(typed, earlier) as options:
         try:
             source = path.read_bytes() if source is None else source
             exec(compile(source, module.__file__, "exec", dont_inherit=True), vars(module))

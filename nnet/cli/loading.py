@@ -4,14 +4,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from nnet.cli.config import Config, find_config, run_config
-from nnet.cli.planning import remembered_options
-from nnet.errors import UserError
+from nnet.cli.planning import kept_for_config, remembered_options
 from nnet.models import catalogue
 from nnet.models.model import Model
-from nnet.training.checkpoints import read_checkpoint, restore_weights
+from nnet.training.checkpoints import read_checkpoint
 from nnet.training.evaluation import name_datasets
 from nnet.training.randomness import generators_restored
 from nnet.training.run_folder import checkpoint_in
@@ -40,25 +37,13 @@ def load_datasets(config: str | Path, **options: Any) -> tuple[Dataset, list[Dat
 def _run(config: str | Path, earlier: Mapping[str, Any], options: Mapping[str, Any]) -> Config:
     typed = {name: "" if value is None else str(value) for name, value in options.items()}
     seed = earlier.get("remembered", {}).get("flags", {}).get("seed", 0)
+    remembered = remembered_options(earlier, with_defaults=True)
     with generators_restored():
-        result = run_config(find_config(config), remembered_options(earlier, with_defaults=True) | typed, seed)
+        result = run_config(find_config(config), remembered | typed, seed, kept_for_config(earlier))
     result.options.refuse_unknown(list(options), config)
     return result
 
 
 def _load(path: Path, config: str | Path | None, options: Mapping[str, Any]) -> Model:
     checkpoint = read_checkpoint(path)
-    if config is not None:
-        model = _run(config, checkpoint, options).model
-    elif own_class := catalogue.missing_class(checkpoint["architecture"]):
-        raise UserError(
-            f"{path} holds a {own_class}, which is not one of nnet's classes. "
-            f"Pass the file that defines it: nnet.load(path, config='{path.with_name('config.py')}')."
-        )
-    else:
-        model = catalogue.build(checkpoint["architecture"])
-        if checkpoint["weights"][next(model.named_parameters())[0]].dtype == torch.float64:
-            model.double()
-    averaged = checkpoint["weights"] | (checkpoint["ema"]["weights"] if checkpoint["ema"] else {})
-    restore_weights(model, checkpoint | {"weights": averaged, "ema": None}, path)
-    return model.set_ema(None).eval()
+    return catalogue.restored(checkpoint, path, None if config is None else _run(config, checkpoint, options).model)

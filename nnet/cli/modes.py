@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from nnet.cli import using
+from nnet.cli.arguments import MODES_WITH_WEIGHTS
 from nnet.cli.config import Config
 from nnet.cli.planning import Plan
 from nnet.console import table
@@ -22,8 +23,8 @@ from nnet.training.task import Dataset
 log = logging.getLogger(__name__)
 
 
-_MODES_OF_FLAG: dict[str, tuple[str, ...]] = {"input": ("prediction", "relaxation", "compute_stats")}
-_MODES_OF_FLAG |= dict.fromkeys(using.RELAXATION_FLAGS, ("relaxation",))
+_MODES_OF_FLAG: dict[str, tuple[str, ...]] = {"input": ("prediction", "relaxation", "report", "compute_stats")}
+_MODES_OF_FLAG |= dict.fromkeys(using.RELAXATION_FLAGS, ("relaxation",)) | {"md_steps": ("report",)}
 
 
 def datasets_of(config: Config) -> dict[str, Dataset]:
@@ -49,7 +50,9 @@ def refuse_early(plan: Plan, config: Config) -> None:
         using.relaxation_protocol(plan, config)
     if plan.mode in ("prediction", "relaxation"):
         using.inputs_of(plan, config)
-    if plan.mode in ("evaluation", "prediction", "relaxation"):
+    if plan.mode == "report":
+        using.reported_model(config)
+    if plan.mode in MODES_WITH_WEIGHTS:
         using.checkpoint_to_use(plan)
 
 
@@ -67,7 +70,7 @@ def training(plan: Plan, config: Config) -> None:
         name_datasets(config.get("evaluation_dataset"), "val"),
         plan.settings(config),
         config.get("callbacks", ()),
-        plan.provenance(config),
+        plan.provenance(config, with_split=True),
     )
     using.score_tests_of_finished_run(plan, config)
 
@@ -97,6 +100,7 @@ MODES: dict[str, Callable[[Plan, Config], None]] = {
     "evaluation": using.evaluation,
     "prediction": using.prediction,
     "relaxation": using.relaxation,
+    "report": using.report,
     "compute_stats": compute_stats,
     "pass": prepare_only,
 }

@@ -5,12 +5,12 @@ import logging
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from nnet.cli.arguments import Command
+from nnet.cli.arguments import MODES_WITH_WEIGHTS, Command
 from nnet.cli.config import Config, find_config, run_config
 from nnet.errors import UserError
 from nnet.options import Options
@@ -54,18 +54,20 @@ class Plan:
     options: dict[str, str]
     folder: Path
     source: bytes | None = None  # the config as it was: a job may start days later, after an edit for another
+    earlier: dict[str, Any] = field(default_factory=dict)  # for `nnet.options.earlier_run`
 
     def run_config(self) -> Config:
-        return run_config(self.config, self.options, whole_number("--seed", self.flags.get("seed", 0), 0), self.source)
+        seed = whole_number("--seed", self.flags.get("seed", 0), 0)
+        return run_config(self.config, self.options, seed, self.earlier, self.source)
 
     def settings(self, config: Config, whole_sets: bool = False) -> Settings:
         values = {name: config.get(name) for name in _SETTINGS_IN_CONFIG if config.get(name) is not None}
-        values |= {field.name: self.flags[field.name] for field in fields(Settings) if field.name in self.flags}
+        values |= {each.name: self.flags[each.name] for each in fields(Settings) if each.name in self.flags}
         if whole_sets and "eval_steps" not in self.flags:  # a config's subset is for validation during training
             values.pop("eval_steps", None)
         return replace(Settings(**values), callback_path=self.folder)
 
-    def provenance(self, config: Config) -> Provenance:
+    def provenance(self, config: Config, with_split: bool = False) -> Provenance:
         absolute = _absolute_paths(config.options)
         typed = {name: text for name, text in self.options.items() if text and name in config.options.declared}
         remembered = {
@@ -73,6 +75,7 @@ class Plan:
             "flags": {name: self.flags[name] for name in REMEMBERED_FLAGS if name in self.flags},
             "typed_in": os.getcwd(),
             "absolute_paths": absolute,
+            "split": getattr(config.get("training_dataset"), "stored_split", None) if with_split else None,
         }
         return Provenance(config.path, config.source, config.options.plain_values() | absolute, self.flags, remembered)
 
@@ -89,9 +92,8 @@ def make_plan(command: Command, folder: Path | None = None) -> tuple[Plan, Confi
         flags = {name: flags[name] for name in flags if command.mode == "training" or name not in _OF_VALIDATION}
         if command.mode == "relaxation":  # L-BFGS takes differences of forces
             flags.pop("precision", None)
-        uses_weights = command.mode in ("evaluation", "prediction", "relaxation")
-        options = remembered_options(earlier, with_defaults=uses_weights) | command.options
-        return Plan(path, command.mode, flags | command.flags, options, folder)
+        options = remembered_options(earlier, with_defaults=command.mode in MODES_WITH_WEIGHTS) | command.options
+        return Plan(path, command.mode, flags | command.flags, options, folder, earlier=kept_for_config(earlier))
 
     # The config may name the folder, and the folder holds options for the config: so it may have to run twice.
     typed = Plan(path, command.mode, command.flags, command.options, Path())
@@ -99,12 +101,12 @@ def make_plan(command: Command, folder: Path | None = None) -> tuple[Plan, Confi
         config = typed.run_config()
     except UserError:  # it may need an option that only the folder remembers
         plan = plan_in(folder or _run_folder(path, command.flags, continues))
-        if plan.options == typed.options:
+        if (plan.options, plan.earlier) == (typed.options, typed.earlier):
             raise
         config = plan.run_config()
     else:
         plan = plan_in(folder or _run_folder(path, _folder_choices(config) | command.flags, continues))
-        if (plan.options, plan.flags) != (typed.options, typed.flags):
+        if (plan.options, plan.flags, plan.earlier) != (typed.options, typed.flags, typed.earlier):
             config = plan.run_config()
 
     config.options.refuse_unknown(list(command.options), command.config)
@@ -150,6 +152,11 @@ def _earlier_run(folder: RunFolder, command: Command) -> Mapping[str, Any]:
     if name is not None and command.flags.get("no_strict") and path == folder.find(name):
         return {}  # these weights are meant for another model
     return read_checkpoint(path) if path else folder.read_record()
+
+
+def kept_for_config(earlier: Mapping[str, Any]) -> dict[str, Any]:
+    kept = {"architecture": earlier.get("architecture"), "split": earlier.get("remembered", {}).get("split")}
+    return {name: value for name, value in kept.items() if value}
 
 
 def remembered_options(earlier: Mapping[str, Any], with_defaults: bool) -> dict[str, str]:

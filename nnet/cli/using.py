@@ -20,6 +20,7 @@ from nnet.training.logs import text_log
 from nnet.training.processes import Processes
 from nnet.training.resuming import announce_changes
 from nnet.training.run_folder import RunFolder, checkpoint_in
+from nnet.training.settings import whole_number
 from nnet.training.task import Dataset
 from nnet.training.work import Work
 
@@ -164,16 +165,40 @@ def prediction(plan: Plan, config: Config) -> None:
 
 
 def relaxation_protocol(plan: Plan, config: Config) -> Any:
-    from nnet.simulation.relaxation import Protocol, force_field  # imports ASE
+    from nnet.models.force_field import force_field  # these import ASE
+    from nnet.simulation.relaxation import Protocol
 
-    force_field(config.model)
+    force_field(config.model, "relaxing")
     return Protocol(**{name: plan.flags[flag] for flag, name in RELAXATION_FLAGS.items() if flag in plan.flags})
 
 
 def relaxation(plan: Plan, config: Config) -> None:
-    from nnet.simulation.relaxation import force_field
+    from nnet.models.force_field import force_field
     from nnet.simulation.relaxation_files import write_relaxations
 
     protocol = relaxation_protocol(plan, config)
     with _working(plan, config, protocol.steps // 2, vars(protocol)) as (work, about):
-        write_relaxations(force_field(config.model), work, protocol, about)
+        write_relaxations(force_field(config.model, "relaxing"), work, protocol, about)
+
+
+def reported_model(config: Config) -> Any:
+    from nnet.models.force_field import force_field
+
+    return force_field(config.model, "--mode report")
+
+
+def report(plan: Plan, config: Config) -> None:
+    from nnet.simulation.report import MD_STEPS, write_report
+    from nnet.simulation.report_errors import curves
+
+    steps = whole_number("--md_steps", plan.flags.get("md_steps", MD_STEPS), 0)
+    if "input" in plan.flags:
+        datasets = inputs_of(plan, config)
+    elif not (datasets := name_datasets(config.get("evaluation_dataset"), "val") | _labelled_tests(config)):
+        config.require("evaluation_dataset")
+    with _trained(plan, config) as about:
+        if Processes.current().is_main:
+            path = Path(about["checkpoint"])
+            planned = (read_checkpoint(path)["training"] or {}).get("total_steps")
+            training = curves(RunFolder(path.parent).read_metrics(), about["step"], planned)
+            write_report(reported_model(config), datasets, training, about, RunFolder(plan.folder).results, steps)

@@ -2,6 +2,6 @@
 
 from nnet.lazy import lazy_exports
 
-_HOMES = {"Structures": "structures", "OC20": "oc20", "QM9": "qm9", "MD17": "md17"}
+_HOMES = {"Structures": "structures", "Calculations": "calculations", "OC20": "oc20", "QM9": "qm9", "MD17": "md17"}
 __all__ = list(_HOMES)
 __getattr__ = lazy_exports(__name__, _HOMES)

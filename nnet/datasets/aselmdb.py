@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from nnet.datasets.frame import Frame, LabelKeys, labels_from, voigt
+from nnet.datasets.frame import Frame, make_frame
+from nnet.datasets.labels import LabelKeys
 from nnet.datasets.lmdb_file import count_entries, read_entry, require_entry
 from nnet.datasets.reader import reading
 from nnet.errors import UserError
@@ -35,20 +36,15 @@ class AseLmdbReader:
         with reading(self.path, index):
             row = _decode(require_entry(self.path, row_id))
             extras = {**row.get("data", {}), **row.get("key_value_pairs", {})}
-            results = {name: row[name] for name in ("energy", "free_energy", "forces") if name in row}
+            results = {name: row[name] for name in ("energy", "free_energy", "forces", "stress") if name in row}
             fixed = np.zeros(len(row["numbers"]), dtype=bool)
             for constraint in row.get("constraints", []):
                 if constraint["name"] == "FixAtoms":
                     fixed[np.asarray(constraint["kwargs"]["indices"], dtype=np.int64)] = True
-            return Frame(
-                np.asarray(row["numbers"], dtype=np.int64),
-                np.asarray(row["positions"], dtype=np.float64),
-                np.asarray(row["cell"], dtype=np.float64).reshape(3, 3),
-                np.asarray(row["pbc"], dtype=bool).reshape(3),
-                stress=voigt(row.get("stress")),
+            return make_frame(
+                *(row["numbers"], row["positions"], row["cell"], row["pbc"], extras | results, self._keys),
                 fixed=fixed if row.get("constraints") else None,
                 tags=np.asarray(row["tags"], dtype=np.int64) if "tags" in row else None,
-                **labels_from(extras | results, self._keys),
             )
 
 

@@ -3,67 +3,156 @@
 import glob
 import logging
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from nnet.datasets.ase_files import ase_format, is_xyz
+from nnet.datasets import deepmd, id_prop, md17_npz
+from nnet.datasets.ase_files import ase_format
 from nnet.datasets.aselmdb import AseLmdbReader
 from nnet.datasets.conversion import open_converted
-from nnet.datasets.frame import LabelKeys
+from nnet.datasets.formats import OF_ASE, OUTPUT, format_of
+from nnet.datasets.labels import LabelKeys
 from nnet.datasets.oc20_lmdb import OC20LmdbReader
-from nnet.datasets.reader import Reader
+from nnet.datasets.reader import COMPRESSED, Reader, ending
+from nnet.datasets.store import StoreReader
+from nnet.datasets.vasp_and_espresso import OUTCAR, VASPRUN, code_of
 from nnet.errors import UserError
 
 log = logging.getLogger(__name__)
 
-# Formats with random access are read in place. All others go through ASE, once, into the cache.
+# Formats with random access are read in place. All others are converted, once, into the cache.
 READ_IN_PLACE: dict[str, Callable[[Path, LabelKeys], Reader]] = {".lmdb": OC20LmdbReader, ".aselmdb": AseLmdbReader}
 # What lies beside data without being data. Such a file is still read when it is named on its own.
-_COMPANION = re.compile(r"^\.|(-lock|\.(lock|txt|md|json|npz|pkl|log|py|csv|ya?ml))(\.(xz|gz|bz2))?$", re.IGNORECASE)
+_COMPANION = re.compile(
+    r"^\.|(-lock|^thumbs\.db|\.(lock|txt|md|json|npz|pkl|log|py|csv|ya?ml))(\.(xz|gz|bz2))?$", re.IGNORECASE
+)
+# Files of a calculation whose structures its output holds too, with their labels.
+_WITHOUT_LABELS = ("vasp", "vasp-xdatcar", "espresso-in")
+MOST_NAMED = 5
 
 
 def is_companion(path: Path) -> bool:
     return _COMPANION.search(path.name) is not None
 
 
-def find_files(location: str | Path) -> list[Path]:
+def find_files(*locations: str | Path, recursive: bool = True) -> list[Path]:
     """List the structure files, with numbers in their names compared as numbers."""
-    path = Path(location).expanduser()
-    if path.is_file():
-        return [path]
-    matches = [path] if path.is_dir() else [Path(name) for name in glob.glob(str(path), recursive=True)]
-    if not matches:
-        raise UserError(f"{location}: no such file or folder, and no file matches it. Check the path.")
-    candidates = {file for match in matches for file in (match.iterdir() if match.is_dir() else [match])}
-    files: list[Path] = []
-    skipped: list[Path] = []
-    for file in sorted(candidates, key=_natural_order):
-        unpacked_too = file.suffix in (".xz", ".gz", ".bz2") and file.with_suffix("") in candidates
-        if file.is_dir() or unpacked_too or is_companion(file):
-            continue
-        if not file.exists():
-            raise UserError(f"{file} is a link to a missing file. Restore the file, or remove the link.")
-        known = file.suffix.lower() in READ_IN_PLACE or is_xyz(file) or ase_format(file) or not file.stat().st_size
-        (files if known and (file.suffix or file.stat().st_size) else skipped).append(file)
+    paths, place = [Path(location).expanduser() for location in locations], ", ".join(map(str, locations))
+    if len(paths) == 1 and paths[0].is_file():
+        return paths
+    visited, candidates = set[Path](), set[Path]()
+    for location, path in zip(locations, paths, strict=True):
+        matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))
+        if not matches:
+            raise UserError(f"{location}: no such file or folder, and no file matches it. Check the path.")
+        candidates |= {file for match in matches for file in _walk(match, recursive, visited)}
+    files, skipped = _structure_files(candidates)
     if not files:
+        deeper = f"To search folders inside it, use a glob such as '{paths[0]}/**/*.traj'."
         raise UserError(
-            f"{location}: no structure files (.lmdb, .aselmdb, .extxyz, .traj or another format of ASE's). "
-            f"To search folders inside it, use a glob such as '{path}/**/*.traj'."
+            f"{place}: no structure files (.extxyz, .traj, OUTCAR or another format of docs/data.md). "
+            + ("Check the path." if recursive else deeper)
         )
     if skipped:
-        log.warning("%s: left out %d files of unknown format, such as %s.", location, len(skipped), skipped[0].name)
+        log.warning(
+            "%s: left out %d files of unknown format or without labels, such as %s.", place, len(skipped), skipped[0]
+        )
     return files
 
 
+def _walk(path: Path, recursive: bool, visited: set[Path]) -> Iterator[Path]:
+    """Yield files, and DeePMD's systems whole. Links are followed, but no folder is entered twice."""
+    if not path.is_dir():
+        yield path
+    elif (real := path.resolve()) not in visited:
+        visited.add(real)
+        if deepmd.is_system(path):
+            yield path
+            return
+        try:
+            entries = sorted(path.iterdir())
+        except OSError as error:
+            raise UserError(f"{path}: {error.strerror}. Change its permissions, or move it away.") from None
+        for entry in entries:
+            is_run_folder = (entry / "metrics.jsonl").exists() and (entry / "run.json").exists()
+            if not entry.is_dir() or (recursive and not entry.name.startswith(".") and not is_run_folder):
+                yield from _walk(entry, recursive, visited)
+
+
+def _structure_files(candidates: set[Path]) -> tuple[list[Path], list[Path]]:
+    """Return the files to read, and those whose absence from the data may surprise."""
+    unique = [file for file in candidates if not (file.suffix in COMPRESSED and file.with_suffix("") in candidates)]
+    formats = {file: format_of(file) for file in sorted(unique, key=_natural_order) if file.exists()}
+    calculations = {file.parent for file, format in formats.items() if format is OUTPUT}
+    tables = {file.parent for file in formats if id_prop.is_table(file)}
+    files: list[Path] = []
+    skipped: list[Path] = []
+    for file in sorted(unique, key=_natural_order):
+        format = formats.get(file)
+        is_data = format is OUTPUT or id_prop.is_table(file) or (file in formats and md17_npz.is_trajectory(file))
+        if file.name.startswith(".") or (is_companion(file) and not is_data):
+            continue
+        if file.parent in calculations and (format in (None, OF_ASE) or file.name.startswith("vasp")):
+            if format is OUTPUT or ending(file) == ".traj":  # the rest are its inputs, potentials, densities and so on
+                files.append(file)
+        elif file not in formats:
+            raise UserError(f"{file} is a link to a missing file. Restore the file, or remove the link.")
+        elif calculations and format is OF_ASE and ase_format(file) in _WITHOUT_LABELS:
+            skipped.append(file)
+        elif not (file.parent in tables and id_prop.is_cif(file)):
+            (files if format or ending(file) in (".traj", *READ_IN_PLACE) else skipped).append(file)
+    return files, skipped
+
+
 def open_files(files: Sequence[Path], keys: LabelKeys) -> list[Reader]:
-    converted = iter(open_converted([file for file in files if file.suffix.lower() not in READ_IN_PLACE], keys))
+    """Open each file, but only one output of a VASP calculation, and none that crashed before its first frame."""
+    twins = _outcars_beside_vaspruns(files)
+    second = set(twins.values())
+    files = [file for file in files if file not in second]
+    converted = open_converted([file for file in files if file.suffix.lower() not in READ_IN_PLACE], keys)
+    # vasprun.xml has more digits, but a crash may leave it behind the OUTCAR.
+    behind = [twins[path] for path, reader in converted.items() if path in twins and reader.notes.unfinished]
+    outcars = open_converted(behind, keys)
+    for path, outcar in twins.items():
+        if outcar in outcars and len(outcars[outcar]) > len(converted[path]):
+            converted[path] = outcars[outcar]
+    _announce(list(converted.values()))
     readers: list[Reader] = []
     for file in files:
-        in_place = READ_IN_PLACE.get(file.suffix.lower())
-        readers.append(in_place(file, keys) if in_place else next(converted))
-        if not len(readers[-1]):
+        reader = converted[file] if file in converted else READ_IN_PLACE[file.suffix.lower()](file, keys)
+        if len(reader):
+            readers.append(reader)
+        elif not (file in converted and converted[file].notes.unfinished):
             raise UserError(f"{file} holds no structures. It may be truncated: copy it again, or leave it out.")
+    if not readers:
+        raise UserError(f"{files[0]} has no complete frame, and there are no other structures. Run it again.")
     return readers
+
+
+def _outcars_beside_vaspruns(files: Sequence[Path]) -> dict[Path, Path]:
+    """Pair vasprun.xml with OUTCAR, and vasprun.xml.relax1 with OUTCAR.relax1."""
+    by_run: dict[tuple[Path, str], dict[object, Path]] = {}
+    for file in files:
+        if re.search("outcar|vasprun", name := file.name.lower()):
+            run = re.sub(r"outcar|vasprun|\.(xml|gz|bz2|xz)\b", "", name)
+            by_run.setdefault((file.parent, run), {})[code_of(file)] = file
+    return {run[VASPRUN]: run[OUTCAR] for run in by_run.values() if VASPRUN in run and OUTCAR in run}
+
+
+def _announce(readers: Sequence[StoreReader]) -> None:
+    spelt: dict[str, list[Path]] = {}
+    for reader in readers:
+        if reader.notes.spellings:
+            spelt.setdefault(", ".join(reader.notes.spellings), []).append(reader.path)
+    for spellings, paths in spelt.items():
+        log.info("%s%s: reading %s.", paths[0], f" and {len(paths) - 1} more" * (len(paths) > 1), spellings)
+    unfinished = [reader for reader in readers if reader.notes.unfinished]
+    for place, reader in enumerate(unfinished):
+        log.log(
+            logging.WARNING if place < MOST_NAMED else logging.DEBUG, "%s: %s.", reader.path, reader.notes.unfinished
+        )
+    if len(unfinished) > MOST_NAMED:
+        log.warning("%d more calculations did not finish. log.txt names them.", len(unfinished) - MOST_NAMED)
 
 
 def _natural_order(path: Path) -> list[tuple[str, int, str]]:

@@ -7,23 +7,11 @@ from typing import Any
 import ase
 import numpy as np
 
+from nnet.datasets.labels import LabelKeys, find_value, labels_from
+from nnet.datasets.units import Units
 from nnet.errors import UserError
 
 MOST_ELEMENTS = 118
-RELAXED_ENERGY, RELAXED_POSITIONS = "y_relaxed", "pos_relaxed"  # as OC20 names them
-_OTHER_SPELLINGS = {
-    "forces": ("force",),
-    RELAXED_ENERGY: ("energy_relaxed", "relaxed_energy"),
-    RELAXED_POSITIONS: ("positions_relaxed", "relaxed_positions"),
-}
-
-
-@dataclass(frozen=True)
-class LabelKeys:
-    """The names under which a file keeps its labels."""
-
-    energy: str = "energy"
-    forces: str = "forces"
 
 
 @dataclass
@@ -43,8 +31,17 @@ class Frame:
     reference_energy: float | None = None  # OC20: the total energy minus the adsorption energy
     sid: int | None = None  # OC20: the system
     fid: int | None = None  # OC20: the frame of that system
+    config_type: str = ""
+    name: str = ""  # of the file that a table's row is about
+    target: float | None = None  # that row's number
+    spellings: tuple[str, ...] = ()  # which labels were found under other names
     other_keys: str = ""  # where a label is missing, what the file has instead
     energy_name: str = ""  # what to call a missing `energy` that is not the frame's own
+
+    @property
+    def is_finite(self) -> bool:
+        """Whether the geometry is."""
+        return bool(np.isfinite(self.positions).all() and np.isfinite(self.cell).all())
 
     def __post_init__(self) -> None:
         atoms = len(self.numbers)
@@ -59,52 +56,36 @@ class Frame:
                 raise UserError(f"{name} have shape {value.shape}, not {shape}. Correct or remove the frame.")
 
 
-def find_label(values: Mapping[str, Any], key: str) -> Any:
-    """Look a label up by its key, in any letter case. Return None if it is absent."""
-    if values.get(key) is not None:
-        return values[key]
-    spellings = (key.lower(), *_OTHER_SPELLINGS.get(key, ()))
-    found = [name for name, value in values.items() if name.lower() in spellings and value is not None]
-    if len(found) > 1:
-        raise UserError(
-            f"both '{found[0]}' and '{found[1]}' could be the {key}. Choose with energy_key= or forces_key=."
-        )
-    return values[found[0]] if found else None
-
-
-def labels_from(values: Mapping[str, Any], keys: LabelKeys) -> dict[str, Any]:
-    """Pick a `Frame`'s labels out of everything that a file holds for one structure."""
-    energy, forces = find_label(values, keys.energy), find_label(values, keys.forces)
-    relaxed = find_label(values, RELAXED_POSITIONS)
-    if relaxed is not None and keys.energy in ("energy", RELAXED_ENERGY):
-        energy = find_label(values, RELAXED_ENERGY)
-        energy = find_label(values, "energy") if energy is None else energy
-    try:
-        return {
-            "relaxed_positions": None if relaxed is None else np.asarray(relaxed, dtype=np.float64),
-            **{name: _identifier(values.get(name)) for name in ("sid", "fid")},
-            "energy": None if energy is None else float(np.asarray(energy).item()),
-            "forces": None if forces is None else np.asarray(forces, dtype=np.float64),
-            "other_keys": ", ".join(values) if energy is None or forces is None else "",
-        }
-    except (TypeError, ValueError):
-        raise UserError(
-            f"'{keys.energy}' must be one number and '{keys.forces}' three per atom. "
-            "Correct the frame, or name the labels with energy_key= and forces_key=."
-        ) from None
+def make_frame(
+    numbers: Any,
+    positions: Any,
+    cell: Any,
+    pbc: Any,
+    values: Mapping[str, Any],
+    keys: LabelKeys,
+    stated: Units | None = None,
+    **per_atom: Any,
+) -> Frame:
+    """Build a frame from a file's own numbers. `values` is all else that it has, and `stated` its units, if it says."""
+    units = keys.units_for(stated)
+    cell = np.asarray(cell, dtype=np.float64).reshape(3, 3) * units.length
+    config_type = find_value(values, "config_type")
+    return Frame(
+        np.asarray(numbers).astype(np.int64),
+        np.asarray(positions, dtype=np.float64) * units.length,
+        cell,
+        np.broadcast_to(np.ravel(pbc), 3).astype(bool),
+        **labels_from(values, keys, units, abs(np.linalg.det(np.nan_to_num(cell)))),
+        sid=_identifier(values.get("sid")),
+        fid=_identifier(values.get("fid")),
+        config_type="" if config_type is None else str(config_type),
+        **per_atom,
+    )
 
 
 def _identifier(value: Any) -> int | None:
     values = np.asarray(value)
     return int(values.item()) if values.size == 1 and values.dtype.kind in "iuf" else None
-
-
-def voigt(stress: Any) -> np.ndarray | None:
-    """Return ASE's six components of a stress given as six or as nine."""
-    if stress is None:
-        return None
-    stress = np.asarray(stress, dtype=np.float64).ravel()
-    return stress if len(stress) == 6 else stress[[0, 4, 8, 5, 2, 1]]
 
 
 def fixed_atoms(atoms: ase.Atoms) -> np.ndarray | None:
@@ -119,18 +100,11 @@ def fixed_atoms(atoms: ase.Atoms) -> np.ndarray | None:
     return fixed if atoms.constraints else None
 
 
-def frame_from_atoms(atoms: ase.Atoms, keys: LabelKeys) -> Frame:
+def frame_from_atoms(atoms: ase.Atoms, keys: LabelKeys, stated: Units | None = None) -> Frame:
     # The calculator's getters would zero the forces on fixed atoms.
     results = dict(atoms.calc.results) if atoms.calc is not None else {}
     arrays = {name: value for name, value in atoms.arrays.items() if name not in ("numbers", "positions")}
     row = {**atoms.info.get("data", {}), **atoms.info.get("key_value_pairs", {})}  # of an ASE database
-    return Frame(
-        atoms.numbers,
-        atoms.positions,
-        atoms.cell.array,
-        atoms.pbc,
-        stress=voigt(results.get("stress")),
-        fixed=fixed_atoms(atoms),
-        tags=arrays.get("tags"),
-        **labels_from(row | atoms.info | arrays | results, keys),
-    )
+    geometry = atoms.numbers, atoms.positions, atoms.cell.array, atoms.pbc
+    values = row | atoms.info | arrays | results
+    return make_frame(*geometry, values, keys, stated, fixed=fixed_atoms(atoms), tags=arrays.get("tags"))

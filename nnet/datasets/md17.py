@@ -15,7 +15,7 @@ from nnet.datasets.download import address, download
 from nnet.datasets.md17_npz import load_trajectory
 from nnet.datasets.splits import SPLITS, equiformer_split
 from nnet.datasets.structures import Structures
-from nnet.errors import UserError
+from nnet.errors import UserError, one_of
 from nnet.files import atomic_write, cache_entry, cache_folder
 
 log = logging.getLogger(__name__)
@@ -47,8 +47,7 @@ class MD17(Structures):
     def __init__(
         self, data: str | Path, split: str, *, molecule: str = "aspirin", most: int | None = None, **arguments: Any
     ) -> None:
-        if split not in SPLITS:
-            raise UserError(f"split must be one of {', '.join(SPLITS)}, not {split!r}.")
+        one_of("split", split, SPLITS)
         super().__init__(data, **arguments)
         self.split, self.molecule, self._most = split, molecule, most if most and most > 0 else None
         self._edition = str(data).lower() if str(data).lower() in FRAMES and not Path(data).exists() else None
@@ -64,8 +63,7 @@ class MD17(Structures):
         folder = Path(self.path).expanduser()
         files = sorted(folder.iterdir()) if folder.is_dir() else []
         files = [file for file in files if re.search(r"\.(npz|xyz|extxyz|traj)(\.|$)", file.name, re.IGNORECASE)]
-        if any(_is_named(file, molecule) for file in files for molecule in self.MOLECULES):
-            files = self._of_molecule(files)
+        files = self._of_molecule(files)
         found = {name: [file for file in files if _is_named(file, name)] for name in ("train", "test")}
         return found if all(found.values()) else {}
 

@@ -1,64 +1,64 @@
 """One molecule's trajectory as NumPy arrays: sGDML's layout, which MD17 uses, and rMD17's."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
-from ase import units
 
-from nnet.datasets.frame import Frame
-from nnet.datasets.reader import reading
+from nnet.datasets.frame import Frame, make_frame
+from nnet.datasets.labels import LabelKeys
+from nnet.datasets.reader import ending, reading, unpacked
+from nnet.datasets.units import KCAL_PER_MOL, Units, parse_units
 from nnet.errors import UserError
 
-LAYOUTS = (("z", "R", "E", "F"), ("nuclear_charges", "coords", "energies", "forces"))
-# sGDML's files may state their units. Without that they are the first of each.
-_UNITS = {
-    "e_unit": {"kcal/mol": units.kcal / units.mol, "ev": 1.0, "hartree": units.Hartree, "ha": units.Hartree},
-    "r_unit": {"ang": 1.0, "angstrom": 1.0, "bohr": units.Bohr},
-}
+LAYOUTS = (("z", "r", "e", "f"), ("nuclear_charges", "coords", "energies", "forces"))
 
 
 class Trajectory(NamedTuple):
     numbers: np.ndarray  # [atoms]
-    positions: np.ndarray  # [frames, atoms, 3], in Å
-    energies: np.ndarray  # [frames], in eV
-    forces: np.ndarray  # [frames, atoms, 3], in eV/Å
+    positions: np.ndarray  # [frames, atoms, 3]
+    energies: np.ndarray  # [frames]
+    forces: np.ndarray  # [frames, atoms, 3]
+    lattice: np.ndarray | None  # [3, 3], rows are vectors
+    stated: Units | None
+
+
+def _names(arrays: Mapping[str, Any]) -> list[str] | None:
+    """Return the file's own spelling of the arrays of a layout."""
+    spelt = {name.lower(): name for name in arrays}
+    return next(([spelt[key] for key in keys] for keys in LAYOUTS if spelt.keys() >= set(keys)), None)
+
+
+def is_trajectory(path: Path) -> bool:
+    """Tell one from the other arrays that a folder of data may have. A damaged archive counts, so that it is named."""
+    if ending(path) != ".npz":
+        return False
+    with reading(path), unpacked(path) as plain, suppress(ValueError), np.load(plain) as arrays:
+        return _names(arrays) is not None
+    return False
 
 
 def load_trajectory(file: Path | IO[bytes]) -> Trajectory:
     with np.load(file, allow_pickle=False) as arrays:
-        keys = next((keys for keys in LAYOUTS if set(keys) <= set(arrays)), None)
-        if keys is None:
-            wanted = " or ".join(", ".join(keys) for keys in LAYOUTS)
+        if (names := _names(arrays)) is None:
+            wanted = "z, R, E, F or nuclear_charges, coords, energies, forces"
             raise UserError(f"it has the arrays {', '.join(arrays)}. Give a file with {wanted}.")
-        numbers, positions, energies, forces = (arrays[key] for key in keys)
-        energy, length = (_unit(name, arrays.get(name)) for name in _UNITS)
+        numbers, positions, energies, forces = found = [arrays[name] for name in names]
+        lattice = arrays["lattice"].T if "lattice" in arrays else None  # sGDML's vectors are columns
+        energy, length = (str(arrays[key].astype(str).item()) if key in arrays else "" for key in ("e_unit", "r_unit"))
     if not positions.shape == forces.shape == (energies.size, numbers.size, 3):
-        shapes = ", ".join(
-            f"{key} {list(x.shape)}" for key, x in zip(keys, (numbers, positions, energies, forces), strict=True)
-        )
+        shapes = ", ".join(f"{name} {list(x.shape)}" for name, x in zip(names, found, strict=True))
         raise UserError(f"the shapes of its arrays disagree: {shapes}. Write it again.")
-    return Trajectory(
-        numbers.ravel().astype(np.int64),
-        positions * length,
-        energies.ravel().astype(np.float64) * energy,
-        forces * (energy / length),
-    )
+    stated = parse_units(f"{energy or 'kcal/mol'} {length}") if energy or length else None
+    return Trajectory(numbers.ravel(), positions, energies.ravel(), forces, lattice, stated)
 
 
-def _unit(name: str, stated: np.ndarray | None) -> float:
-    known = _UNITS[name]
-    text = next(iter(known)) if stated is None else str(stated.astype(str).item()).lower()
-    if text not in known:
-        raise UserError(f"its {name} is '{text}'. Convert it to one of {', '.join(known)}.")
-    return known[text]
-
-
-def read_npz(path: Path) -> Iterator[Frame]:
-    with reading(path):
-        numbers, *series = load_trajectory(path)
-        for number, (positions, energy, forces) in enumerate(zip(*series, strict=True)):
-            yield Frame(
-                numbers, positions, np.zeros((3, 3)), np.zeros(3, dtype=bool), float(energy), forces, fid=number
-            )
+def read_npz(path: Path, keys: LabelKeys) -> Iterator[Frame]:
+    with reading(path), unpacked(path) as plain:
+        numbers, positions, energies, forces, lattice, stated = load_trajectory(plain)
+        cell, units = np.zeros(9) if lattice is None else lattice, keys.units_for(stated, KCAL_PER_MOL)
+        for row, energy in enumerate(energies):
+            values = {"energy": energy, "forces": forces[row], "fid": row}
+            yield make_frame(numbers, positions[row], cell, lattice is not None, values, LabelKeys(), units)

@@ -12,14 +12,15 @@ import numpy as np
 from nnet.datasets import oc20_download
 from nnet.datasets import oc20_layout as layout
 from nnet.datasets.discovery import find_files
-from nnet.datasets.frame import RELAXED_ENERGY, Frame
+from nnet.datasets.frame import Frame
+from nnet.datasets.labels import RELAXED_ENERGY
 from nnet.datasets.oc20_layout import SAMPLE, Place
 from nnet.datasets.oc20_lmdb import OC20LmdbReader
 from nnet.datasets.oc20_shards import is_named_like_a_shard, reference_file
 from nnet.datasets.pickles import load_pickle
 from nnet.datasets.reader import Reader, reading
 from nnet.datasets.structures import Structures
-from nnet.errors import UserError
+from nnet.errors import UserError, one_of
 
 log = logging.getLogger(__name__)
 
@@ -49,8 +50,7 @@ class OC20(Structures):
         **arguments: Any,
     ) -> None:
         for name, value in {"split": split, "task": task, "energy": energy}.items():
-            if value not in CHOICES[name]:
-                raise UserError(f"{name} must be one of {', '.join(CHOICES[name])}, not {value!r}.")
+            one_of(name, value, CHOICES[name])
         self.split, self.task, self.energy = split, task, energy
         training = train or layout.split_of(data, task, "train") or data
         # The generated sample's validation set says nothing about a model trained on other data.
@@ -82,9 +82,8 @@ class OC20(Structures):
     def inputs_at(self, path: Place, to_relax: bool = False) -> dict[str, "OC20"]:
         task = "is2re" if to_relax else self.task  # which decides what an official name means
         arguments: dict[str, Any] = {"task": task, "energy": self.energy, "batch_size": self.batch_size}
-        arguments |= {"energy_key": self._keys.energy, "forces_key": self._keys.forces}
         places = layout.parts_in(path, task, "test") or layout.parts_in(path, task, "val") or {"input": path}
-        return {name: OC20(place, "test", test=place, **arguments) for name, place in places.items()}
+        return {name: self._as_input(OC20(place, "test", test=place, **arguments)) for name, place in places.items()}
 
     @property
     def generated(self) -> bool:
@@ -120,7 +119,11 @@ class OC20(Structures):
             return index
         if self.split == "val":
             return int(self._held_out[index])
-        return index + int(np.searchsorted(self._held_out - np.arange(len(self._held_out)), index, side="right"))
+        return index + int(np.searchsorted(self._kept_before_held_out, index, side="right"))
+
+    @cached_property
+    def _kept_before_held_out(self) -> np.ndarray:
+        return self._held_out - np.arange(len(self._held_out))
 
     @property
     def _hold_out_period(self) -> int:
@@ -155,7 +158,7 @@ class OC20(Structures):
                 f"{self.path} has {held_back[0].name}, which is not for training, and nothing named train. "
                 "Name the parts with train= and val=."
             )
-        files = find_files(layout.fetch(self.path, self.task, self.split))
+        files = find_files(layout.fetch(self.path, self.task, self.split), recursive=False)
         for file in files:
             # An input may well be called 0.extxyz, as a relaxation's trajectories are.
             is_shard = is_named_like_a_shard(file) and (self.split != "test" or file.suffix == ".xz")

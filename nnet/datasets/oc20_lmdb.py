@@ -1,11 +1,13 @@
 """OC20's LMDBs: one pickled torch-geometric `Data` per key, from version 1 or 2 of that library."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from nnet.datasets.frame import Frame, LabelKeys, labels_from
+from nnet.datasets.frame import Frame, make_frame
+from nnet.datasets.labels import LabelKeys
 from nnet.datasets.lmdb_file import count_entries, read_entry, require_entry
 from nnet.datasets.pickles import State, load_pickle
 from nnet.datasets.reader import reading
@@ -33,16 +35,12 @@ class OC20LmdbReader:
             if missing := {"atomic_numbers", "pos", "cell"} - fields.keys():
                 raise UserError(f"no '{min(missing)}' among {', '.join(fields)}. Write the records as OC20 does.")
             keys = self._keys
-            if keys.energy == "energy":
-                keys = LabelKeys(next((name for name in _ENERGY_NAMES if name in fields), "energy"), keys.forces)
-            return Frame(
-                np.asarray(fields["atomic_numbers"]).astype(np.int64),
-                np.asarray(fields["pos"]),
-                np.asarray(fields["cell"]).reshape(3, 3),
-                np.asarray(fields.get("pbc", [True] * 3)).astype(bool).reshape(3),
+            if keys.energy in (None, "energy"):
+                keys = replace(keys, energy=next((name for name in _ENERGY_NAMES if name in fields), "energy"))
+            return make_frame(
+                *(fields["atomic_numbers"], fields["pos"], fields["cell"], fields.get("pbc", True), fields, keys),
                 fixed=np.asarray(fields["fixed"]).astype(bool) if "fixed" in fields else None,
                 tags=np.asarray(fields["tags"]).astype(np.int64) if "tags" in fields else None,
-                **labels_from(fields, keys),
             )
 
 

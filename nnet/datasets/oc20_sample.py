@@ -16,7 +16,7 @@ from ase.optimize import BFGS
 
 from nnet.children import in_parallel
 from nnet.console import Progress
-from nnet.datasets.frame import RELAXED_ENERGY, RELAXED_POSITIONS
+from nnet.datasets.labels import RELAXED_ENERGY, RELAXED_POSITIONS
 from nnet.files import cache_entry, cache_folder
 
 log = logging.getLogger(__name__)

@@ -4,11 +4,10 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from ase.io.formats import open_with_compression
-
 from nnet.datasets.ase_files import read_frames
-from nnet.datasets.frame import Frame, LabelKeys
-from nnet.datasets.reader import reading
+from nnet.datasets.frame import Frame
+from nnet.datasets.labels import LabelKeys
+from nnet.datasets.reader import open_text, reading
 from nnet.errors import UserError
 
 _LINE = re.compile(r"random(\d+)\s*,\s*frame(\d+)\s*,\s*([-+]?\d*\.?\d+(?:e[-+]?\d+)?)", re.IGNORECASE)
@@ -26,9 +25,14 @@ def reference_file(path: Path) -> Path | None:
     return next(filter(Path.is_file, candidates), None)
 
 
-def read_shard(path: Path, references: Path, keys: LabelKeys) -> Iterator[Frame]:
-    with reading(references), open_with_compression(str(references), "rb") as file:
-        lines = [line.strip() for line in file.read().decode("utf-8-sig").splitlines() if line.strip()]
+def files_of(shard: Path) -> list[Path]:
+    return list(filter(None, (shard, reference_file(shard))))
+
+
+def read_shard(path: Path, keys: LabelKeys) -> Iterator[Frame]:
+    _, references = files_of(path)
+    with reading(references), open_text(references) as file:
+        lines = [line.strip() for line in file if line.strip()]
     frames = 0
     for frames, frame in enumerate(read_frames(path, keys), start=1):
         if frames > len(lines):

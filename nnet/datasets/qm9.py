@@ -15,12 +15,13 @@ from nnet.console import Progress
 from nnet.datasets import store
 from nnet.datasets.discovery import find_files, open_files
 from nnet.datasets.download import address, download
-from nnet.datasets.frame import Frame, LabelKeys
+from nnet.datasets.frame import Frame
+from nnet.datasets.labels import LabelKeys
 from nnet.datasets.qm9_files import is_original, parse_original, read_original
 from nnet.datasets.reader import Reader, reading
 from nnet.datasets.splits import SPLITS, equiformer_split
 from nnet.datasets.structures import Structures
-from nnet.errors import UserError
+from nnet.errors import UserError, one_of
 from nnet.files import cache_entry, cache_folder
 
 log = logging.getLogger(__name__)
@@ -52,9 +53,8 @@ class QM9(Structures):
     )
 
     def __init__(self, data: str | Path, split: str, *, target: str = "U0", **arguments: Any) -> None:
-        for name, value, choices in (("split", split, (*SPLITS, "all")), ("target", target, self.UNITS)):
-            if value not in choices:
-                raise UserError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
+        one_of("split", split, (*SPLITS, "all"))
+        one_of("target", target, self.UNITS)
         super().__init__(data, energy_key=target, **arguments)
         self.split, self.target = split, target
 

@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 from ase.data import atomic_numbers
 
-from nnet.datasets.frame import Frame, LabelKeys, labels_from
+from nnet.datasets.frame import Frame, make_frame
+from nnet.datasets.labels import LabelKeys
 from nnet.datasets.reader import reading
 from nnet.errors import UserError
 
@@ -29,14 +30,9 @@ def parse_original(content: bytes, keys: LabelKeys) -> Frame:
     atoms = rows[: int(count)]
     if len(values) != len(COLUMNS) or len(atoms) < int(count) or any(len(row) != 5 for row in atoms):
         raise UserError(f"expected {len(COLUMNS)} properties, and {count} atoms with a charge. Copy the file again.")
-    labels = labels_from(dict(zip(COLUMNS, map(float, values), strict=True)) | {"sid": int(index)}, keys)
-    return Frame(
-        np.array([atomic_numbers[row[0].capitalize()] for row in atoms]),
-        np.array([row[1:4] for row in atoms], dtype=np.float64),
-        np.zeros((3, 3)),
-        np.zeros(3, dtype=bool),
-        **labels,
-    )
+    properties = dict(zip(COLUMNS, map(float, values), strict=True)) | {"sid": int(index)}
+    numbers = [atomic_numbers[row[0].capitalize()] for row in atoms]
+    return make_frame(numbers, [row[1:4] for row in atoms], np.zeros(9), False, properties, keys)
 
 
 def read_original(path: Path, keys: LabelKeys) -> Iterator[Frame]:

@@ -1,12 +1,23 @@
 """What a file format provides."""
 
+import io
+import shutil
+import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, TextIO
+
+from ase.io.formats import open_with_compression
 
 from nnet.datasets.frame import Frame
 from nnet.errors import UserError, first_line
+
+COMPRESSED = (".gz", ".bz2", ".xz")
+
+
+class Unfinished(Exception):
+    """Raised after the last complete frame of a calculation that did not come to its end."""
 
 
 class Reader(Protocol):
@@ -17,6 +28,34 @@ class Reader(Protocol):
     def __len__(self) -> int: ...
 
     def __getitem__(self, index: int) -> Frame: ...
+
+
+def ending(path: Path) -> str:
+    """Return the suffix in lower case, past that of any compression."""
+    return (path.with_suffix("") if path.suffix in COMPRESSED else path).suffix.lower()
+
+
+def open_text(path: Path) -> TextIO:
+    return io.TextIOWrapper(open_with_compression(str(path), "rb"), encoding="utf-8-sig", errors="replace")
+
+
+def head(path: Path) -> str:
+    """Return the first lines, or nothing if they cannot be read."""
+    with suppress(Exception), open_text(path) as file:
+        return file.read(4096)
+    return ""
+
+
+@contextmanager
+def unpacked(path: Path) -> Iterator[Path]:
+    """Give a library that needs to seek a plain copy of a compressed file."""
+    if path.suffix not in COMPRESSED:
+        yield path
+        return
+    with tempfile.NamedTemporaryFile(suffix=ending(path)) as copy, open_with_compression(str(path), "rb") as file:
+        shutil.copyfileobj(file, copy)
+        copy.flush()
+        yield Path(copy.name)
 
 
 @contextmanager

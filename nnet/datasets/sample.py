@@ -22,11 +22,12 @@ def to_sample(frame: Frame, origin: str, dtype: type = np.float32) -> Data:
         "stress": (None if frame.stress is None else frame.stress[None], dtype),
         "fixed": (frame.fixed, np.bool_),
         "tags": (frame.tags, np.int64),
+        "target": (None if frame.target is None else np.array([frame.target]), np.float64),
         "pos_relaxed": (frame.relaxed_positions, dtype),
     }
     tensors = {
         name: torch.from_numpy(np.array(value, kind)) for name, (value, kind) in fields.items() if value is not None
     }
-    notes = {"sid": frame.sid, "fid": frame.fid, "other_keys": frame.other_keys or None}
-    notes["energy_name"] = frame.energy_name or None
+    notes: dict[str, object] = {"sid": frame.sid, "fid": frame.fid}
+    notes |= {name: getattr(frame, name) or None for name in ("other_keys", "energy_name", "config_type", "name")}
     return Data(**tensors, origin=origin, **{name: value for name, value in notes.items() if value is not None})

@@ -1,23 +1,26 @@
 """The cache's file format: frames in binary, each found by a single seek, with no index held in memory.
 
-A file is the records, then the offset of each record and of their end (int64), then their number (int64).
+A file is the records, its notes as JSON, the offset of each record and of the notes (int64), and their number (int64).
 A record is a line of JSON with the scalars and the names of the arrays, then those arrays.
 """
 
 import json
+import os
 from array import array
 from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from nnet.datasets.frame import Frame
+from nnet.datasets.reader import Unfinished
 from nnet.errors import UserError
 from nnet.files import atomic_write
 
-FORMAT = 2
+FORMAT = 3
 
-_SCALARS = ("energy", "reference_energy", "sid", "fid", "other_keys")
+_SCALARS = ("energy", "reference_energy", "sid", "fid", "other_keys", "config_type", "name", "target")
 # Type and shape; -1 stands for the number of atoms.
 _ARRAYS = {
     "numbers": ("u1", (-1,)),
@@ -32,18 +35,34 @@ _ARRAYS = {
 }
 
 
+class Notes(NamedTuple):
+    """What the user is told each time the file is opened."""
+
+    spellings: list[str]
+    unfinished: str
+
+
+def _record(frame: Frame) -> bytes:
+    arrays = {
+        name: np.asarray(getattr(frame, name), dtype=kind).tobytes()
+        for name, (kind, _) in _ARRAYS.items()
+        if getattr(frame, name) is not None
+    }
+    header = [[getattr(frame, name) for name in _SCALARS], {name: len(data) for name, data in arrays.items()}]
+    return b"".join([json.dumps(header, separators=(",", ":")).encode(), b"\n", *arrays.values()])
+
+
 def write_store(path: Path, frames: Iterable[Frame]) -> None:
-    offsets = array("q", [0])
+    offsets, spellings, unfinished = array("q", [0]), dict[str, None](), ""
     with atomic_write(path) as file:
-        for frame in frames:
-            arrays = {
-                name: np.asarray(getattr(frame, name), dtype=kind).tobytes()
-                for name, (kind, _) in _ARRAYS.items()
-                if getattr(frame, name) is not None
-            }
-            header = [[getattr(frame, name) for name in _SCALARS], {name: len(data) for name, data in arrays.items()}]
-            file.write(b"".join([json.dumps(header, separators=(",", ":")).encode(), b"\n", *arrays.values()]))
-            offsets.append(file.tell())
+        try:
+            for frame in frames:
+                file.write(_record(frame))
+                offsets.append(file.tell())
+                spellings |= dict.fromkeys(frame.spellings)
+        except Unfinished as cause:
+            unfinished = str(cause)
+        file.write(json.dumps(Notes(list(spellings), unfinished)).encode())
         file.write(np.array([*offsets, len(offsets) - 1], dtype="<i8").tobytes())
 
 
@@ -52,14 +71,19 @@ class StoreReader:
 
     def __init__(self, path: Path, store: Path) -> None:
         self.path, self._store = path, store
-        size = store.stat().st_size
-        self._length = int(self._integers(size - 8, 1)[0]) if size >= 16 else -1
-        self._index_start = size - 8 * (self._length + 2)
-        if self._length < 0 or self._index_start < 0 or self._integers(size - 16, 1)[0] != self._index_start:
-            raise UserError(f"{store}, the converted copy of {path}, is damaged. Delete it, and it is made again.")
-
-    def _integers(self, offset: int, count: int) -> np.ndarray:
-        return np.fromfile(self._store, dtype="<i8", count=count, offset=offset)
+        with store.open("rb") as file:
+            try:
+                end = file.seek(-16, os.SEEK_END) + 16
+                notes_start, self._length = np.frombuffer(file.read(), dtype="<i8").tolist()
+                self._index_start = end - 8 * (self._length + 2)
+                if not 0 <= notes_start < self._index_start < end:
+                    raise ValueError
+                file.seek(notes_start)
+                self.notes = Notes(*json.loads(file.read(self._index_start - notes_start)))
+            except (OSError, TypeError, ValueError):
+                raise UserError(
+                    f"{store}, the converted copy of {path}, is damaged. Delete it, and it is made again."
+                ) from None
 
     def __len__(self) -> int:
         return self._length

@@ -1,22 +1,30 @@
 """Any atomistic file, folder or glob as a dataset."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from torch.utils.data import Dataset
 from torch_geometric.data import Data
 
 from nnet.datasets.discovery import find_files, open_files
-from nnet.datasets.frame import Frame, LabelKeys
+from nnet.datasets.frame import Frame
+from nnet.datasets.labels import LabelKeys
 from nnet.datasets.reader import Reader
 from nnet.datasets.sample import to_sample
+from nnet.datasets.units import parse_units
+
+S = TypeVar("S", bound="Structures")
 
 
 class Structures(Dataset[Data]):
-    """Structures with their labels as the files hold them. Nothing is opened until the first use."""
+    """Structures with their labels, in eV and Å. Nothing is opened until the first use.
+
+    A key that is not given is looked for. With `target`, a sample's `energy` is that number, in its own unit.
+    """
 
     def __init__(
         self,
@@ -27,13 +35,21 @@ class Structures(Dataset[Data]):
         num_workers: int | None = None,
         collate_fn: Callable[[list[Data]], Any] | None = None,
         persistent_workers: bool = False,
-        energy_key: str = "energy",
-        forces_key: str = "forces",
+        units: str | None = None,
+        energy_key: str | None = None,
+        forces_key: str | None = None,
+        stress_key: str | None = None,
+        virial_key: str | None = None,
+        target: str | None = None,
     ) -> None:
         self.path = path
         self.batch_size, self.shuffle, self.num_workers = batch_size, shuffle, num_workers
         self.collate_fn, self.persistent_workers = collate_fn, persistent_workers
-        self._keys = LabelKeys(energy_key, forces_key)
+        self._keys = LabelKeys(
+            *(target or energy_key, forces_key, stress_key, virial_key),
+            units=parse_units(units) if units else None,
+            is_property=bool(target),
+        )
 
     def __len__(self) -> int:
         return int(self._starts[-1]) if self._chosen is None else len(self._chosen)
@@ -42,17 +58,26 @@ class Structures(Dataset[Data]):
         return self._sample_at(self._position(range(len(self))[index]))
 
     def _sample_at(self, position: int) -> Data:
+        return to_sample(*self._frame_at(position))
+
+    def _frame_at(self, position: int) -> tuple[Frame, str]:
+        """Return a frame, and where it is in words."""
         file = int(np.searchsorted(self._starts, position, side="right")) - 1
         reader, number = self._readers[file], position - int(self._starts[file])
-        return to_sample(self._read(reader, number), f"{reader.path}, frame {number}")
+        frame = self._read(reader, number)
+        return frame, f"{reader.path}, {frame.name or f'frame {number}'}"
 
     def __repr__(self) -> str:
         return str(self.path)
 
     def inputs_at(self, path: str | Path, to_relax: bool = False) -> Mapping[str, "Structures"]:
         """Return all the structures at another place, read in the same way, as one or more named sets."""
-        keys = {"energy_key": self._keys.energy, "forces_key": self._keys.forces}
-        return {"input": Structures(path, batch_size=self.batch_size, **keys)}  # type: ignore[arg-type]
+        return {"input": self._as_input(Structures(path, batch_size=self.batch_size))}
+
+    def _as_input(self, other: S) -> S:
+        """Let another dataset read labels as this one does, but do without any that are in doubt."""
+        other._keys = replace(self._keys, lenient=True)
+        return other
 
     @property
     def stamp(self) -> list[tuple[int, int]]:

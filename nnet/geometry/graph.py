@@ -18,6 +18,11 @@ class Noised(NamedTuple):
     forces: Tensor  # [atoms, 3], in eV/Å
 
 
+def fade(reach: Tensor) -> Tensor:
+    """Fall from 1 at zero to 0 at one, where the slope is zero too."""
+    return (1 - reach.square()).clamp(min=0).square()
+
+
 @dataclass(frozen=True)
 class AtomGraph:
     atomic_numbers: Tensor  # [atoms]
@@ -59,6 +64,21 @@ class AtomGraph:
             structures=len(sizes),
             max_degree=int(rank.max(initial=-1)) + 1,
         )
+
+    def sizes(self) -> Tensor:
+        """Return the number of atoms in each structure."""
+        return self.sum_per_structure(torch.ones_like(self.structure))
+
+    def lengths(self) -> Tensor:
+        return self.vectors.square().sum(dim=1).sqrt()
+
+    def solitude(self, cutoff: float) -> Tensor:
+        """Return [atoms]: 1 for an atom with no neighbour, and smoothly less with each, down to about 0 in a solid."""
+        return torch.exp(-2 * self.sum_at_targets(fade(self.lengths() / cutoff)))
+
+    def sum_at_targets(self, values: Tensor) -> Tensor:
+        """Map [edges, ...] to [atoms, ...]."""
+        return values.new_zeros(self.atoms, *values.shape[1:]).index_add(0, self.target, values)
 
     def sum_per_structure(self, values: Tensor) -> Tensor:
         """Map [atoms, ...] to [structures, ...]."""

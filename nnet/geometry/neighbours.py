@@ -10,6 +10,7 @@ from nnet.errors import UserError
 SAME_POINT = 0.01  # Å: closer atoms have no direction between them
 SAME_SHELL = 1e-4  # Å: well above the rounding of float32 positions
 THINNEST_CELL = 0.1  # Å: thinner than any real cell; the number of images grows without bound below it
+LONE = 7.0  # Å: a single atom this far from its images is an isolated atom, not a crystal
 
 
 class Neighbours(NamedTuple):
@@ -47,6 +48,12 @@ def find_neighbours(
         keep = lengths <= lengths[start + np.minimum(degree[target], limit) - 1] + SAME_SHELL
         order, target, rank = order[keep], target[keep], rank[keep]
     return Neighbours(source[order], target, vectors.take(order, axis=0), rank)
+
+
+def is_isolated_atom(atoms: int, cell: np.ndarray, pbc: np.ndarray) -> bool:
+    if atoms > 1 or not (np.linalg.norm(cell[pbc], axis=1) > LONE).all():
+        return False
+    return not pbc.any() or bool(np.linalg.svd(cell[pbc], compute_uv=False).min() > LONE / 2)
 
 
 def nearest_image(differences: np.ndarray, periodic_cell: np.ndarray) -> np.ndarray:

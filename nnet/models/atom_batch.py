@@ -11,13 +11,16 @@ from ase.data import chemical_symbols
 from ase.stress import voigt_6_to_full_3x3_stress
 from torch import Tensor
 
-from nnet.datasets.frame import RELAXED_POSITIONS, Frame, fixed_atoms
+from nnet.datasets.frame import Frame, fixed_atoms
+from nnet.datasets.labels import RELAXED_POSITIONS
 from nnet.datasets.sample import to_sample
 from nnet.errors import UserError
 from nnet.geometry.graph import AtomGraph, Noised
 from nnet.geometry.neighbours import Neighbours, find_neighbours, nearest_image
 from nnet.models.denoising import DeNS
 from nnet.networks.atomistic import AtomisticNetwork
+
+MASKED = "masked"  # among a model's labels: a structure may lack its energy or its forces
 
 
 class Structure(NamedTuple):
@@ -30,6 +33,8 @@ class Structure(NamedTuple):
     free: np.ndarray
     cell: np.ndarray
     per_volume: np.ndarray
+    has_energy: np.ndarray
+    has_forces: np.ndarray
     has_stress: np.ndarray
     energy: np.ndarray | None
     forces: np.ndarray | None
@@ -43,7 +48,9 @@ class AtomBatch:
     graph: AtomGraph
     cell: Tensor  # [structures, 3, 3], in Å; the rows of open axes are zero
     per_volume: Tensor  # [structures], in Å⁻³; 0 unless all three axes are periodic
-    has_stress: Tensor  # [structures]: where `stress` holds a label
+    has_energy: Tensor  # [structures]: where `energy` holds a label
+    has_forces: Tensor  # [atoms]: the free ones for which `forces` does
+    has_stress: Tensor  # [structures]
     energy: Tensor | None  # [structures], float64, in eV
     forces: Tensor | None  # [atoms, 3], in eV/Å
     stress: Tensor | None  # [structures, 3, 3], in eV/Å³
@@ -54,6 +61,11 @@ class AtomBatch:
     @property
     def free(self) -> Tensor:
         return self.graph.free
+
+    def energy_errors(self, predicted: Tensor) -> Tensor:
+        """Return [structures], zero where there is no label."""
+        assert self.energy is not None
+        return (predicted - self.energy) * self.has_energy
 
 
 def origin_of(sample: Any) -> str:
@@ -79,11 +91,20 @@ def label_of(sample: Any, name: str) -> np.ndarray:
         cure = f"It has {found}. Name the label with {name}_key=, or" if found else "Use a file with labels, or"
         called = getattr(sample, "energy_name", name) if name == "energy" else name
         if name == RELAXED_POSITIONS or called not in (name, "relaxed energy"):  # no argument can name these
-            cure = "Use a file with that label, or"
+            cure = f"It has {found}. " * bool(found) + "Use a file with that label, or"
         raise UserError(f"{origin_of(sample)}: no {called}. {cure} remove the frame.")
     if not np.isfinite(value).all():
         raise UserError(f"{origin_of(sample)}: a value of the {name} is not finite. Remove the frame.")
     return value.astype(np.float64)
+
+
+def wanted_label(sample: Any, name: str, labels: Collection[str]) -> np.ndarray | None:
+    """Return a label if it is among `labels`, unless the sample lacks it and `labels` has `MASKED`."""
+    if name not in labels:
+        return None
+    if array_of(sample, name) is None and (MASKED in labels or (name == "forces" and len(sample.pos) == 1)):
+        return None  # a single atom has no force to learn
+    return label_of(sample, name)
 
 
 def symbols(numbers: Collection[int]) -> str:
@@ -157,9 +178,10 @@ def to_structure(
 ) -> Structure:
     """The atoms are moved by `displacement`, or by what `denoising` draws."""
     free, noise = free_atoms(sample), None
-    forces = label_of(sample, "forces").reshape(-1, 3) if "forces" in labels else None
-    if denoising is not None and forces is not None:
-        noise = denoising.draw(free, forces)
+    energy, label = wanted_label(sample, "energy", labels), wanted_label(sample, "forces", labels)
+    has_forces, forces = free & (label is not None), np.zeros((len(free), 3)) if label is None else label.reshape(-1, 3)
+    if denoising is not None:
+        noise = denoising.draw(has_forces, forces)
         displacement = noise * denoising.spread
     stress = stress_of(sample) if "stress" in labels and not np.any(displacement) else None
     cell, pbc = periodicity(sample)
@@ -171,9 +193,11 @@ def to_structure(
         free,
         (cell * pbc[:, None])[None],
         np.array([1 / abs(np.linalg.det(cell)) if pbc.all() else 0.0]),
+        np.array([energy is not None]),
+        has_forces,
         np.array([stress is not None]),
-        label_of(sample, "energy").reshape(1) if "energy" in labels else None,
-        forces,
+        (np.zeros(1) if energy is None else energy.reshape(1)) if "energy" in labels else None,
+        forces if "forces" in labels else None,
         (np.zeros((3, 3)) if stress is None else stress)[None] if "stress" in labels else None,
         noise,
         way_to_relaxed(sample) - displacement if RELAXED_POSITIONS in labels else None,

@@ -12,28 +12,48 @@ import torch
 from torch import Tensor, nn
 
 from nnet.blueprint import Blueprint
+from nnet.datasets.calculations import Part
 from nnet.datasets.structures import Structures
 from nnet.errors import UserError
 from nnet.geometry.graph import AtomGraph
 from nnet.models import atom_results, data_statistics
-from nnet.models.atom_batch import AtomBatch, Structure, as_sample, make_batch, origin_of, tags_of, to_structure
+from nnet.models.atom_batch import (
+    MASKED,
+    AtomBatch,
+    Structure,
+    as_sample,
+    make_batch,
+    origin_of,
+    symbols,
+    tags_of,
+    to_structure,
+)
 from nnet.models.coverage import check_survey, refuse_unseen_elements, warn_of_energy_offset, warn_of_no_tags
 from nnet.models.model import Model
 from nnet.models.normaliser import Normaliser
 from nnet.models.statistics import MOST_STRUCTURES, Survey, fit_references, robust_rms
-from nnet.networks.atomistic import AtomisticNetwork, AtomOutputs
+from nnet.networks.atomistic import ELEMENTS, AtomisticNetwork, AtomOutputs
 from nnet.training.batches import to_device
 from nnet.training.budget import Budget, Weight
 from nnet.training.evaluation import BASELINE, evaluating
 from nnet.training.precision import autocast
-from nnet.training.sources import DEFAULT_BATCH_SIZE, describe
+from nnet.training.sources import DEFAULT_BATCH_SIZE, describe, fixed_subset, open_source
 from nnet.training.task import Collate, Dataset, Ratio, device_of
 from nnet.training.work import Work, in_batches
 
 log = logging.getLogger(__name__)
 
 MOST_CHECKED = 20_000  # structures, of a set that gives no statistics
+MOST_PREDICTED = 500  # structures, to refit a pretrained model's references
 SMALLEST_SCALE = 1e-3
+
+
+class Adaptation(NamedTuple):
+    """Marks pretrained weights that have yet to meet their new training set."""
+
+    source: str
+    refit: bool
+    not_loaded: Sequence[str]
 
 
 class Prediction(NamedTuple):
@@ -52,6 +72,7 @@ class AtomModel(Model):
     cost_unit = "edges"
     target = "energy"  # what the number per structure is called in predictions
     learns_positions = False
+    missing = "error"  # with "mask", a structure may lack a label
 
     def __init__(self, network: AtomisticNetwork, **training: Any) -> None:
         super().__init__(**training)
@@ -61,13 +82,14 @@ class AtomModel(Model):
             raise UserError(f"{type(network).__name__} predicts no energy. Train it with nnet.models.RelaxedPositions.")
         self.network, self.normaliser = network, Normaliser()
         self.samples_interact = network.samples_interact
+        self.adaptation: Adaptation | None = None
 
     # What a task defines.
 
     @property
     def labels(self) -> tuple[str, ...]:
         """The fields that a sample needs for a loss."""
-        return ("energy",)
+        return "energy", *[MASKED] * (self.missing == "mask")
 
     @property
     def leaderboard_tasks(self) -> tuple[str, ...]:
@@ -85,6 +107,15 @@ class AtomModel(Model):
     def _take_statistics(self, survey: Survey) -> str:
         """Set the normaliser's scales, and return them in words."""
         raise NotImplementedError
+
+    def _refit(self, dataset: Dataset, survey: Survey, elements: Sequence[int]) -> None:
+        """Move the references of these elements so that the predictions meet a new set's labels on average."""
+        references, free = self.normaliser.references, np.isin(np.arange(ELEMENTS), elements)
+        compositions, energies = survey.with_energy  # first without the network, so that every element is covered
+        left = energies - compositions @ references.numpy(force=True) - float(self.normaliser.energy_shift)
+        references += torch.from_numpy(fit_references(compositions * free, left)[0]).to(references)
+        compositions, errors = self._errors(dataset, survey)
+        references += torch.from_numpy(fit_references(compositions * free, errors)[0]).to(references)
 
     def _outputs(self, predicted: Prediction, structures: Sequence[Structure]) -> dict[str, Sequence[Any]]:
         """Return a value, or None, per structure under each name."""
@@ -129,7 +160,7 @@ class AtomModel(Model):
 
     def losses(self, batch: AtomBatch) -> dict[str, Tensor]:
         if self.training:  # a rare element may have escaped the survey of a large training set
-            self.normaliser.seen.index_fill_(0, batch.graph.atomic_numbers, True)
+            self.normaliser.seen.index_fill_(0, batch.graph.atomic_numbers[batch.graph.target], True)
         return self._losses(self(batch), batch)
 
     def metrics(self, batch: AtomBatch) -> dict[str, Ratio]:
@@ -158,34 +189,71 @@ class AtomModel(Model):
     # Statistics.
 
     def prepare(self, dataset: Dataset) -> None:
+        if isinstance(dataset, Part):
+            dataset.whole.check(
+                [name for name in ("energy", "forces") if name in self.labels and self.missing != "mask"]
+            )
+        adaptation, self.adaptation = self.adaptation, None
+        if adaptation:
+            left = ", ".join([*adaptation.not_loaded, "the optimiser's state"])
+            log.info("Starting from %s. Not loaded: %s.", adaptation.source, left)
         if self.normaliser.seen.any():  # loaded weights only make sense with their own normalisers
-            self._survey_for_training(dataset, MOST_CHECKED)  # refuses bad frames
+            survey = self._survey_for_training(dataset, MOST_STRUCTURES if adaptation else MOST_CHECKED)
+            if adaptation:
+                self._adapt(dataset, survey, adaptation.refit)
             return
         survey = self._survey_for_training(dataset, MOST_STRUCTURES)
-        self.normaliser.seen[list(survey.first_with)] = True
+        self.normaliser.seen[survey.elements] = True
         self.normaliser.tagged.fill_(survey.tagged)
-        self.network.calibrate(survey.mean_degree, survey.mean_atoms)
+        if not adaptation:
+            self.network.calibrate(survey.mean_degree, survey.mean_atoms)
         log.info(
             "Statistics of %s structures: %d elements, %.1f atoms, %.1f edges per atom, %s.",
-            *(f"{len(survey.energies):,}", len(survey.first_with), survey.mean_atoms, survey.mean_degree),
+            *(f"{len(survey.energies):,}", len(survey.elements), survey.mean_atoms, survey.mean_degree),
             self._take_statistics(survey),
         )
 
     def _survey_for_training(self, dataset: Dataset, most: int) -> Survey:
-        return Survey.of(dataset, self.network, self.labels, most)
+        survey = Survey.of(dataset, self.network, self.labels, most)
+        if "energy" in self.labels and (lacking := int(np.isnan(survey.energies).sum())):
+            if not len(survey.with_energy[1]):
+                raise UserError(f"no structure of {describe(dataset)} has the label '{self.target}'. Check its name.")
+            log.info("%d of %d structures have no %s, which is masked.", lacking, len(survey.energies), self.target)
+        return survey
+
+    def _adapt(self, dataset: Dataset, survey: Survey, refit: bool) -> None:
+        """Fit a pretrained model to a new training set. Its scales stay, and a new element needs a reference anyway."""
+        new = [number for number in survey.elements if not self.normaliser.seen[number]]
+        self.normaliser.seen[new] = True
+        if new:
+            log.info("New elements, whose weights are untrained: %s.", symbols(new))
+        if refitted := survey.elements if refit else new:
+            self._refit(dataset, survey, refitted)
+            log.info("Refitted the references of %s to this training set.", symbols(refitted))
+
+    def _errors(self, dataset: Dataset, survey: Survey) -> tuple[np.ndarray, np.ndarray]:
+        """Return compositions, and labels minus predictions, for a fixed subset of the surveyed structures."""
+        source, rows = open_source(dataset, "the dataset", needs_size=False), np.isfinite(survey.energies)
+        rows = np.flatnonzero(rows & survey.bonded)
+        rows = rows[fixed_subset(len(rows), MOST_PREDICTED).numpy()]
+        samples = map(source.read, source.subset(MOST_STRUCTURES)[rows].tolist())
+        predicted = [row[self.target] for row in Model.predict(self, samples, batch_size=1)]
+        return survey.compositions[rows], survey.energies[rows] - np.array(predicted)
 
     def _fit_energies(self, survey: Survey, per_element: bool, least_scale: float = 0.0) -> float:
         """Subtract an energy per element, or the mean, and return the spread of what is left."""
+        compositions, energies = survey.with_energy
         if per_element:
-            references, rank = fit_references(survey.compositions, survey.energies)
-            self.normaliser.references.copy_(torch.from_numpy(references))
-            trivial = survey.compositions @ references
-            if rank < len(survey.first_with):
+            isolated = np.nan_to_num(survey.isolated_energies)  # what compositions leave open stays near these
+            binding, rank = fit_references(compositions, energies - compositions @ isolated)
+            self.normaliser.references.copy_(torch.from_numpy(isolated + binding))
+            trivial = compositions @ (isolated + binding)
+            if rank < len(survey.elements):
                 log.info("These compositions do not fix a value per element, so the model will not transfer to others.")
         else:
-            trivial = survey.energies.mean()
+            trivial = energies.mean()
             self.normaliser.energy_shift.fill_(trivial)
-        scale = max(robust_rms(survey.energies - trivial), least_scale, SMALLEST_SCALE)
+        scale = max(robust_rms(energies - trivial), least_scale, SMALLEST_SCALE)
         self.normaliser.energy_scale.fill_(scale)
         return scale
 
@@ -205,9 +273,7 @@ class AtomModel(Model):
         """Return a dict of the model's outputs per `ase.Atoms` or sample."""
         structures = [inputs] if isinstance(inputs, ase.Atoms) else inputs
         samples = [as_sample(each, f"input {number}") for number, each in enumerate(structures)]
-        if untagged := [sample for sample in samples if not tags_of(sample, self.network).any()]:
-            warn_of_no_tags(self.normaliser, origin_of(untagged[0]))
-        return super().predict(samples, batch_size)
+        return super().predict([sample for _, sample in self.checking_tags(enumerate(samples))], batch_size)
 
     def predictions(self, inputs: list[Any]) -> list[dict[str, Any]]:
         return self.predict_structures([to_structure(each, self.network) for each in inputs], Budget(None, "edges"))
@@ -222,7 +288,7 @@ class AtomModel(Model):
         return budget.map(rows, structures, [Weight(origin_of(each.sample), self.cost(each)) for each in structures])
 
     def inputs_at(self, path: str | Path) -> Mapping[str, Dataset]:
-        return {"input": Structures(path)}
+        return Structures(path).inputs_at(path)
 
     def checking_tags(self, samples: Iterator[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
         """Pass numbered samples on, with a warning at the first that has no tags."""

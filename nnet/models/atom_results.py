@@ -10,7 +10,7 @@ import numpy as np
 from ase.calculators.singlepoint import SinglePointCalculator
 from ase.constraints import FixAtoms
 
-from nnet.datasets.frame import RELAXED_POSITIONS
+from nnet.datasets.labels import RELAXED_POSITIONS
 from nnet.datasets.oc20_submission import Submission
 from nnet.models.atom_batch import array_of, free_atoms, origin_of, periodicity, required
 from nnet.training.sources import is_generated
@@ -27,7 +27,9 @@ def to_atoms(sample: Any, row: Mapping[str, Any]) -> ase.Atoms:
     atoms = ase.Atoms(required(sample, "atomic_numbers"), positions, cell=cell, pbc=pbc, tags=array_of(sample, "tags"))
     if not (free := free_atoms(sample)).all():
         atoms.set_constraint(FixAtoms(mask=~free))
-    atoms.info = {name: getattr(sample, name) for name in ("sid", "fid") if hasattr(sample, name)}
+    atoms.info = {
+        name: getattr(sample, name) for name in ("sid", "fid", "config_type", "name") if hasattr(sample, name)
+    }
     atoms.info |= {name: value for name, value in row.items() if name not in _OF_ASE and not np.ndim(value)}
     if "displacement" in row:
         atoms.new_array(RELAXED_POSITIONS, atoms.positions + row["displacement"])
@@ -78,10 +80,11 @@ def write(finished: Finished, datasets: Mapping[str, Dataset], tasks: Sequence[s
     submissions = [Submission(task) for task in tasks]
     with (finished.folder / f"{name}.extxyz").open("w") as file:
         for set_name, dataset in datasets.items():
+            part = dataset.part if submissions else ""
             for record in finished.records(set_name):
                 count, rest = record["text"].split("\n", 1)
                 file.write(f"{count}\n{'generated=T ' * is_generated(dataset)}{rest}")
                 for submission in submissions:
-                    submission.add(dataset.part, record)
+                    submission.add(part, record)
     for submission in submissions:
         submission.write(finished.folder / f"{submission.task}_{name}.npz")

@@ -1,9 +1,16 @@
 """The classes that a checkpoint can name, so that it opens without its config."""
 
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
+import torch
+
 from nnet.blueprint import Blueprint
+from nnet.errors import UserError
+from nnet.models.model import Model
+from nnet.training.checkpoints import Checkpoint, read_checkpoint, restore_weights
+from nnet.training.run_folder import checkpoint_in
 
 # A name on the left is written into checkpoints and never changes. The class may move.
 CLASSES = {
@@ -11,6 +18,7 @@ CLASSES = {
     "property": "nnet.models.property:Property",
     "relaxed_energy": "nnet.models.relaxed_energy:RelaxedEnergy",
     "relaxed_positions": "nnet.models.relaxed_positions:RelaxedPositions",
+    "gaunt": "nnet.networks.gaunt.network:GauntNet",
     "schnet": "nnet.networks.schnet.network:SchNet",
     "cgcnn": "nnet.networks.cgcnn.network:CGCNN",
     "dogss": "nnet.networks.dogss.network:DOGSS",
@@ -18,6 +26,28 @@ CLASSES = {
     "equiformer_v2": "nnet.networks.equiformer_v2.network:EquiformerV2",
     "equiformer_v3": "nnet.networks.equiformer_v3.network:EquiformerV3",
 }
+
+
+def restored(checkpoint: Checkpoint, path: Path, model: Model | None = None) -> Model:
+    """Give a model, by default the one that the checkpoint describes, its averaged weights, ready to predict."""
+    if model is None:
+        if own_class := missing_class(checkpoint["architecture"]):
+            raise UserError(
+                f"{path} holds a {own_class}, which is not one of nnet's classes. "
+                f"Pass the file that defines it: nnet.load(path, config='{path.with_name('config.py')}')."
+            )
+        built: Model = build(checkpoint["architecture"])
+        is_double = checkpoint["weights"][next(built.named_parameters())[0]].dtype == torch.float64
+        model = built.double() if is_double else built
+    averaged = checkpoint["weights"] | (checkpoint["ema"]["weights"] if checkpoint["ema"] else {})
+    restore_weights(model, checkpoint | {"weights": averaged, "ema": None}, path)
+    return model.set_ema(None).eval()
+
+
+def open_model(location: str | Path) -> Model:
+    """Open a checkpoint of built-in classes, or a run folder's best one."""
+    path = checkpoint_in(location)
+    return restored(read_checkpoint(path), path)
 
 
 def missing_class(blueprint: Blueprint) -> str | None:

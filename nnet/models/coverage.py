@@ -22,8 +22,9 @@ def check_survey(normaliser: Normaliser, survey: Survey, subject: str) -> None:
 
 
 def warn_of_energy_offset(normaliser: Normaliser, survey: Survey, subject: str) -> None:
-    trivial = survey.compositions @ normaliser.references.numpy(force=True) + float(normaliser.energy_shift)
-    offset = float(np.median((survey.energies - trivial) / survey.compositions.sum(axis=1)))
+    compositions, energies = survey.with_energy
+    trivial = compositions @ normaliser.references.numpy(force=True) + float(normaliser.energy_shift)
+    offset = float(np.median((energies - trivial) / compositions.sum(axis=1))) if len(energies) else 0.0
     if normaliser.seen.any() and abs(offset) > SUSPICIOUS_OFFSET:
         log.warning(
             "the energies of %s lie %+.1f eV per atom from those of training. "

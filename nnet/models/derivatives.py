@@ -25,10 +25,9 @@ def differentiate(
             (gradient,) = torch.autograd.grad(energy.sum() / unit, vectors, create_graph=will_train)
     gradient = gradient * unit
     # An edge's vector v is its source's position minus its target's, and a strain moves it by strain @ v.
-    zeros = gradient.new_zeros(graph.atoms, 3)
-    forces = zeros.index_add(0, graph.target, gradient).index_add(0, graph.source, -gradient)
+    forces = graph.sum_at_targets(gradient).index_add(0, graph.source, -gradient)
     per_edge = graph.vectors[:, :, None] * gradient[:, None]
-    by_strain = graph.sum_per_structure(per_edge.new_zeros(graph.atoms, 3, 3).index_add(0, graph.target, per_edge))
+    by_strain = graph.sum_per_structure(graph.sum_at_targets(per_edge))
     return energy, forces, (by_strain + by_strain.mT) / 2
 
 

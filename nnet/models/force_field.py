@@ -5,21 +5,27 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any, Literal
 
+import numpy as np
+import torch
 from torch import Tensor
 
-from nnet.datasets.frame import voigt
-from nnet.errors import UserError
+from nnet.datasets.labels import voigt
+from nnet.errors import UserError, one_of
+from nnet.geometry.graph import AtomGraph
 from nnet.models import s2ef_metrics
-from nnet.models.atom_batch import AtomBatch, Structure, to_structure
+from nnet.models.atom_batch import AtomBatch, Structure, symbols, to_structure
 from nnet.models.atom_model import AtomModel, Prediction, per_structure
 from nnet.models.denoising import DeNS
 from nnet.models.derivatives import differentiate, frozen_unless_training
+from nnet.models.limits import PhysicalLimits
+from nnet.models.model import Model
 from nnet.models.statistics import Survey, robust_rms
-from nnet.networks.atomistic import AtomisticNetwork
-from nnet.training.sources import describe
+from nnet.networks.atomistic import ELEMENTS, AtomisticNetwork, AtomOutputs
 from nnet.training.task import Dataset, Ratio
 
 log = logging.getLogger(__name__)
+
+STRONGEST_BINDING, WEAKEST_BINDING = -14.0, 1.0  # eV per atom; tungsten has about -9
 
 
 class ForceField(AtomModel):
@@ -27,11 +33,12 @@ class ForceField(AtomModel):
 
     The loss is `energy_weight` times the mean absolute energy error, plus `force_weight` times the mean length of the
     free atoms' force error, plus `stress_weight` times the mean absolute stress error of labelled crystals, all in
-    units of the spread of the training energies. Further arguments are `Model`'s.
+    units of the spread of the training energies. With `per_atom`, the energy error is divided by the number of atoms.
+    `physical_limits` adds `PhysicalLimits` to the energy. Further arguments are `Model`'s.
     """
 
     NAME = "force_field"
-    units: Mapping[str, str] = {**s2ef_metrics.UNITS, "stress_mae": "eV/Å³"}
+    units: Mapping[str, str] = {**s2ef_metrics.UNITS, "energy_per_atom_mae": "eV", "stress_mae": "eV/Å³"}
     baseline = "zero forces, and a fitted energy per element"
 
     def __init__(
@@ -42,6 +49,9 @@ class ForceField(AtomModel):
         energy_weight: float = 1.0,
         force_weight: float = 50.0,
         stress_weight: float = 0.0,
+        per_atom: bool = False,
+        physical_limits: bool = False,
+        missing: Literal["error", "mask"] = "error",
         denoising: DeNS | None = None,
         **training: Any,
     ) -> None:
@@ -52,7 +62,11 @@ class ForceField(AtomModel):
             raise UserError("direct forces need a network with force_head=True. Add that, or use forces='gradient'.")
         self.denoising = DeNS(**denoising) if isinstance(denoising, dict) else denoising  # as a checkpoint holds it
         self.forces, self.energy_weight, self.force_weight = forces, energy_weight, force_weight
-        self.stress_weight = stress_weight
+        one_of("missing", missing, ("error", "mask"))
+        if physical_limits and forces != "gradient":
+            raise UserError("physical_limits are terms of the energy, so they need forces='gradient'.")
+        self.stress_weight, self.per_atom, self.missing = stress_weight, per_atom, missing
+        self.limits = PhysicalLimits(network.cutoff) if physical_limits else None
         self.differentiates_twice = forces == "gradient"
         self.main_metric = "forces_mae" if forces else "energy_mae"
         self._check_loss()
@@ -69,7 +83,7 @@ class ForceField(AtomModel):
 
     @property
     def labels(self) -> tuple[str, ...]:
-        return "energy", *["forces"] * bool(self.forces), *["stress"] * bool(self.stress_weight)
+        return *super().labels, *["forces"] * bool(self.forces), *["stress"] * bool(self.stress_weight)
 
     def forward(self, batch: AtomBatch) -> Prediction:
         if self.forces != "gradient":
@@ -79,18 +93,24 @@ class ForceField(AtomModel):
             energy, forces, by_strain = differentiate(lambda at: self._energy(self.network(at), at), graph, unit)
         return Prediction(energy, forces, by_strain * batch.per_volume.to(forces.dtype)[:, None, None])
 
+    def _energy(self, outputs: AtomOutputs, graph: AtomGraph) -> Tensor:
+        energy = super()._energy(outputs, graph)
+        return energy if self.limits is None else energy + self.limits(graph)
+
     def preprocess(self, sample: Any) -> Structure:
         return to_structure(sample, self.network, self.labels, self.denoising if self.training else None)
 
     def counts(self, batch: AtomBatch) -> dict[str, float]:
-        return dict.fromkeys(("forces", "denoising"), int(batch.free.sum())) | {"stress": int(batch.has_stress.sum())}
+        labelled = {"energy": batch.has_energy, "stress": batch.has_stress}
+        labelled |= dict.fromkeys(("forces", "denoising"), batch.has_forces)
+        return {name: int(mask.sum()) for name, mask in labelled.items()}
 
     def _losses(self, predicted: Prediction, batch: AtomBatch) -> dict[str, Tensor]:
-        assert batch.energy is not None
-        losses = {"energy": self.energy_weight * (predicted.energy - batch.energy).abs().sum()}
+        errors = batch.energy_errors(predicted.energy).abs()
+        losses = {"energy": self.energy_weight * (errors / batch.graph.sizes() if self.per_atom else errors).sum()}
         noised = batch.graph.noised
         if predicted.vectors is not None and batch.forces is not None:
-            scored = batch.free if noised is None else batch.free & ~noised.atoms
+            scored = batch.has_forces if noised is None else batch.has_forces & ~noised.atoms
             losses["forces"] = self.force_weight * ((predicted.vectors - batch.forces).norm(dim=1) * scored).sum()
         if batch.stress is not None:
             losses["stress"] = self.stress_weight * _stress_error(predicted, batch)
@@ -106,13 +126,15 @@ class ForceField(AtomModel):
         return Prediction(self.normaliser.baseline(batch.graph), *zeros)
 
     def _metrics(self, predicted: Prediction, batch: AtomBatch) -> dict[str, Ratio]:
-        assert batch.energy is not None
-        metrics = s2ef_metrics.energy_metrics(predicted.energy, batch.energy)
+        errors, scored = batch.energy_errors(predicted.energy), batch.has_forces
+        metrics: dict[str, Ratio] = {"energy_mae": (errors.abs().sum(), batch.has_energy.sum())}
+        if self.per_atom:
+            metrics["energy_per_atom_mae"] = (errors.abs() / batch.graph.sizes()).sum(), batch.has_energy.sum()
         if predicted.vectors is not None and batch.forces is not None:
-            forces = predicted.vectors[batch.free].double(), batch.forces[batch.free]
-            metrics |= s2ef_metrics.force_metrics(
-                *forces, batch.graph.structure[batch.free], predicted.energy - batch.energy
-            )
+            forces = predicted.vectors[scored].double(), batch.forces[scored]
+            metrics |= s2ef_metrics.force_metrics(*forces, batch.graph.structure[scored], errors)
+            if self.missing == "mask":  # a label that is absent would count as met
+                del metrics["efwt"]
         if batch.stress is not None:
             metrics["stress_mae"] = _stress_error(predicted, batch), batch.has_stress.sum()
         return metrics
@@ -127,14 +149,44 @@ class ForceField(AtomModel):
         # A network that averages over atoms feels each one that much less.
         least = force_scale * (1 if self.network.extensive else survey.mean_atoms)
         energy_scale = self._fit_energies(survey, per_element=True, least_scale=least)
+        self._take_isolated_atoms(survey)
         self.normaliser.vector_scale.fill_(force_scale or 1.0)
         self.normaliser.stress_scale.fill_(robust_rms(survey.stress_sizes) or 1.0)
         return f"energy scale {energy_scale:.3g} eV" + f", force scale {force_scale:.3g} eV/Å" * bool(self.forces)
 
+    def _refit(self, dataset: Dataset, survey: Survey, elements: Sequence[int]) -> None:
+        references, isolated = self.normaliser.references, survey.isolated_energies
+        for number in elements:
+            if np.isfinite(isolated[number]):  # what compositions leave open follows the isolated atom
+                references[number] = isolated[number] - (0 if self.limits is None else self.limits.lone_offsets[number])
+        super()._refit(dataset, survey, elements)
+        self._take_isolated_atoms(survey, elements)
+
+    def _take_isolated_atoms(self, survey: Survey, elements: Sequence[int] = range(ELEMENTS)) -> None:
+        isolated, (compositions, energies) = survey.isolated_energies, survey.with_energy
+        known = [number for number in elements if np.isfinite(isolated[number])]
+        if self.limits is not None:
+            offsets = self.limits.lone_offsets
+            offsets[known] = torch.from_numpy(isolated[known]).to(offsets) - self.normaliser.references[known]
+        if known:
+            log.info("Isolated atoms give the reference energies of %s.", symbols(known))
+        binding = (energies - compositions @ np.nan_to_num(isolated)) / compositions.sum(axis=1)
+        binding = binding[~compositions[:, np.isnan(isolated)].any(axis=1)]
+        if known and len(binding):
+            typical = float(np.median(binding))
+            plausible = STRONGEST_BINDING < typical < WEAKEST_BINDING
+            cure = " Check that both are in one unit, and from one method." * (not plausible)
+            log.log(
+                logging.INFO if plausible else logging.WARNING,
+                "The frames lie %+.2f eV per atom from their isolated atoms.%s",
+                typical,
+                cure,
+            )
+
     def _survey_for_training(self, dataset: Dataset, most: int) -> Survey:
         survey = super()._survey_for_training(dataset, most)
-        if self.stress_weight and not len(survey.stress_sizes):
-            raise UserError(f"{describe(dataset)} has no fully periodic structure with a stress. Set stress_weight=0.")
+        if self.forces and self.missing == "mask":
+            log.info("%d of %d structures have forces to learn.", len(survey.force_sizes), len(survey.energies))
         if self.stress_weight:
             log.info("%d of %d structures have a stress to learn.", len(survey.stress_sizes), len(survey.energies))
         return survey
@@ -149,11 +201,21 @@ class ForceField(AtomModel):
         return outputs
 
     def _arguments(self) -> dict[str, Any]:
-        return {"forces": self.forces}
+        return {"forces": self.forces, "physical_limits": self.limits is not None}
 
     def _settings(self) -> dict[str, Any]:
         weights = {name: float(getattr(self, name)) for name in ("energy_weight", "force_weight", "stress_weight")}
-        return weights | {"denoising": self.denoising and asdict(self.denoising)}
+        switches = {"per_atom": bool(self.per_atom), "missing": self.missing}
+        return weights | switches | {"denoising": self.denoising and asdict(self.denoising)}
+
+
+def force_field(model: Model, purpose: str) -> ForceField:
+    if not (isinstance(model, ForceField) and model.forces):
+        raise UserError(
+            f"{purpose} needs forces, and this {type(model).__name__} predicts none. "
+            "Use a ForceField with direct or gradient forces, such as that of configs/custom/potential.py."
+        )
+    return model
 
 
 def _stress_error(predicted: Prediction, batch: AtomBatch) -> Tensor:

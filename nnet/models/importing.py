@@ -1,5 +1,6 @@
 """`nnet.import_checkpoint`: a model from the file that a network's authors released."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,14 @@ IMPORTERS = {
     "equiformer_v3": import_equiformer_v3,
 }
 FINE_TUNING = AdamW(lr=1e-4)
+# Part of the name of a weight that only that architecture has.
+_SIGNS = {"atom_embed.": "equiformer", ".so2_conv_1.": "equiformer_v2", ".so2_linear_1.": "equiformer_v3"}
+
+
+def architecture_of(content: Mapping[str, Any]) -> str | None:
+    """Name the architecture of an authors' file from its weights."""
+    names = list(map(str, content.get("state_dict", content)))
+    return next((architecture for sign, architecture in _SIGNS.items() if any(sign in name for name in names)), None)
 
 
 def import_checkpoint(path: str | Path, architecture: str, **arguments: Any) -> Model:

@@ -10,7 +10,13 @@ from nnet.geometry.graph import AtomGraph
 from nnet.networks.atomistic import ELEMENTS
 
 
-class Normaliser(nn.Module):
+class Float64Buffers(nn.Module):
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        # `model.float()` must not round energies: float32 is 63 meV apart at a million eV.
+        return super()._apply(lambda tensor: tensor.to(fn(tensor).device), recurse)
+
+
+class Normaliser(Float64Buffers):
     """energy = raw * energy_scale + energy_shift + the atoms' references; direct forces = raw * vector_scale."""
 
     references: Tensor
@@ -32,7 +38,3 @@ class Normaliser(nn.Module):
     def baseline(self, graph: AtomGraph) -> Tensor:
         """Return the energy [structures] that the composition alone gives."""
         return graph.sum_per_structure(self.references[graph.atomic_numbers]) + self.energy_shift
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        # `model.float()` must not round these: float32 is 63 meV apart at a million eV.
-        return super()._apply(lambda tensor: tensor.to(fn(tensor).device), recurse)

@@ -20,10 +20,6 @@ UNITS: Mapping[str, str] = {
 }
 
 
-def energy_metrics(predicted: Tensor, label: Tensor) -> dict[str, Ratio]:
-    return {"energy_mae": ((predicted - label).abs().sum(), len(label))}
-
-
 def force_metrics(predicted: Tensor, label: Tensor, structure: Tensor, energy_error: Tensor) -> dict[str, Ratio]:
     """Score the free atoms' forces [atoms, 3]. `structure` [atoms] indexes `energy_error` [structures]."""
     error, atoms = (predicted - label).abs(), len(label)

@@ -7,16 +7,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from nnet.console import Progress
-from nnet.datasets.frame import RELAXED_POSITIONS
+from nnet.datasets.labels import RELAXED_POSITIONS
 from nnet.errors import UserError
+from nnet.geometry.neighbours import is_isolated_atom
 from nnet.models.atom_batch import (
     free_atoms,
-    label_of,
     neighbours_of,
     numbers_of,
     origin_of,
+    periodicity,
     stress_of,
     tags_of,
+    wanted_label,
     way_to_relaxed,
 )
 from nnet.networks.atomistic import ELEMENTS, AtomisticNetwork
@@ -33,7 +35,8 @@ class Survey:
     """The compositions and labels of a fixed subset of a dataset. Reading it also checks those structures."""
 
     compositions: np.ndarray  # [structures, ELEMENTS]: atoms of each element
-    energies: np.ndarray  # [structures], in eV; zero if they are not among the labels
+    energies: np.ndarray  # [structures], in eV; NaN where there is none, or they are not among the labels
+    isolated: np.ndarray  # [structures]: single atoms, far from any image
     force_sizes: np.ndarray  # [structures with free atoms]: the mean absolute component, in eV/Å
     stress_sizes: np.ndarray  # [crystals with a stress]: likewise, in eV/Å³
     move_sizes: np.ndarray  # [structures with free atoms]: likewise, of the way to the relaxed positions, in Å
@@ -52,6 +55,7 @@ class Survey:
         return cls(
             np.concatenate([part.compositions for part in parts]),
             np.concatenate([part.energies for part in parts]),
+            np.concatenate([part.isolated for part in parts]),
             np.concatenate([part.force_sizes for part in parts]),
             np.concatenate([part.stress_sizes for part in parts]),
             np.concatenate([part.move_sizes for part in parts]),
@@ -70,7 +74,8 @@ class Survey:
         with_graph: set[int],
     ) -> "Survey":
         compositions = np.zeros((len(indices), ELEMENTS), dtype=np.int32)
-        energies, force_sizes, stress_sizes, graph_sizes, tagged = np.zeros(len(indices)), [], [], [], False
+        energies, isolated = np.full(len(indices), np.nan), np.zeros(len(indices), dtype=bool)
+        force_sizes, stress_sizes, graph_sizes, tagged = [], [], [], False
         move_sizes, first_with = [], dict[int, str]()
         with Progress("surveying", len(indices), "structure") as progress:
             for row, index in enumerate(indices):
@@ -80,8 +85,8 @@ class Survey:
                 for number in compositions[row].nonzero()[0].tolist():
                     first_with.setdefault(number, origin_of(sample))
                 tagged |= bool(tags_of(sample, network).any())
-                if "energy" in labels:
-                    energies[row] = label_of(sample, "energy").item()
+                if (energy := wanted_label(sample, "energy", labels)) is not None:
+                    energies[row] = energy.item()
                 if "forces" in labels and hasattr(sample, RELAXED_POSITIONS):
                     raise UserError(
                         f"{origin_of(sample)} is an IS2RE record: its energy is that of the relaxed structure. "
@@ -89,15 +94,39 @@ class Survey:
                     )
                 if RELAXED_POSITIONS in labels and len(moves := way_to_relaxed(sample)[free_atoms(sample)]):
                     move_sizes.append(np.abs(moves).mean())
-                if "forces" in labels and len(forces := label_of(sample, "forces")[free_atoms(sample)]):
-                    force_sizes.append(np.abs(forces).mean())
+                if (forces := wanted_label(sample, "forces", labels)) is not None and free_atoms(sample).any():
+                    force_sizes.append(np.abs(forces[free_atoms(sample)]).mean())
                 if "stress" in labels and (stress := stress_of(sample)) is not None:
                     stress_sizes.append(np.abs(stress).mean())
-                if index in with_graph:
+                if index in with_graph or len(numbers) == 1:
                     graph_sizes.append((len(neighbours_of(sample, network).source), len(numbers)))
+                    isolated[row] = is_isolated_atom(len(numbers), *periodicity(sample))
                 progress.update()
         sizes = np.array(force_sizes), np.array(stress_sizes), np.array(move_sizes), np.reshape(graph_sizes, (-1, 2))
-        return cls(compositions, energies, *sizes, tagged, first_with)
+        return cls(compositions, energies, isolated, *sizes, tagged, first_with)
+
+    @property
+    def bonded(self) -> np.ndarray:
+        """Which structures are not isolated atoms; all, if there are no others."""
+        return ~self.isolated | self.isolated.all()
+
+    @property
+    def elements(self) -> list[int]:
+        """Those that can be learnt: an isolated atom teaches nothing about its bonds."""
+        return np.flatnonzero(self.compositions[self.bonded].any(axis=0)).tolist()
+
+    @property
+    def with_energy(self) -> tuple[np.ndarray, np.ndarray]:
+        """The compositions and energies to fit references to."""
+        rows = self.bonded & np.isfinite(self.energies)
+        return self.compositions[rows], self.energies[rows]
+
+    @property
+    def isolated_energies(self) -> np.ndarray:
+        """[ELEMENTS]: the lowest energy of each element's isolated atoms, or NaN."""
+        energies = np.full(ELEMENTS, np.nan)
+        np.fmin.at(energies, self.compositions[self.isolated].argmax(axis=1), self.energies[self.isolated])
+        return energies
 
     @property
     def mean_degree(self) -> float:

@@ -6,6 +6,7 @@ _HOMES = {
     "Equiformer": "equiformer.network",
     "EquiformerV2": "equiformer_v2.network",
     "EquiformerV3": "equiformer_v3.network",
+    "GauntNet": "gaunt.network",
     "SchNet": "schnet.network",
     "CGCNN": "cgcnn.network",
     "DOGSS": "dogss.network",

@@ -10,12 +10,12 @@ from typing import Any
 import ase
 import numpy as np
 
-from nnet.datasets.frame import RELAXED_POSITIONS
+from nnet.datasets.labels import RELAXED_POSITIONS
 from nnet.errors import UserError
 from nnet.models import relaxed_metrics
 from nnet.models.atom_batch import Structure, as_sample, label_of, neighbours_of, required, to_structure, way_to_relaxed
 from nnet.models.atom_results import to_atoms
-from nnet.models.force_field import ForceField
+from nnet.models.force_field import ForceField, force_field
 from nnet.models.model import Model
 from nnet.simulation.lbfgs import LBFGS
 from nnet.training.budget import Budget
@@ -81,15 +81,6 @@ class Relaxing:
         return {name: np.array(pair, dtype=float) for name, pair in sums.items()}
 
 
-def force_field(model: Model) -> ForceField:
-    if not (isinstance(model, ForceField) and model.forces):
-        raise UserError(
-            f"relaxing needs forces, and this {type(model).__name__} predicts none. "
-            "Use a ForceField with direct or gradient forces, such as that of configs/oc20/equiformer.py."
-        )
-    return model
-
-
 def relaxed(
     model: ForceField,
     samples: Iterator[tuple[int, Any]],
@@ -123,7 +114,7 @@ def relax(
     batch_size: int = 32,
 ) -> list[ase.Atoms]:
     """Return relaxed copies, with their energy and forces, and `converged`, `steps` and `fmax` in their `info`."""
-    field, protocol = force_field(model), Protocol(fmax=fmax, steps=steps, max_move=max_move)
+    field, protocol = force_field(model, "relaxing"), Protocol(fmax=fmax, steps=steps, max_move=max_move)
     inputs = enumerate([structures] if isinstance(structures, ase.Atoms) else structures)
     samples = ((number, as_sample(each, f"input {number}")) for number, each in inputs)
     with evaluating(field):

@@ -3,7 +3,8 @@
 import logging
 from typing import Any
 
-from nnet.simulation.relaxation import Protocol, force_field, relaxed
+from nnet.models.force_field import force_field
+from nnet.simulation.relaxation import Protocol, relaxed
 from nnet.training.budget import Budget
 from nnet.training.callback import Callback
 from nnet.training.evaluation import BASELINE, Scores, evaluating, means
@@ -33,7 +34,7 @@ class RelaxationCheck(Callback):
 
     def on_start(self, run: Trainer) -> None:
         model: Any = run.model
-        self._model, self._due = force_field(model), False
+        self._model, self._due = force_field(model, "relaxing"), False
         self._budget = Budget(run.settings.micro_batch_budget, model.cost_unit)
         with run.processes.main_first():
             source = open_source(self.dataset, "the dataset to relax", needs_size=False)

@@ -58,7 +58,8 @@ def trace_phases(block: fx.GraphModule, arguments: Sequence[Any], roles: Roles, 
         return [*results, *h, *last]
 
     fake_mode: Any = TracingContext.get().fake_mode
-    with fake_mode, enable_python_dispatcher():
+    # On a GPU's own autograd thread, a guard on a size has no Python frame to name, and torch fails on that.
+    with fake_mode, enable_python_dispatcher(), torch.autograd.set_multithreading_enabled(False):
         given = [
             [_like(each, each.stride()) if isinstance(each, Tensor) else each for each in arguments],
             [_like(outputs[i]) for i in roles.outputs],

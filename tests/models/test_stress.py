@@ -72,8 +72,8 @@ def test_a_noised_structure_has_no_stress_to_learn(tmp_path):
     assert 0 < noised.sum() < 12 and (batch.has_stress == ~noised).all()
 
 
-def test_a_stress_weight_needs_a_stress_to_predict_and_to_learn(slabs):
+def test_a_stress_weight_needs_a_stress_to_predict_and_says_if_there_is_none_to_learn(slabs, messages):
     with pytest.raises(nnet.UserError, match="stress_head=True"):
         model_of(None, stress_weight=1)
-    with pytest.raises(nnet.UserError, match="no fully periodic structure with a stress"):
-        model_of("gradient", stress_weight=1).fit(Structures(slabs / "train"))
+    model_of("gradient", stress_weight=1).prepare(Structures(slabs / "train"))
+    assert "0 of 23 structures have a stress to learn" in messages.text

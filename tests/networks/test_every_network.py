@@ -21,7 +21,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import nnet
-from nnet.datasets.frame import LabelKeys, frame_from_atoms
+from nnet.datasets.frame import frame_from_atoms
+from nnet.datasets.labels import LabelKeys
 from nnet.datasets.sample import to_sample
 
 

@@ -9,7 +9,6 @@ import ase.io
 import numpy as np
 import pytest
 import torch
-from ase.calculators.calculator import Calculator
 from ase.optimize import LBFGS
 from harness import PARTS, Command, metrics, run_ranks, wait_until
 from structures import relaxations
@@ -49,18 +48,6 @@ test_dataset = nnet.datasets.Structures("initial.extxyz", batch_size=3)
 """
 
 
-class OfModel(Calculator):
-    implemented_properties = ("energy", "forces")
-
-    def __init__(self, model):
-        super().__init__()
-        self.model = model
-
-    def calculate(self, atoms, *_):
-        super().calculate(atoms)
-        (self.results,) = self.model.predict([atoms])
-
-
 @pytest.fixture
 def morse(tmp_path, monkeypatch):
     """A smooth potential, with its config and checkpoint, and seven structures to relax."""
@@ -84,7 +71,7 @@ def test_a_structure_relaxes_alone_as_in_a_batch_and_as_with_ase(morse):
         np.testing.assert_allclose(first.positions, second.positions, atol=1e-7)
         fixed = initial.get_tags() == 0
         assert (first.positions[fixed] == initial.positions[fixed]).all()
-        initial.calc = OfModel(morse)
+        initial.calc = nnet.Calculator(morse)
         optimiser = LBFGS(initial, maxstep=0.04, memory=50, logfile=None)
         assert optimiser.run(1e-3, 200) and optimiser.nsteps == first.info["steps"]
         np.testing.assert_allclose(first.positions, initial.positions, atol=1e-5)

@@ -1,0 +1,51 @@
+"""What can be wrong with one frame."""
+
+from typing import Any
+
+import numpy as np
+from ase.data import chemical_symbols, covalent_radii
+
+from nnet.datasets.frame import Frame
+from nnet.errors import UserError
+from nnet.geometry.neighbours import find_neighbours
+
+TOO_CLOSE = 0.5  # of the sum of two covalent radii; triple bonds and the shortest metal bonds have over 0.6
+UNBALANCED = 0.01  # eV/Å: forces add up to less than this, unless some were changed
+
+
+def non_finite_label(frame: Frame, with_derivatives: bool) -> str | None:
+    stress = frame.stress if frame.pbc.all() else None
+    labels: dict[str, Any] = {"energy": frame.energy, "forces": frame.forces, "stress": stress}
+    labels = labels if with_derivatives else {"target": frame.energy}
+    return next((name for name, value in labels.items() if value is not None and not np.isfinite(value).all()), None)
+
+
+def close_atoms(frame: Frame) -> str | None:
+    """Name the two atoms that overlap most, if any do. Raise if no network can take the geometry."""
+    radii = covalent_radii[frame.numbers]
+    geometry = frame.positions.astype(np.float64), frame.cell.astype(np.float64), frame.pbc
+    edges = find_neighbours(*geometry, 2 * TOO_CLOSE * radii.max(), None)
+    lengths = np.linalg.norm(edges.vectors, axis=1)
+    shares = lengths / (radii[edges.source] + radii[edges.target])
+    if not len(shares) or shares.min() >= TOO_CLOSE:
+        return None
+    worst = shares.argmin()
+    pair = (
+        f"{chemical_symbols[frame.numbers[atom]]} {atom}" for atom in sorted((edges.source[worst], edges.target[worst]))
+    )
+    return f"{' and '.join(pair)} are {lengths[worst]:.2f} Å apart"
+
+
+def is_usable(frame: Frame, with_derivatives: bool) -> bool:
+    try:
+        close_atoms(frame)
+    except UserError:
+        return False
+    return non_finite_label(frame, with_derivatives) is None
+
+
+def zeroed_forces(frame: Frame) -> int:
+    """Count the atoms whose force was set to zero. One that symmetry makes zero leaves the sum in balance."""
+    if frame.forces is None or not (zero := ~frame.forces.any(axis=1)).any() or zero.all():
+        return 0
+    return int(zero.sum()) if np.abs(frame.forces.sum(axis=0)).max() > UNBALANCED else 0

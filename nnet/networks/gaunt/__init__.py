@@ -1,0 +1,1 @@
+"""GauntNet: a smooth many-body potential whose edges carry only scalars."""

@@ -1,0 +1,84 @@
+"""`nnet.Calculator`: trained potentials as an ASE calculator."""
+
+import copy
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import ase
+import numpy as np
+import torch
+from ase.calculators import calculator
+
+from nnet.console import show_logs
+from nnet.errors import UserError, one_of
+from nnet.models.atom_batch import as_sample, to_structure
+from nnet.models.catalogue import open_model
+from nnet.models.coverage import warn_of_no_tags
+from nnet.models.force_field import ForceField, force_field
+from nnet.models.model import Model
+from nnet.training.budget import Budget
+from nnet.training.evaluation import evaluating
+
+Source = str | Path | Model
+_OUTPUTS = ("energy", "forces", "stress")
+
+
+class Calculator(calculator.Calculator):
+    """Takes a checkpoint, a run folder or a model, or a list of them. `device` is by default a GPU if there is one.
+
+    Several give their mean, and their standard deviation as `energy_std`, `forces_std` and `stress_std`.
+    """
+
+    def __init__(
+        self, path: Source | Sequence[Source], *, device: str | torch.device | None = None, dtype: str | None = None
+    ) -> None:
+        super().__init__()
+        show_logs()
+        one_of("dtype", dtype, (None, "float32", "float64"))
+        sources = [path] if isinstance(path, Source) else list(path)
+        if not sources:
+            raise UserError("the list of checkpoints is empty. Give at least one.")
+        device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+        self._models = [_ready(source).to(device, getattr(torch, dtype) if dtype else None) for source in sources]
+        self._to_check_tags = [model for model in self._models if model.normaliser.tagged]
+        spreads = [f"{name}_std" for name in _OUTPUTS] * (len(sources) > 1)
+        self.implemented_properties = [*_OUTPUTS, "free_energy", *spreads]
+
+    def check_state(self, atoms: ase.Atoms, tol: float = 1e-15) -> list[str]:
+        changes: list[str] = super().check_state(atoms, tol)
+        return changes or ["tags"] * (not np.array_equal(self.atoms.get_tags(), atoms.get_tags()))
+
+    def calculate(
+        self, atoms: ase.Atoms | None = None, properties: Sequence[str] = ("energy",), *_: Any, **__: Any
+    ) -> None:
+        super().calculate(atoms)
+        sample = as_sample(self.atoms, f"the structure {self.atoms.get_chemical_formula()}")
+        if self._to_check_tags and not self.atoms.get_tags().any():
+            warn_of_no_tags(self._to_check_tags[0].normaliser, sample.origin)
+            self._to_check_tags = []
+        with torch.no_grad():
+            rows = [
+                model.predict_structures([to_structure(sample, model.network)], Budget(None, "edges"))[0]
+                for model in self._models
+            ]
+        self.results = {}
+        for name in (name for name in _OUTPUTS if all(name in row for row in rows)):
+            values = np.array([row[name] for row in rows], dtype=np.float64)
+            self.results[name] = values.mean(axis=0)
+            if len(rows) > 1:
+                self.results[f"{name}_std"] = values.std(axis=0, ddof=1)
+        self.results["free_energy"] = self.results["energy"]
+        if "stress" not in self.results and any(name.startswith("stress") for name in properties):
+            raise calculator.PropertyNotImplementedError(
+                "stress needs a structure that is periodic along all three axes, "
+                "and a model with gradient forces or a stress head."
+            )
+
+
+def _ready(source: Source) -> ForceField:
+    """Return a model of our own, with its averaged weights in place."""
+    if not isinstance(source, Model):
+        return force_field(open_model(source), "a calculator")
+    with evaluating(source):
+        return force_field(copy.deepcopy(source).set_ema(None), "a calculator")

@@ -1,0 +1,96 @@
+"""A report as one HTML file that needs nothing beside it. All text is escaped here, and nowhere else."""
+
+import base64
+import io
+from collections.abc import Sequence
+from dataclasses import dataclass
+from html import escape
+from typing import Any, Literal
+
+from matplotlib.figure import Figure
+
+Verdict = Literal["pass", "caution", "fail", "skipped"]
+SEVERITY: tuple[Verdict, ...] = ("skipped", "pass", "caution", "fail")
+
+_STYLE = """
+body { font: 16px/1.5 system-ui, sans-serif; color: #1c2330; background: #fff; max-width: 62rem; margin: 2rem auto;
+       padding: 0 1rem; overflow-wrap: anywhere }
+h1 { margin-bottom: 0 } h2 { margin: 2.5rem 0 .3rem; padding-top: 1rem; border-top: 1px solid #d8dde6 }
+img { max-width: 100% } a { color: inherit } .note { color: #566074; font-size: .9rem }
+table { border-collapse: collapse; margin: 1rem 0; font-variant-numeric: tabular-nums }
+th, td { padding: .3rem .7rem; border-bottom: 1px solid #e6e9ef; text-align: right; vertical-align: top }
+th, td:not(:first-child), .summary td:nth-child(2) { overflow-wrap: normal }
+:is(th, td):first-child, .summary td { text-align: left; padding-left: 0 }
+.summary td:not(:last-child) { white-space: nowrap }
+.verdict { display: inline-block; min-width: 4.2rem; border-radius: .3rem; text-align: center; font-size: .85rem;
+           font-weight: 600; padding: .1rem .3rem; vertical-align: middle }
+.pass { background: #d9f2e0; color: #12552b } .caution { background: #fdeec8; color: #6b4700 }
+.fail { background: #fbdad7; color: #8a1810 } .skipped { background: #e9ecf1; color: #475064 }
+"""
+
+
+@dataclass(frozen=True)
+class Section:
+    name: str  # in the JSON, and as an anchor
+    title: str
+    verdict: Verdict
+    finding: str
+    rule: str = ""  # how the verdict is reached
+    figure: Figure | None = None
+    table: Sequence[Sequence[str]] = ()  # the first row is the header
+
+
+def panels(count: int, columns: int = 3) -> tuple[Figure, list[Any]]:
+    columns = min(count, columns)
+    rows = -(-count // columns)
+    figure = Figure(figsize=(3.3 * columns + 0.4, 3 * rows), layout="constrained")
+    every = [figure.add_subplot(rows, columns, number + 1) for number in range(count)]
+    for axes in every:
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(alpha=0.25)
+    return figure, every
+
+
+def overall(sections: Sequence[Section]) -> Verdict:
+    return max((section.verdict for section in sections), key=SEVERITY.index)
+
+
+def render(title: str, about: Sequence[str], sections: Sequence[Section]) -> str:
+    summary = "".join(
+        f'<tr><td>{_badge(each.verdict)}</td><td><a href="#{each.name}">{escape(each.title)}</a></td>'
+        f"<td>{escape(each.finding)}</td></tr>"
+        for each in sections
+    )
+    return "\n".join(
+        [
+            '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">',
+            '<meta name="viewport" content="width=device-width, initial-scale=1">',
+            f"<title>{escape(title)}</title>\n<style>{_STYLE}</style>",
+            f"<h1>{escape(title)} {_badge(overall(sections))}</h1>",
+            f'<p class="note">{"<br>".join(map(escape, about))}</p>',
+            f'<table class="summary">{summary}</table>',
+            *map(_section, sections),
+            "</html>\n",
+        ]
+    )
+
+
+def _badge(verdict: Verdict) -> str:
+    return f'<span class="verdict {verdict}">{verdict}</span>'
+
+
+def _section(section: Section) -> str:
+    parts = [f'<h2 id="{section.name}">{escape(section.title)} {_badge(section.verdict)}</h2>']
+    parts += [f"<p>{escape(section.finding)}</p>", f'<p class="note">{escape(section.rule)}</p>']
+    if section.figure is not None:
+        picture = io.BytesIO()
+        section.figure.savefig(picture, format="png", dpi=160, metadata={"Software": None})
+        source, width = base64.b64encode(picture.getvalue()).decode(), round(92 * section.figure.get_figwidth())
+        parts.append(f'<img alt="{escape(section.title)}" width="{width}" src="data:image/png;base64,{source}">')
+    if section.table:
+        cells = (
+            "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row)
+            for tag, row in zip(["th", *["td"] * len(section.table)], section.table, strict=False)
+        )
+        parts.append(f"<table>{''.join(f'<tr>{row}</tr>' for row in cells)}</table>")
+    return "\n".join(parts)

@@ -1,0 +1,175 @@
+"""The sections of a report on training, and on the errors against labelled frames."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from ase.data import chemical_symbols
+
+from nnet.simulation.page import Section, Verdict, panels
+
+GOOD_FORCES, POOR_FORCES = 0.15, 0.3  # of the mean absolute force
+GOOD_ENERGY, GOOD_ENERGY_SHARE = 0.01, 0.1  # eV per atom, or of the error of the references alone
+STILL_FALLING = 0.3
+STANDS_OUT, FAR_OUT = 3, 8  # times the typical error
+WORST_LISTED, MOST_GROUPS, MOST_POINTS = 10, 120, 20_000
+
+
+class Compared(NamedTuple):
+    """One frame. Each label is stacked on its prediction; one that is absent has a length of 0 after that axis."""
+
+    origin: str
+    config_type: str
+    atoms: int
+    numbers: np.ndarray  # of the atoms in `forces`
+    energy: np.ndarray  # [2, 1], in eV per atom, less the references
+    forces: np.ndarray  # [2, free atoms, 3]
+    stress: np.ndarray  # [2, 6]
+
+
+def _joined(frames: Sequence[Compared], name: str) -> np.ndarray:
+    return np.concatenate([getattr(frame, name) for frame in frames], axis=1)
+
+
+def _mae(pairs: np.ndarray) -> float:
+    return float(np.abs(pairs[1] - pairs[0]).mean()) if pairs.size else np.nan
+
+
+def _share(pairs: np.ndarray) -> float:
+    """Return the error as a share of that of predicting zero."""
+    return _mae(pairs) / max(float(np.abs(pairs[0]).mean()), 1e-12) if pairs.size else np.nan
+
+
+def _milli(value: float) -> str:
+    return "" if np.isnan(value) else f"{1000 * value:.{1 if value > 1e-3 else 2}f}"
+
+
+def curves(records: Sequence[Mapping[str, Any]], step: int, total_steps: int | None) -> Section:
+    """`step` is that of the weights."""
+    split = next((record["split"] for record in records if "samples" in record), None)
+    validations = [record for record in records if record["split"] == split and record["step"] <= step]
+    if not records or total_steps is None:
+        return Section("curves", "Training", "skipped", "There is no log of the training beside this checkpoint.")
+    shown = {"loss": ("loss", 1), "forces_mae": ("force MAE, meV/Å", 1000), "energy_mae": ("energy MAE, meV", 1000)}
+    shown = {name: each for name, each in shown.items() if any(name in record for record in records)}
+    figure, every = panels(len(shown))
+    for axes, (name, (label, factor)) in zip(every, shown.items(), strict=True):
+        for colour, each in enumerate(filter(None, (split, "train"))):
+            if points := [(r["step"], factor * r[name]) for r in records if r["split"] == each and r.get(name)]:
+                means = [group.mean(axis=0) for group in np.array_split(np.array(points), min(len(points), 100))]
+                axes.semilogy(*np.transpose(means), color=f"C{colour}", marker="." * (len(means) < 30), label=each)
+        axes.set(xlabel="step", ylabel=label)
+    for text in every[0].legend(frameon=False).get_texts():
+        text.set_parse_math(False)
+
+    losses = [record["loss"] for record in validations if record.get("loss")]
+    verdict: Verdict = "caution"
+    if step < total_steps / 2:
+        finding = f"Undertrained: these weights are from step {step:,} of {total_steps:,}. Continue with --load_last."
+    elif len(losses) < 3:
+        finding = f"Perhaps undertrained: {len(losses)} validations cannot show a curve level off. Raise epochs=."
+    elif (fall := 1 - losses[-1] / losses[-1 - max(1, len(losses) // 5)]) > STILL_FALLING:
+        finding = f"Undertrained: the validation loss still fell by {fall:.0%} near the end. Raise epochs=."
+    elif losses[-1] > (1 + STILL_FALLING) * min(losses):
+        finding = (
+            f"Overfitted: the validation loss ends {losses[-1] / min(losses) - 1:.0%} above its best. Use -i best."
+        )
+    else:
+        verdict, finding = "pass", f"The validation loss has levelled off after {step:,} steps."
+    rule = (
+        f"Passes if most of the schedule has run, and the loss changed by under {STILL_FALLING:.0%} in its last fifth."
+    )
+    return Section("curves", "Training", verdict, finding, rule, figure)
+
+
+def parity(frames: Sequence[Compared]) -> Section:
+    units = {"energy": "eV per atom", "forces": "eV/Å", "stress": "eV/Å³"}
+    pairs = {name: each.reshape(2, -1) for name in units if (each := _joined(frames, name)).size}
+    if not pairs:
+        return Section("parity", "Accuracy", "skipped", "These frames have no labels.")
+    figure, every = panels(len(pairs))
+    rows = [["", "MAE", "RMSE", "largest", "unit", "MAE against the trivial guess"]]
+    for axes, (name, both) in zip(every, pairs.items(), strict=True):
+        errors = np.abs(both[1] - both[0])
+        shown = both[:, np.argsort(-errors)[np.unique(np.geomspace(1, len(errors), MOST_POINTS).astype(int)) - 1]]
+        axes.axline((both[0, 0],) * 2, slope=1, color="0.6", linewidth=0.8)
+        axes.plot(*(both if len(errors) <= MOST_POINTS else shown), ".", markersize=3, alpha=0.6)
+        axes.set(title=name + ", less the references" * (name == "energy"), xlabel=f"label, {units[name]}")
+        axes.locator_params(nbins=5)
+        figures = map(_milli, (errors.mean(), np.sqrt(np.mean(errors**2)), errors.max()))
+        rows.append([name, *figures, f"m{units[name]}", f"{_share(both):.1%}"])
+    every[0].set_ylabel("prediction")
+
+    words, verdicts = [], list[Verdict]()
+    if (forces := pairs.get("forces")) is not None:
+        words.append(f"Forces are off by {_milli(_mae(forces))} meV/Å, {_share(forces):.1%} of their size.")
+        verdicts.append(
+            "pass" if _share(forces) < GOOD_FORCES else "caution" if _share(forces) < POOR_FORCES else "fail"
+        )
+    if (energy := pairs.get("energy")) is not None:
+        words.append(f"Energies are off by {_milli(_mae(energy))} meV per atom.")
+        verdicts.append("pass" if _mae(energy) < GOOD_ENERGY or _share(energy) < GOOD_ENERGY_SHARE else "caution")
+    verdict: Verdict = "fail" if "fail" in verdicts else "caution" if "caution" in verdicts else "pass"
+    words += ["Train longer, at a larger size, or on more frames."] * (verdict != "pass")
+    rule = (
+        f"Passes with forces within {GOOD_FORCES:.0%} (fails beyond {POOR_FORCES:.0%}), and energies within "
+        f"{1000 * GOOD_ENERGY:.0f} meV per atom or {GOOD_ENERGY_SHARE:.0%}. The trivial guess is zero forces, zero "
+        "stress and an energy per element."
+    )
+    return Section("parity", "Accuracy", verdict, " ".join(words), rule, figure, rows)
+
+
+def by_element(frames: Sequence[Compared]) -> Section:
+    forces, numbers = _joined(frames, "forces"), np.concatenate([frame.numbers for frame in frames])
+    groups = {chemical_symbols[number]: forces[:, numbers == number] for number in np.unique(numbers)}
+    rows = [[name, f"{x.shape[1]:,}", _milli(_mae(x)), f"{_share(x):.1%}"] for name, x in groups.items()]
+    return _of_groups("elements", "element", groups, [["element", "atoms", "force MAE, meV/Å", "of their size"], *rows])
+
+
+def by_config_type(frames: Sequence[Compared]) -> Section:
+    if not any(frame.config_type for frame in frames):
+        return Section("config_types", "Errors by config_type", "skipped", "These frames have no config_type.")
+    members = defaultdict(list)
+    for frame in frames:
+        members[frame.config_type or "(none)"].append(frame)
+    groups = {name: _joined(each, "forces") for name, each in members.items()}
+    rows = [["config_type", "frames", "energy MAE, meV per atom", "force MAE, meV/Å", "stress MAE, meV/Å³"]]
+    for name in sorted(members, key=lambda name: -np.nan_to_num(_mae(groups[name])))[:MOST_GROUPS]:
+        errors = (_milli(_mae(_joined(members[name], label))) for label in ("energy", "forces", "stress"))
+        rows.append([name, f"{len(members[name]):,}", *errors])
+    return _of_groups("config_types", "config_type", groups, rows)
+
+
+def _of_groups(name: str, kind: str, groups: Mapping[str, np.ndarray], rows: Sequence[Sequence[str]]) -> Section:
+    groups, title = {key: forces for key, forces in groups.items() if forces.size}, f"Errors by {kind}"
+    if not groups:
+        return Section(
+            name, title, "skipped", "These frames have no forces.", table=rows[: len(rows) * (len(rows) > 1)]
+        )
+    worst, every = max(groups, key=lambda key: _mae(groups[key])), np.concatenate(list(groups.values()), axis=1)
+    weak = [key for key, x in groups.items() if _mae(x) > STANDS_OUT * _mae(every) and _share(x) > GOOD_FORCES]
+    finding = f"No {kind} stands out. The largest force error is {worst}'s, at {_milli(_mae(groups[worst]))} meV/Å."
+    if weak:
+        finding = f"Forces are much worse for {', '.join(weak[:WORST_LISTED])}. Add training frames of that kind."
+    rule = f"One stands out at {STANDS_OUT} times the overall error, if that is over {GOOD_FORCES:.0%} of its forces."
+    return Section(name, title, "caution" if weak else "pass", finding, rule, table=rows)
+
+
+def worst_frames(frames: Sequence[Compared]) -> Section:
+    label = "forces" if any(frame.forces.size for frame in frames) else "energy"
+    frames = sorted((each for each in frames if getattr(each, label).size), key=lambda x: -_mae(getattr(x, label)))
+    if not frames:
+        return Section("worst", "Worst frames", "skipped", "These frames have no labels.")
+    errors = np.array([_mae(getattr(frame, label)) for frame in frames])
+    rows = [["frame", "config_type", "atoms", "energy error, meV per atom", "force MAE, meV/Å"]]
+    rows += [
+        [each.origin, each.config_type, str(each.atoms), _milli(_mae(each.energy)), _milli(_mae(each.forces))]
+        for each in frames[:WORST_LISTED]
+    ]
+    typical = max(float(np.quantile(errors, 0.75, method="lower")), 1e-6)
+    finding = f"The worst frame has {errors[0] / typical:.1f} times the typical error."
+    if far := int((errors > FAR_OUT * typical).sum()):
+        finding += f" {far} lie far out: check those calculations, or train on more like them."
+    rule = f"A frame is far out at {FAR_OUT} times the typical error, which is the upper quartile."
+    return Section("worst", "Worst frames", "caution" if far else "pass", finding, rule, table=rows)
