@@ -17,6 +17,7 @@ PARITY = dict.fromkeys(("features", "head_features", "hidden_features", "output_
 SO2 = dict.fromkeys(("channels", "attention_channels", "logit_channels", "feed_forward_channels", "edge_channels"), 6)
 SO2 |= {"blocks": 2, "max_degree": 2, "max_order": 1, "heads": 2, "value_channels": 3, "basis_size": 8, "cutoff": 4.0}
 SO2 |= {"force_head": True, "attention_dropout": 0.2}
+GAUNT = {"channels": 6, "edge_channels": 5, "product_channels": 4, "radial_channels": 7, "cutoff": 4.0}
 DISTANCES = {"channels": 6, "blocks": 2, "basis_size": 8, "cutoff": 4.0, "max_neighbors": 9}
 
 # By class: tiny instances, with a force head where the class offers one. The first of each is also compiled.
@@ -29,6 +30,10 @@ NETWORKS = {
     },
     "EquiformerV2": {"capped": lambda: nnet.networks.EquiformerV2(**SO2, max_neighbors=9, drop_path=0.2)},
     "EquiformerV3": {"capped": lambda: nnet.networks.EquiformerV3(**SO2, max_neighbors=9, stress_head=True)},
+    "GauntNet": {
+        "with_head": lambda: nnet.networks.GauntNet(**GAUNT, blocks=2, max_degree=2, force_head=True),
+        "degree_three": lambda: nnet.networks.GauntNet(**GAUNT, blocks=3, max_degree=3),
+    },
     "SchNet": {"capped": lambda: nnet.networks.SchNet(**DISTANCES, filters=5)},
     "CGCNN": {"capped": lambda: nnet.networks.CGCNN(**DISTANCES, head_channels=5)},
 }

@@ -74,3 +74,35 @@ def tiny_equiformer(**changes):
         "tags": False,
     }
     return nnet.networks.Equiformer(**arguments | changes)
+
+
+def with_labels(atoms, **labels):
+    """Return a copy with EMT's labels, and `labels` in their place."""
+    atoms = atoms.copy()
+    atoms.calc = EMT()
+    found = {"energy": atoms.get_potential_energy(), "forces": atoms.get_forces(apply_constraint=False)}
+    found |= {"stress": atoms.get_stress()} if atoms.pbc.all() else {}
+    atoms.calc = SinglePointCalculator(atoms, **found | labels)
+    return atoms
+
+
+def rattled_crystals(count, seed=0, symbols="Cu4", spread=0.12):
+    """Return strained fcc cells of four atoms. Each is shifted, so that none continues the one before."""
+    random, crystals = np.random.default_rng(seed), []
+    for number in range(count):
+        atoms = ase.build.bulk("Cu", a=3.7, cubic=True)
+        atoms.symbols = symbols
+        atoms.set_cell(atoms.cell @ (np.eye(3) + random.normal(scale=0.015, size=(3, 3))), scale_atoms=True)
+        atoms.positions += random.normal(scale=spread, size=(4, 3)) + 0.9 * (number % 2)
+        crystals.append(with_labels(atoms))
+    return crystals
+
+
+def trajectory(count, seed=0):
+    """Return a random walk of one crystal's atoms."""
+    frames, random = rattled_crystals(1, seed), np.random.default_rng(seed)
+    while len(frames) < count:
+        moved = frames[-1].copy()
+        moved.positions += random.normal(scale=0.015, size=(4, 3))
+        frames.append(with_labels(moved))
+    return frames

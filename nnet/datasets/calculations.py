@@ -134,7 +134,10 @@ class Part(Structures):
     """One set of `Calculations`."""
 
     def __init__(self, whole: Calculations, role: str, sources: Sequence[Place], **reading: Any) -> None:
-        super().__init__(", ".join(map(str, sources)), shuffle=role == "training", **reading)
+        names = [*map(str, sources[:1]), *(Path(each).name for each in sources[1:])]
+        super().__init__(
+            ", ".join(names) if len(names) < 4 else f"{names[0]} and more", shuffle=role == "training", **reading
+        )
         self.whole, self.role, self._sources, self.is_property = whole, role, sources, self._keys.is_property
         if whole.batch_size:
             self.batch_size = whole.batch_size

@@ -10,18 +10,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from ase.stress import voigt_6_to_full_3x3_stress
+from scipy.sparse import csr_array
 from scipy.spatial import KDTree
 
 from nnet.datasets.frame import Frame
-from nnet.datasets.labels import voigt
 from nnet.geometry.neighbours import find_neighbours, nearest_image
 
 FARTHEST_MOVE, LARGEST_STRAIN = 0.3, 0.08  # Å, of any atom; beyond these the trapezoid rule is poor
 STILL = 0.02  # Å: atoms that move less within a strained cell do no work worth counting
 MOST_PAIRS, FEWEST_PAIRS = 300, 3
 # The pair potential that stands in where no frames are near to each other.
-PAIR_CUTOFF, PAIR_CENTRES, PAIR_WIDTH = 4.5, np.linspace(0.6, 4.2, 13), 0.3  # Å
+PAIR_CUTOFF, PAIR_CENTRES, PAIR_WIDTH = 4.0, np.linspace(0.7, 3.4, 19), 0.17  # Å
 MOST_FITTED_ATOMS, FEWEST_FITTED_FRAMES, MOST_FITTED_ELEMENTS = 3000, 10, 6
+ROUGHLY = 6.0  # on true labels it is off by up to 3; a wrong unit of energy is off by at least 13
 
 
 class Factor(NamedTuple):
@@ -99,45 +100,49 @@ def from_pair_potential(frames: Sequence[Frame]) -> dict[str, Factor]:
         return {}
     along = sum(each.T @ np.ravel(frame.forces) for each, frame in zip(forces, fitted, strict=True))
     weights = np.linalg.solve(normal + 1e-6 * np.trace(normal) / len(normal) * np.eye(len(normal)), along)
+    if weights @ along < 0.5 * sum(np.square(frame.forces, dtype=float).sum() for frame in fitted):  # type: ignore[arg-type]
+        return {}  # it explains under half of the forces
 
     kinds = [frame.numbers.tobytes() + frame.config_type.encode() for frame in fitted]
     of_forces = _slope(np.array(energies) @ weights, np.array([frame.energy for frame in fitted]), kinds)
     if of_forces is None:
         return {}
-    factors = {"forces": Factor(of_forces, 3.0, ())}
+    factors = {"forces": Factor(of_forces, ROUGHLY, ())}
     rows = [row for row, frame in enumerate(fitted) if frame.stress is not None and frame.pbc.all()]
-    shear = [(virials[row] @ weights / abs(np.linalg.det(fitted[row].cell)))[3:] for row in rows]
+    shear = [virials[row] @ weights / abs(np.linalg.det(fitted[row].cell)) for row in rows]
     labels = [fitted[row].stress[3:] for row in rows]
     if len(rows) >= FEWEST_FITTED_FRAMES and (
         of_stress := _slope(np.ravel(shear), np.ravel(labels), [b""] * 3 * len(rows))
     ):
-        factors["stress"] = Factor(of_forces / of_stress, 4.0, ())
+        factors["stress"] = Factor(of_forces / of_stress, ROUGHLY, ())
     return factors
 
 
 def _pair_terms(frame: Frame, elements: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return each basis function's energy [terms], forces [3 atoms, terms] and strain derivative [6, terms]."""
+    """Return each basis function's energy [terms], forces [3 atoms, terms] and derivatives by shears [3, terms]."""
     edges = find_neighbours(frame.positions.astype(float), frame.cell.astype(float), frame.pbc, PAIR_CUTOFF, None)
     kinds = np.sort(np.searchsorted(elements, frame.numbers)[np.stack([edges.source, edges.target])], axis=0)
     pair, pairs = kinds[1] * (kinds[1] + 1) // 2 + kinds[0], len(elements) * (len(elements) + 1) // 2
     lengths = np.linalg.norm(edges.vectors, axis=1, keepdims=True)
     values = np.exp(-(((lengths - PAIR_CENTRES) / PAIR_WIDTH) ** 2) / 2)
     slopes = values * (PAIR_CENTRES - lengths) / PAIR_WIDTH**2 / lengths  # by the length, over the length
-    energy, forces = np.zeros((pairs, len(PAIR_CENTRES))), np.zeros((len(frame.numbers), pairs, 3, len(PAIR_CENTRES)))
-    virial = np.zeros((pairs, 6, len(PAIR_CENTRES)))
-    np.add.at(energy, pair, values / 2)
-    np.add.at(forces, (edges.target, pair), edges.vectors[:, :, None] * slopes[:, None])
-    outer = (edges.vectors[:, :, None] * edges.vectors[:, None]).reshape(-1, 9)[:, voigt(np.arange(9)).astype(int)]
-    np.add.at(virial, pair, outer[:, :, None] * slopes[:, None] / 2)
-    return energy.ravel(), forces.swapaxes(1, 2).reshape(-1, energy.size), virial.swapaxes(0, 1).reshape(6, -1)
+    rows, (x, y, z) = edges.target * pairs + pair, edges.vectors.T
+
+    def summed(weights: np.ndarray, terms: np.ndarray) -> np.ndarray:
+        adding = csr_array((weights, (rows, np.arange(len(rows)))), shape=(len(frame.numbers) * pairs, len(rows)))
+        return (adding @ terms).reshape(len(frame.numbers), -1)
+
+    forces = np.stack([summed(component, slopes) for component in (x, y, z)], axis=1)
+    virial = [summed(each / 2, slopes).sum(axis=0) for each in (y * z, x * z, x * y)]
+    return summed(np.full(len(rows), 0.5), values).sum(axis=0), forces.reshape(-1, forces.shape[2]), np.array(virial)
 
 
 def _slope(x: np.ndarray, y: np.ndarray, kinds: Sequence[bytes]) -> float | None:
-    """Return the slope of y on x among rows of one kind, if they are clearly correlated."""
+    """Return the ratio of the spreads of y and x within kinds, signed, if they are clearly correlated."""
     kind = np.unique([each.hex() for each in kinds], return_inverse=True)[1]
     x, y = (each - (np.bincount(kind, each) / np.bincount(kind))[kind] for each in (x, y))
     freedom = len(kind) - kind.max() - 2
     if freedom < 5 or not (x @ x and y @ y):
         return None
     explained = (x @ y) ** 2 / (x @ x * (y @ y))
-    return float(x @ y / (x @ x)) if explained > max(0.4, 20 / (20 + freedom)) else None
+    return float(np.sign(x @ y) * np.sqrt(y @ y / (x @ x))) if explained > max(0.15, 16 / (16 + freedom)) else None

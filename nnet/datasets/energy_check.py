@@ -38,7 +38,7 @@ def offsets(frames: Sequence[Frame], excess: np.ndarray, groups: np.ndarray) -> 
     looks = np.array([_look(frame) for frame in frames])
     looks = looks[:, np.ptp(looks, axis=0) > 0] if np.ptp(looks, axis=0).any() else looks[:, :1]
     sizes, found = np.bincount(groups), dict[int, tuple[float, int]]()
-    for group in np.argsort(sizes, kind="stable").tolist():  # of two that differ, the smaller is named
+    for group in np.argsort(-sizes, kind="stable")[::-1].tolist():  # of two that differ, the smaller or later is named
         own, others = np.flatnonzero(groups == group), np.flatnonzero(~np.isin(groups, [group, *found]))
         if min(len(own), len(others)) < FEWEST_FRAMES:
             continue

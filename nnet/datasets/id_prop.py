@@ -62,6 +62,11 @@ def _labelled(text: str, cifs: Mapping[str, Path]) -> Iterator[tuple[str, dict[s
     for row, (line, cells) in enumerate(rows[first:]):
         if (name := _name(cells, column)) not in cifs:
             raise UserError(f"line {line}: there is no {name}.cif beside it. Add the file, or remove the line.")
+        if not header and len(cells) != len(rows[first][1]):  # a decimal comma between commas, say
+            raise UserError(
+                f"line {line} has {len(cells) - 1} values, and line {rows[first][0]} has {len(rows[first][1]) - 1}. "
+                "Give each row as many, with a point as the decimal mark."
+            )
         numbers = {place: _number(columns[place][row], line) for place in numeric}
         named = {header[place]: numbers[place] for place in numeric if place < len(header) and header[place]}
         yield name, named if find_value(named, TARGET) is not None else named | {TARGET: numbers[numeric[0]]}

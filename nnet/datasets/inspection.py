@@ -154,6 +154,7 @@ def _of_energies(entries: Sequence[Entry]) -> Iterator[Finding]:
         first = entries[files[names[group]][0]].place
         shifted.places.append(f"{names[group]}: {offset:+.3g} eV per atom against {names[other]}, from {first} on")
         excess[groups == group] -= offset
+    excess -= np.median(excess)
     far = np.flatnonzero(energy_check.far_out(excess, least_spread=0.02))
     places = [
         f"{entries[each].place}: {excess[each]:+.3g} eV per atom" for each in far[np.argsort(-np.abs(excess[far]))]

@@ -128,13 +128,13 @@ class ForceField(AtomModel):
     def _metrics(self, predicted: Prediction, batch: AtomBatch) -> dict[str, Ratio]:
         errors, scored = batch.energy_errors(predicted.energy), batch.has_forces
         metrics: dict[str, Ratio] = {"energy_mae": (errors.abs().sum(), batch.has_energy.sum())}
-        if self.per_atom:
-            metrics["energy_per_atom_mae"] = (errors.abs() / batch.graph.sizes()).sum(), batch.has_energy.sum()
         if predicted.vectors is not None and batch.forces is not None:
             forces = predicted.vectors[scored].double(), batch.forces[scored]
             metrics |= s2ef_metrics.force_metrics(*forces, batch.graph.structure[scored], errors)
             if self.missing == "mask":  # a label that is absent would count as met
                 del metrics["efwt"]
+        if self.per_atom:
+            metrics["energy_per_atom_mae"] = (errors.abs() / batch.graph.sizes()).sum(), batch.has_energy.sum()
         if batch.stress is not None:
             metrics["stress_mae"] = _stress_error(predicted, batch), batch.has_stress.sum()
         return metrics
@@ -187,7 +187,7 @@ class ForceField(AtomModel):
         survey = super()._survey_for_training(dataset, most)
         if self.forces and self.missing == "mask":
             log.info("%d of %d structures have forces to learn.", len(survey.force_sizes), len(survey.energies))
-        if self.stress_weight:
+        if self.stress_weight and survey.has_crystals:
             log.info("%d of %d structures have a stress to learn.", len(survey.stress_sizes), len(survey.energies))
         return survey
 

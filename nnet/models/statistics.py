@@ -41,6 +41,7 @@ class Survey:
     stress_sizes: np.ndarray  # [crystals with a stress]: likewise, in eV/Å³
     move_sizes: np.ndarray  # [structures with free atoms]: likewise, of the way to the relaxed positions, in Å
     graph_sizes: np.ndarray  # [graphs, 2]: edges and atoms
+    has_crystals: bool
     tagged: bool  # whether the network reads tags, and some are not 0
     first_with: dict[int, str]  # for each element, where it first appears
 
@@ -60,6 +61,7 @@ class Survey:
             np.concatenate([part.stress_sizes for part in parts]),
             np.concatenate([part.move_sizes for part in parts]),
             np.concatenate([part.graph_sizes for part in parts]),
+            any(part.has_crystals for part in parts),
             any(part.tagged for part in parts),
             dict(ChainMap(*(part.first_with for part in parts))),
         )
@@ -75,7 +77,7 @@ class Survey:
     ) -> "Survey":
         compositions = np.zeros((len(indices), ELEMENTS), dtype=np.int32)
         energies, isolated = np.full(len(indices), np.nan), np.zeros(len(indices), dtype=bool)
-        force_sizes, stress_sizes, graph_sizes, tagged = [], [], [], False
+        force_sizes, stress_sizes, graph_sizes, has_crystals, tagged = [], [], [], False, False
         move_sizes, first_with = [], dict[int, str]()
         with Progress("surveying", len(indices), "structure") as progress:
             for row, index in enumerate(indices):
@@ -84,6 +86,7 @@ class Survey:
                 compositions[row] = np.bincount(numbers, minlength=ELEMENTS)
                 for number in compositions[row].nonzero()[0].tolist():
                     first_with.setdefault(number, origin_of(sample))
+                has_crystals |= bool(periodicity(sample)[1].all())
                 tagged |= bool(tags_of(sample, network).any())
                 if (energy := wanted_label(sample, "energy", labels)) is not None:
                     energies[row] = energy.item()
@@ -103,7 +106,7 @@ class Survey:
                     isolated[row] = is_isolated_atom(len(numbers), *periodicity(sample))
                 progress.update()
         sizes = np.array(force_sizes), np.array(stress_sizes), np.array(move_sizes), np.reshape(graph_sizes, (-1, 2))
-        return cls(compositions, energies, isolated, *sizes, tagged, first_with)
+        return cls(compositions, energies, isolated, *sizes, has_crystals, tagged, first_with)
 
     @property
     def bonded(self) -> np.ndarray:

@@ -21,7 +21,7 @@ table { border-collapse: collapse; margin: 1rem 0; font-variant-numeric: tabular
 th, td { padding: .3rem .7rem; border-bottom: 1px solid #e6e9ef; text-align: right; vertical-align: top }
 th, td:not(:first-child), .summary td:nth-child(2) { overflow-wrap: normal }
 :is(th, td):first-child, .summary td { text-align: left; padding-left: 0 }
-.summary td:not(:last-child) { white-space: nowrap }
+th, .summary td:not(:last-child) { white-space: nowrap } .summary td { padding-right: 1.2rem }
 .verdict { display: inline-block; min-width: 4.2rem; border-radius: .3rem; text-align: center; font-size: .85rem;
            font-weight: 600; padding: .1rem .3rem; vertical-align: middle }
 .pass { background: #d9f2e0; color: #12552b } .caution { background: #fdeec8; color: #6b4700 }

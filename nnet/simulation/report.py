@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from ase.stress import voigt_6_to_full_3x3_stress
 
 from nnet.console import Progress
-from nnet.datasets.labels import voigt
 from nnet.files import atomic_write, make_folder, write_json
 from nnet.models import atom_batch
 from nnet.models.atom_results import to_atoms
@@ -77,7 +77,9 @@ def _compare(model: ForceField, samples: Sequence[Any], batch_size: int = 4) -> 
                     if energy is None
                     else (np.array([energy, [row["energy"]]]) - trivial) / len(numbers),
                     np.zeros((2, 0, 3)) if forces is None else np.array([forces[free], row["forces"][free]]),
-                    np.zeros((2, 0)) if stress is None else np.array([voigt(stress), row["stress"]]),
+                    np.zeros((2, 0))
+                    if stress is None
+                    else np.array([stress, voigt_6_to_full_3x3_stress(row["stress"])]).reshape(2, 9),
                 )
             progress.update(len(some))
 

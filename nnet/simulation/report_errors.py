@@ -11,7 +11,7 @@ from nnet.simulation.page import Section, Verdict, panels
 
 GOOD_FORCES, POOR_FORCES = 0.15, 0.3  # of the mean absolute force
 GOOD_ENERGY, GOOD_ENERGY_SHARE = 0.01, 0.1  # eV per atom, or of the error of the references alone
-STILL_FALLING = 0.3
+STILL_FALLING = 0.25
 STANDS_OUT, FAR_OUT = 3, 8  # times the typical error
 WORST_LISTED, MOST_GROUPS, MOST_POINTS = 10, 120, 20_000
 
@@ -25,7 +25,7 @@ class Compared(NamedTuple):
     numbers: np.ndarray  # of the atoms in `forces`
     energy: np.ndarray  # [2, 1], in eV per atom, less the references
     forces: np.ndarray  # [2, free atoms, 3]
-    stress: np.ndarray  # [2, 6]
+    stress: np.ndarray  # [2, 9]
 
 
 def _joined(frames: Sequence[Compared], name: str) -> np.ndarray:
@@ -63,23 +63,22 @@ def curves(records: Sequence[Mapping[str, Any]], step: int, total_steps: int | N
     for text in every[0].legend(frameon=False).get_texts():
         text.set_parse_math(False)
 
-    losses = [record["loss"] for record in validations if record.get("loss")]
+    judged = "forces_mae" if "forces_mae" in shown else "loss"  # energies jump about until the rate is low
+    losses = [record[judged] for record in validations if record.get(judged)]
     verdict: Verdict = "caution"
     if step < total_steps / 2:
         finding = f"Undertrained: these weights are from step {step:,} of {total_steps:,}. Continue with --load_last."
     elif len(losses) < 3:
         finding = f"Perhaps undertrained: {len(losses)} validations cannot show a curve level off. Raise epochs=."
     elif (fall := 1 - losses[-1] / losses[-1 - max(1, len(losses) // 5)]) > STILL_FALLING:
-        finding = f"Undertrained: the validation loss still fell by {fall:.0%} near the end. Raise epochs=."
+        finding = f"Undertrained: the validation error still fell by {fall:.0%} near the end. Raise epochs=."
     elif losses[-1] > (1 + STILL_FALLING) * min(losses):
         finding = (
-            f"Overfitted: the validation loss ends {losses[-1] / min(losses) - 1:.0%} above its best. Use -i best."
+            f"Overfitted: the validation error ends {losses[-1] / min(losses) - 1:.0%} above its best. Use -i best."
         )
     else:
-        verdict, finding = "pass", f"The validation loss has levelled off after {step:,} steps."
-    rule = (
-        f"Passes if most of the schedule has run, and the loss changed by under {STILL_FALLING:.0%} in its last fifth."
-    )
+        verdict, finding = "pass", f"The validation error has levelled off after {step:,} steps."
+    rule = f"Passes if most of the schedule has run, and the force error changed by under {STILL_FALLING:.0%} in its last fifth."
     return Section("curves", "Training", verdict, finding, rule, figure)
 
 
@@ -134,7 +133,7 @@ def by_config_type(frames: Sequence[Compared]) -> Section:
     for frame in frames:
         members[frame.config_type or "(none)"].append(frame)
     groups = {name: _joined(each, "forces") for name, each in members.items()}
-    rows = [["config_type", "frames", "energy MAE, meV per atom", "force MAE, meV/Å", "stress MAE, meV/Å³"]]
+    rows = [["config_type", "frames", "energy, meV/atom", "forces, meV/Å", "stress, meV/Å³"]]
     for name in sorted(members, key=lambda name: -np.nan_to_num(_mae(groups[name])))[:MOST_GROUPS]:
         errors = (_milli(_mae(_joined(members[name], label))) for label in ("energy", "forces", "stress"))
         rows.append([name, f"{len(members[name]):,}", *errors])
@@ -162,7 +161,7 @@ def worst_frames(frames: Sequence[Compared]) -> Section:
     if not frames:
         return Section("worst", "Worst frames", "skipped", "These frames have no labels.")
     errors = np.array([_mae(getattr(frame, label)) for frame in frames])
-    rows = [["frame", "config_type", "atoms", "energy error, meV per atom", "force MAE, meV/Å"]]
+    rows = [["frame", "config_type", "atoms", "energy, meV/atom", "forces, meV/Å"]]
     rows += [
         [each.origin, each.config_type, str(each.atoms), _milli(_mae(each.energy)), _milli(_mae(each.forces))]
         for each in frames[:WORST_LISTED]

@@ -24,11 +24,14 @@ def dimers(calculator: Calculator, pairs: Sequence[tuple[int, int]], cutoff: flo
             holes.append(curve.name)
         elif np.diff(curve.energies[close]).max() > 0:
             soft.append(curve.name)
-        depth = max(1.0, -np.nan_to_num(curve.energies).min())
         axes.axvspan(0, CONTACT * curve.bond, color="0.92")
         axes.plot(curve.distances, curve.energies, color="C3" if curve.name in holes else "C0")
+        axes.set_yscale("symlog", linthresh=10, linscale=3)
+        axes.set_yticks([-1000, -100, -10, -5, 0, 5, 10, 100, 1000])
+        axes.yaxis.set_major_formatter("{x:g}")
+        low, high = np.nanmin(curve.energies), np.nanmax(curve.energies)
         axes.set(
-            title=curve.name, xlabel="distance, Å", ylabel="energy, eV", xlim=(0, None), ylim=(-1.2 * depth, 4 * depth)
+            title=curve.name, xlabel="distance, Å", ylabel="energy, eV", xlim=0, ylim=(1.1 * low - 1, 1.1 * high + 1)
         )
     verdict: Verdict = "fail" if holes else "caution" if soft else "pass"
     cure = "so hot dynamics may collapse. Add frames with close contacts, or train with physical_limits."
@@ -39,7 +42,7 @@ def dimers(calculator: Calculator, pairs: Sequence[tuple[int, int]], cutoff: flo
     }[verdict]
     rule = (
         f"The energy must rise steadily in the grey range, below {CONTACT:.0%} of a covalent bond. "
-        "The rest of a curve is an extrapolation, unless the training set has dimers."
+        "The rest of a curve is an extrapolation, unless the training set has dimers. Beyond 10 eV the axis is logarithmic."
     )
     return Section("dimers", "Dimer curves", verdict, finding, rule, figure)
 

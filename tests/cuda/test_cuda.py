@@ -14,6 +14,9 @@ from force_fields import (
     losses_and_gradient,
 )
 from harness import assert_close_logs, extend, metrics
+from structures import labelled_slabs
+
+import nnet
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="torch sees no GPU; with one, run `make cuda`")
 
@@ -63,6 +66,18 @@ def test_a_resumed_run_follows_the_cpu_and_its_checkpoint_is_scored_there(run, c
 def test_half_precision_ends_near_float32(run, config, precision):
     half, full = run(config, "half", "--precision", precision), run(config, "full")
     assert metrics(half, "val")[-1]["forces_mae"] == pytest.approx(metrics(full, "val")[-1]["forces_mae"], rel=0.2)
+
+
+def test_a_potential_trains_compiled_reports_and_calculates_as_on_the_cpu(cli, slabs, tmp_path):
+    words = "-c", "configs/custom/potential.py", "--callback_path", "run"
+    cli(*words, f"data={slabs}", "size=small", "epochs=3", "--compile", "on").succeeded()
+    cli(*words, "--mode", "report", "--md_steps", 20).succeeded()
+    checks = json.loads((tmp_path / "run/results/report.json").read_text())["checks"]
+    assert [checks[name]["verdict"] for name in ("rotation", "gradient", "dynamics")] == ["pass"] * 3
+    cli(*words[:2], f"data={slabs}", "pretrained=run", "epochs=1", "--precision", "bf16").succeeded()
+    atoms = labelled_slabs(1)[0]
+    forces = [nnet.Calculator(tmp_path / "run", device=device).get_forces(atoms) for device in (None, "cpu")]
+    torch.testing.assert_close(*forces, atol=1e-4, rtol=0)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="it needs two GPUs")

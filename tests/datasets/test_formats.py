@@ -107,7 +107,7 @@ def test_extxyz_as_people_save_it_reads_the_same(tmp_path, retype):
 def test_labels_under_other_keys_are_read_on_request(tmp_path):
     path = write(tmp_path / "a.extxyz")
     path.write_text(path.read_text().replace("energy=", "REF_energy=").replace(":forces:", ":REF_forces:"))
-    assert "energy" not in Structures(path)[0]
+    assert "energy" not in Structures(path, energy_key="energy")[0]
     assert_holds(Structures(path, energy_key="REF_energy", forces_key="REF_forces"), SLABS)
 
 

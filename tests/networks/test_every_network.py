@@ -148,7 +148,8 @@ def test_a_lone_atom_has_a_finite_energy_no_force_and_finite_gradients(model):
     sample.energy, sample.forces = torch.ones(1), torch.zeros(1, 3)
     sum(model.losses(model.collate([model.preprocess(sample)], None)).values()).backward()
     gradients = torch.cat([parameter.grad.flatten() for parameter in model.parameters() if parameter.grad is not None])
-    assert gradients.isfinite().all() and gradients.any()
+    assert gradients.isfinite().all()
+    assert gradients.any() != isinstance(model.network, nnet.networks.GauntNet)  # whose lone atoms have no energy
 
 
 @pytest.mark.parametrize("atoms", [crystal(), ase.Atoms("CHHO", np.vstack([np.zeros(3), np.diag([1.1, 1.2, 1.3])]))])

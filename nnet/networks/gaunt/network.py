@@ -65,10 +65,10 @@ class GauntNet(AtomisticNetwork):
         for block in self.blocks:
             x = block(x, edges)
         with full_precision(x):
-            x = x.to(graph.vectors.dtype)
+            x, bonded = x.to(graph.vectors.dtype), 1 - graph.solitude(self.cutoff)
             # The bound on the last features is one on each atom's energy.
-            energies = self.energy_head(4 * bounded(x[:1] / 4)).flatten() * (1 - graph.solitude(self.cutoff))
-            vectors = None if self.force_head is None else self.force_head(x[1:4])[..., 0].T
+            energies = self.energy_head(4 * bounded(x[:1] / 4)).flatten() * bonded
+            vectors = None if self.force_head is None else (self.force_head(x[1:4])[..., 0] * bonded).T
             return AtomOutputs(graph.sum_per_structure(energies.double()), vectors)
 
     def hot_blocks(self) -> list[nn.Module]:
