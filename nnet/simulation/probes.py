@@ -89,7 +89,8 @@ def time_step(atoms: ase.Atoms) -> float:
     return 0.5 if atoms.get_masses().min() < 5 else 1.0
 
 
-def run_nve(calculator: Calculator, start: ase.Atoms, steps: int, temperature: float = 300.0) -> Dynamics:
+def run_nve(calculator: Calculator, start: ase.Atoms, steps: int, step: float, temperature: float = 300.0) -> Dynamics:
+    """`step` is in fs."""
     atoms, masses = start.copy(), start.get_masses()[:, None]
     momenta = np.random.default_rng(0).standard_normal((len(atoms), 3)) * np.sqrt(masses)
     atoms.set_momenta(momenta - masses * momenta.sum(axis=0) / masses.sum())
@@ -97,7 +98,7 @@ def run_nve(calculator: Calculator, start: ase.Atoms, steps: int, temperature: f
     atoms.calc, rows, blew_up = calculator, [], False
     with Progress("dynamics", steps, "step") as progress:
         try:
-            for _ in VelocityVerlet(atoms, time_step(atoms) * units.fs).irun(steps):
+            for _ in VelocityVerlet(atoms, step * units.fs).irun(steps):
                 rows.append((atoms.get_total_energy() / len(atoms), atoms.get_temperature()))
                 progress.update(len(rows) > 1)
                 if blew_up := not abs(rows[-1][0] - rows[0][0]) < BLOWN_UP:
@@ -105,4 +106,4 @@ def run_nve(calculator: Calculator, start: ase.Atoms, steps: int, temperature: f
         except UserError:  # two atoms met, or one left for infinity
             blew_up = True
     energies, temperatures = np.array(rows).T
-    return Dynamics(np.arange(len(rows)) * time_step(atoms) / 1000, energies - energies[0], temperatures, blew_up)
+    return Dynamics(np.arange(len(rows)) * step / 1000, energies - energies[0], temperatures, blew_up)

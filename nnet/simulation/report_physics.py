@@ -76,7 +76,7 @@ def gradient(calculator: Calculator, structures: Sequence[ase.Atoms]) -> Section
 
 
 def dynamics(calculator: Calculator, atoms: ase.Atoms, origin: str, steps: int) -> Section:
-    run = probes.run_nve(calculator, atoms, steps)
+    run = probes.run_nve(calculator, atoms, steps, probes.time_step(atoms))
     figure, (energy, temperature) = panels(2)
     energy.plot(run.times, 1000 * run.energies, linewidth=0.8)
     energy.set(xlabel="time, ps", ylabel="total energy, meV per atom")

@@ -56,8 +56,7 @@ class Provenance:
 
 
 def _versions() -> dict[str, str]:
-    installed = {package.name.lower().replace("_", "-"): package.version for package in metadata.distributions()}
-    libraries = {name: installed[name] for name in LIBRARIES if name in installed}
+    libraries = {name: package.version for name in LIBRARIES for package in metadata.distributions(name=name)}
     return {"nnet": __version__, "python": platform.python_version(), **libraries}
 
 
