@@ -19,9 +19,10 @@ def outcar(frames):
     text = " vasp.6.4.1 (generated)\n\n executed on a test\n"
     text += 2 * "".join(f" POTCAR:    PAW_PBE {symbol} 01Jan2000\n" for symbol, _ in kinds)
     text += f"   ions per type = {' '.join(str(count) for _, count in kinds)}\n"
+    text += "   NELM   =     60;   NELMIN=  2\n"
     for step, atoms in enumerate(frames, start=1):
         energy = atoms.get_potential_energy()
-        text += f"---- Iteration {step}( 1) ----\n"
+        text += f"---- Iteration {step}( 1) ----\n" * atoms.info.get("electronic_steps", 1)
         text += _rows([_kilobar(atoms).ravel()[[0, 4, 8, 1, 5, 2]]], "  in kB ")
         text += "      direct lattice vectors\n" + _rows(atoms.cell, after=" 0 0 0")
         text += " POSITION                                       TOTAL-FORCE (eV/Angst)\n ----\n"
@@ -43,6 +44,7 @@ def _structure(atoms, name=""):
 def vasprun(frames):
     text = '<?xml version="1.0" encoding="ISO-8859-1"?>\n<modeling>\n'
     text += f"<kpoints>\n{_varray('kpointlist', [[0, 0, 0]])}{_varray('weights', [[1]])}</kpoints>\n"
+    text += '<parameters><i type="int" name="NELM">    60</i></parameters>\n'
     rows = "".join(f"<rc><c>{symbol}</c></rc>\n" for symbol in frames[0].symbols)
     text += (
         f'<atominfo><array name="atoms"><set>\n{rows}</set></array></atominfo>\n{_structure(frames[0], "initialpos")}'
@@ -51,7 +53,10 @@ def vasprun(frames):
         values = "".join(
             f'<i name="{n}">{atoms.get_potential_energy():.8f}</i>\n' for n in ("e_fr_energy", "e_0_energy")
         )
-        text += f"<calculation>\n<scstep><energy>\n{values}</energy></scstep>\n{_structure(atoms)}"
+        text += "<calculation>\n" + f"<scstep><energy>\n{values}</energy></scstep>\n" * atoms.info.get(
+            "electronic_steps", 1
+        )
+        text += _structure(atoms)
         text += _varray("forces", atoms.get_forces()) + _varray("stress", _kilobar(atoms))
         text += f"<energy>\n{values}</energy>\n</calculation>\n"
     return text + "</modeling>\n"

@@ -49,12 +49,12 @@ stress_weight = nnet.option("stress_weight", 100.0, help="likewise")
 missing = nnet.option("missing", "error", "mask lets a frame lack its energy or forces", ("error", "mask"))
 
 
-def task(network, **source):
-    chosen = forces or source.get("forces") or "gradient"
+def task(network, trained=None):
+    chosen = forces or getattr(trained, "forces", None) or "gradient"
     model = nnet.models.ForceField(
         network,
         forces=chosen,
-        physical_limits=chosen == "gradient" and source.get("physical_limits", not pretrained),
+        physical_limits=chosen == "gradient" and getattr(trained, "physical_limits", trained is None),
         per_atom=True,
         energy_weight=energy_weight,
         force_weight=10,
@@ -69,6 +69,6 @@ def task(network, **source):
 
 
 if pretrained:
-    model = nnet.fine_tuning(pretrained, task, refit=refit)
+    model = nnet.fine_tuning(pretrained, lambda trained: task(trained.network, trained), refit=refit)
 else:
     model = task(nnet.networks.GauntNet(**NETWORKS[size], cutoff=cutoff, force_head=forces == "direct"))

@@ -8,8 +8,8 @@ data = nnet.option("data", None, help="a file, folder or glob of structures")
 target = nnet.option("target", "target", help="the name of the number; by default id_prop.csv's first")
 size = nnet.option("size", "small", "the network and its recipe", ("small", "medium"))
 pretrained = nnet.option("pretrained", None, help="a run folder or checkpoint to fine-tune, also a potential's")
-refit = nnet.option("refit", True, help="move a pretrained model's references to these data")
-extensive = nnet.option("extensive", "auto", "whether a supercell has a multiple of it", ("auto", "true"))
+refit = nnet.option("refit", True, help="take the target's scale and references from these data")
+pooling = nnet.option("pooling", "auto", "over atoms: a supercell multiplies a sum", ("auto", "sum", "mean"))
 
 NETWORKS = {
     "small": {"blocks": 2, "max_degree": 2, "channels": 32, "edge_channels": 64, "product_channels": 32},
@@ -44,12 +44,13 @@ unit = nnet.option("unit", "", help="of the target, for tables and plots")
 missing = nnet.option("missing", "error", "mask lets a structure lack the target", ("error", "mask"))
 
 
-def task(network, **_):
+def task(network):
     return nnet.models.Property(
         network,
         target=re.sub(r"^(?=\d)|[^A-Za-z0-9_]+", "_", target),  # as a key of extxyz
         unit=unit,
-        extensive="auto" if extensive == "auto" else True,
+        extensive=pooling != "mean",
+        averaged={"auto": "auto", "sum": False, "mean": True}[pooling],
         missing=missing,
         optimizer=nnet.Muon(lr=lr, weight_decay=1e-2),
         schedule=nnet.WarmupCosine(warmup_epochs=epochs / 50),
@@ -58,6 +59,6 @@ def task(network, **_):
 
 
 if pretrained:
-    model = nnet.fine_tuning(pretrained, task, refit=refit)
+    model = nnet.fine_tuning(pretrained, lambda trained: task(trained.network), refit=refit)
 else:
     model = task(nnet.networks.GauntNet(**NETWORKS[size], cutoff=cutoff))

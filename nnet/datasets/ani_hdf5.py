@@ -9,9 +9,21 @@ from ase.data import atomic_numbers
 
 from nnet.datasets.frame import Frame, make_frame
 from nnet.datasets.labels import LabelKeys
-from nnet.datasets.reader import reading, unpacked
+from nnet.datasets.reader import ending, reading, unpacked
 from nnet.datasets.units import HARTREE
 from nnet.errors import UserError
+
+
+def is_hdf5(path: Path) -> bool:
+    return ending(path) in (".h5", ".hdf5")
+
+
+def has_conformers(path: Path) -> bool:
+    """Tell ANI's layout from the other HDF5 files that calculations leave."""
+    import h5py
+
+    with reading(path), unpacked(path) as plain, h5py.File(plain, "r") as file:
+        return bool(file.visit(lambda name: name.lower().rpartition("/")[2] == "coordinates" or None))
 
 
 def read_hdf5(path: Path, keys: LabelKeys) -> Iterator[Frame]:
@@ -35,10 +47,13 @@ def _conformers(arrays: dict[str, Any], keys: LabelKeys) -> Iterator[Frame]:
         raise UserError("it has neither 'species' nor 'atomic_numbers'. Add one.")
     if species.dtype.kind in "SOU":
         species = np.vectorize(lambda symbol: atomic_numbers[symbol.capitalize()])(species.astype(str))
+    cells, pbc = arrays.pop("cell", np.zeros((3, 3))), arrays.pop("pbc", None)
+    cells = np.broadcast_to(cells.reshape(-1, 3, 3), (len(positions), 3, 3))
+    pbc = np.broadcast_to(cells.any(axis=2) if pbc is None else pbc, (len(positions), 3))
     series = {
         name.replace("energies", "energy"): x for name, x in arrays.items() if np.shape(x)[:1] == (len(positions),)
     }
     for row, numbers in enumerate(np.broadcast_to(species, positions.shape[:2])):
         # ANI-1x has NaN where a method was not run on a conformer.
         values = {name: x[row] for name, x in series.items() if x.dtype.kind == "f" and not np.isnan(x[row]).all()}
-        yield make_frame(numbers, positions[row], np.zeros(9), False, values, keys, keys.units_for(usual=HARTREE))
+        yield make_frame(numbers, positions[row], cells[row], pbc[row], values, keys, keys.units_for(usual=HARTREE))

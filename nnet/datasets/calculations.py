@@ -12,7 +12,7 @@ import numpy as np
 from nnet.console import Progress
 from nnet.datasets import faults, inspection
 from nnet.datasets.discovery import find_files, is_companion
-from nnet.datasets.hold_out import Outline, bonded_elements, hold_out
+from nnet.datasets.hold_out import Outline, bonded_elements, hold_out, trajectories_of
 from nnet.datasets.inspection import Entry
 from nnet.datasets.reader import Reader
 from nnet.datasets.structures import Structures
@@ -87,7 +87,7 @@ class Calculations:
         held = hold_out(outline, self._recipe["share"], int(self._recipe["seed"]))
         if not held.any():
             raise UserError(f"{whole.path} has {len(held)} frames, too few to hold any out. Give val= as well.")
-        cut = len(np.intersect1d(outline.trajectories[held], outline.trajectories[~held]))
+        cut = len(trajectories_of(outline)[1])
         how = (
             f"Trajectories stay whole, but {cut} too long to spare gave the last frames."
             if cut
@@ -120,12 +120,17 @@ class Calculations:
     def check(self, required: Collection[str]) -> None:
         """Warn of what is suspect, and refuse what cannot be trained on. `required` labels must be on every frame."""
         parts = {}
-        for part in filter(None, (self.training, self.validation, self.test)):
+        for part in (each for each in (self.training, self.validation, self.test) if each is not None):
             places = part.places
             if len(places) > MOST_CHECKED:  # in stretches, which keeps neighbouring frames together
                 log.info("Checking %s of the %s %s frames.", f"{MOST_CHECKED:,}", f"{len(places):,}", part.role)
                 places = np.concatenate([each[:10] for each in np.array_split(places, MOST_CHECKED // 10)])
             parts[part.role] = list(part.entries(places))
+        keys = self.training._keys
+        if (key := keys.stress or keys.virial) and all(each.frame.stress is None for each in parts["training"]):
+            raise UserError(
+                f"no frame of {self.training.path} has '{key}' and a cell. Check the name, or leave it out."
+            )
         whole = len(parts["training"]) == len(self.training)
         inspection.check(parts, required, not self.training.is_property, whole_training_set=whole)
 
@@ -192,7 +197,7 @@ class Part(Structures):
         bad = {place: each.place for place, each in entries if not faults.is_usable(each.frame, not self.is_property)}
         if bad:
             log.warning(
-                "left out %d frames with an impossible geometry or a label that is not finite: %s.",
+                "left out %d frames with an impossible geometry, or with no finite and converged label: %s.",
                 len(bad),
                 "; ".join(list(bad.values())[: inspection.MOST_NAMED]),
             )
@@ -215,18 +220,31 @@ class Part(Structures):
                 "no data. Pass data=PATH, or train=PATH and val=PATH: each a file, a folder or a glob in quotes, "
                 "such as data=my_calculations/."
             )
-        return find_files(*self._sources)
+        files = find_files(*self._sources)
+        if self.role != "training":
+            return files
+        others = [self.whole.test, *[self.whole.validation] * (not self.whole.holds_out)]
+        taken = {real for part in others if part is not None for real in part._real_files()}
+        # Files of another set are left to it, unless they are all that there is: that is meant, and the check says so.
+        return [file for file in files if file.resolve() not in taken] or files
+
+    def _real_files(self) -> set[Path]:
+        return {reader.path.resolve() for reader in self._readers}
 
 
 def _named_parts(data: Place) -> dict[str, list[Place]]:
-    """Sort a folder's entries into the sets that they are named for, if one is for training. The rest are too."""
+    """Sort a folder's entries into the sets that they are named for. The rest are for training."""
     folder = Path(data).expanduser()
     entries = sorted(folder.iterdir()) if folder.is_dir() else []
+    stems = {
+        each: each.name.lower().split(".")[0] for each in entries if each.suffix == ".npz" or not is_companion(each)
+    }
+    # Beside a train_300K, a test_300K is a test set. Beside other runs, test_encut is one more run.
+    pattern = r"({0})_?(set|data)?([-_\d].*)?|.*[-_]({0})_?(set|data)?"
+    if not any(re.fullmatch(pattern.format(_WORDS["training"]), stem) for stem in stems.values()):
+        pattern = r"({0})_?(set|data)?"
     parts: dict[str, list[Place]] = {}
-    for entry in (each for each in entries if each.suffix == ".npz" or not is_companion(each)):
-        named = [role for role, word in _WORDS.items() if re.search(rf"(?<![a-z]){word}(?![a-z])", entry.name.lower())]
-        parts.setdefault(named[0] if len(named) == 1 else "", []).append(entry)
-    if "training" not in parts or not parts.keys() & {"validation", "test"}:
-        return {"training": [data]}
-    parts["training"] += parts.pop("", [])
-    return parts
+    for entry, stem in stems.items():
+        named = (role for role, word in _WORDS.items() if re.fullmatch(pattern.format(word), stem))
+        parts.setdefault(next(named, "training"), []).append(entry)
+    return parts if len(parts) > 1 and "training" in parts else {"training": [data]}

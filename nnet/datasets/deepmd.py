@@ -1,5 +1,6 @@
 """DeePMD-kit's systems: `type.raw`, with folders `set.*` of NumPy arrays or with text files of a frame per line."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -9,13 +10,14 @@ from ase.data import atomic_numbers
 from nnet.datasets.frame import Frame, make_frame
 from nnet.datasets.labels import LabelKeys
 from nnet.datasets.reader import reading
+from nnet.datasets.units import EV
 from nnet.errors import UserError
 
 _GEOMETRY = ("coord", "box", "real_atom_types")
 
 
 def is_system(path: Path) -> bool:
-    return (path / "type.raw").is_file()
+    return os.path.isfile(path / "type.raw")
 
 
 def files_of(system: Path) -> list[Path]:
@@ -45,7 +47,9 @@ def read_system(system: Path, keys: LabelKeys) -> Iterator[Frame]:
                 if "force" in values:
                     values["force"] = values["force"].reshape(-1, 3)[real]
                 cell = box if periodic else np.zeros(9)
-                yield make_frame(elements[kinds[real]], positions.reshape(-1, 3)[real], cell, periodic, values, keys)
+                yield make_frame(
+                    elements[kinds[real]], positions.reshape(-1, 3)[real], cell, periodic, values, keys, EV
+                )
 
 
 def _words(path: Path) -> list[str]:

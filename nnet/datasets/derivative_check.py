@@ -100,7 +100,7 @@ def from_pair_potential(frames: Sequence[Frame]) -> dict[str, Factor]:
         return {}
     along = sum(each.T @ np.ravel(frame.forces) for each, frame in zip(forces, fitted, strict=True))
     weights = np.linalg.solve(normal + 1e-6 * np.trace(normal) / len(normal) * np.eye(len(normal)), along)
-    if weights @ along < 0.5 * sum(np.square(frame.forces, dtype=float).sum() for frame in fitted):  # type: ignore[arg-type]
+    if weights @ along < 0.5 * sum(np.square(frame.forces, dtype=float).sum() for frame in fitted):
         return {}  # it explains under half of the forces
 
     kinds = [frame.numbers.tobytes() + frame.config_type.encode() for frame in fitted]

@@ -2,15 +2,16 @@
 
 import glob
 import logging
+import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from nnet.datasets import deepmd, id_prop, md17_npz
+from nnet.datasets import ani_hdf5, deepmd, id_prop, md17_npz
 from nnet.datasets.ase_files import ase_format
 from nnet.datasets.aselmdb import AseLmdbReader
 from nnet.datasets.conversion import open_converted
-from nnet.datasets.formats import OF_ASE, OUTPUT, format_of
+from nnet.datasets.formats import OF_ASE, OUTPUT, Format, format_of
 from nnet.datasets.labels import LabelKeys
 from nnet.datasets.oc20_lmdb import OC20LmdbReader
 from nnet.datasets.reader import COMPRESSED, Reader, ending
@@ -26,8 +27,20 @@ READ_IN_PLACE: dict[str, Callable[[Path, LabelKeys], Reader]] = {".lmdb": OC20Lm
 _COMPANION = re.compile(
     r"^\.|(-lock|^thumbs\.db|\.(lock|txt|md|json|npz|pkl|log|py|csv|ya?ml))(\.(xz|gz|bz2))?$", re.IGNORECASE
 )
-# Files of a calculation whose structures its output holds too, with their labels.
-_WITHOUT_LABELS = ("vasp", "vasp-xdatcar", "espresso-in")
+_HIDDEN_OR_BACKUP = re.compile(r"^\.|(~|\.bak)$")
+# Of ASE's formats, by its names. Beside the outputs of calculations, bare geometries are their inputs.
+_RESULTS = re.compile(r"-out(put)?$|^castep-(castep|geom|md)$|^traj$")
+_GEOMETRIES = (
+    "vasp",
+    "vasp-xdatcar",
+    "espresso-in",
+    "cif",
+    "aims",
+    "proteindatabank",
+    "lammps-dump-text",
+    "sdf",
+    "mol",
+)
 MOST_NAMED = 5
 
 
@@ -74,34 +87,49 @@ def _walk(path: Path, recursive: bool, visited: set[Path]) -> Iterator[Path]:
         except OSError as error:
             raise UserError(f"{path}: {error.strerror}. Change its permissions, or move it away.") from None
         for entry in entries:
-            is_run_folder = (entry / "metrics.jsonl").exists() and (entry / "run.json").exists()
-            if not entry.is_dir() or (recursive and not entry.name.startswith(".") and not is_run_folder):
+            if not entry.is_dir() or (recursive and not _holds_no_data(entry)):
                 yield from _walk(entry, recursive, visited)
+
+
+def _holds_no_data(folder: Path) -> bool:
+    """Whether it is hidden, Quantum ESPRESSO's scratch, or a run folder of ours, whose predictions look like labels."""
+    is_run = os.path.exists(folder / "metrics.jsonl") and os.path.exists(folder / "run.json")
+    return folder.name.startswith(".") or folder.suffix == ".save" or is_run
 
 
 def _structure_files(candidates: set[Path]) -> tuple[list[Path], list[Path]]:
     """Return the files to read, and those whose absence from the data may surprise."""
     unique = [file for file in candidates if not (file.suffix in COMPRESSED and file.with_suffix("") in candidates)]
-    formats = {file: format_of(file) for file in sorted(unique, key=_natural_order) if file.exists()}
+    unique = sorted((file for file in unique if not _HIDDEN_OR_BACKUP.search(file.name)), key=_natural_order)
+    formats = {file: format_of(file) for file in unique if file.exists()}
     calculations = {file.parent for file, format in formats.items() if format is OUTPUT}
     tables = {file.parent for file in formats if id_prop.is_table(file)}
     files: list[Path] = []
     skipped: list[Path] = []
-    for file in sorted(unique, key=_natural_order):
-        format = formats.get(file)
-        is_data = format is OUTPUT or id_prop.is_table(file) or (file in formats and md17_npz.is_trajectory(file))
-        if file.name.startswith(".") or (is_companion(file) and not is_data):
-            continue
-        if file.parent in calculations and (format in (None, OF_ASE) or file.name.startswith("vasp")):
-            if format is OUTPUT or ending(file) == ".traj":  # the rest are its inputs, potentials, densities and so on
-                files.append(file)
-        elif file not in formats:
+    for file in unique:
+        if file not in formats and not (file.parent in calculations or is_companion(file)):
             raise UserError(f"{file} is a link to a missing file. Restore the file, or remove the link.")
-        elif calculations and format is OF_ASE and ase_format(file) in _WITHOUT_LABELS:
+        if file not in formats or (file.parent in tables and id_prop.is_cif(file)):
+            continue
+        if _is_data(file, formats[file], among_outputs=bool(calculations)):
+            files.append(file)
+        elif not (file.parent in calculations or is_companion(file)):  # inputs, potentials, densities and so on
             skipped.append(file)
-        elif not (file.parent in tables and id_prop.is_cif(file)):
-            (files if format or ending(file) in (".traj", *READ_IN_PLACE) else skipped).append(file)
     return files, skipped
+
+
+def _is_data(file: Path, format: Format | None, among_outputs: bool) -> bool:
+    """Judge a file that was found rather than named. ASE would take many a .dat or .out for something."""
+    if format is OUTPUT or id_prop.is_table(file) or ending(file) in (".traj", *READ_IN_PLACE):
+        return True
+    if ending(file) == ".npz":
+        return md17_npz.is_trajectory(file)
+    if ani_hdf5.is_hdf5(file):
+        return not file.name.startswith("vasp") and ani_hdf5.has_conformers(file)
+    if format is OF_ASE:
+        name = ase_format(file) or ""
+        return not is_companion(file) and bool(_RESULTS.search(name) or (name in _GEOMETRIES and not among_outputs))
+    return format is not None and not is_companion(file)
 
 
 def open_files(files: Sequence[Path], keys: LabelKeys) -> list[Reader]:

@@ -10,6 +10,7 @@ from nnet.errors import UserError
 from nnet.geometry.neighbours import find_neighbours
 
 TOO_CLOSE = 0.5  # of the sum of two covalent radii; triple bonds and the shortest metal bonds have over 0.6
+SURROUNDINGS = 3.5  # Å
 UNBALANCED = 0.01  # eV/Å: forces add up to less than this, unless some were changed
 
 
@@ -41,11 +42,25 @@ def is_usable(frame: Frame, with_derivatives: bool) -> bool:
         close_atoms(frame)
     except UserError:
         return False
-    return non_finite_label(frame, with_derivatives) is None
+    labelled = frame.energy is not None or (with_derivatives and frame.forces is not None)
+    return labelled and not frame.unconverged and non_finite_label(frame, with_derivatives) is None
 
 
 def zeroed_forces(frame: Frame) -> int:
-    """Count the atoms whose force was set to zero. One that symmetry makes zero leaves the sum in balance."""
-    if frame.forces is None or not (zero := ~frame.forces.any(axis=1)).any() or zero.all():
+    """Count the atoms with a force component that was set to zero. One that symmetry makes zero is in balance."""
+    if frame.forces is None or not (zero := frame.forces == 0).any():
         return 0
-    return int(zero.sum()) if np.abs(frame.forces.sum(axis=0)).max() > UNBALANCED else 0
+    if zero.all():
+        edges = find_neighbours(frame.positions.astype(float), frame.cell.astype(float), frame.pbc, SURROUNDINGS, None)
+        pulls, weights = (
+            np.zeros(zero.shape),
+            (SURROUNDINGS - np.linalg.norm(edges.vectors, axis=1, keepdims=True)) ** 2,
+        )
+        np.add.at(pulls, edges.target, weights * edges.vectors)
+        # A relaxed molecule or crystal of some symmetry may truly have none, but then many of its atoms are alike.
+        alike = len(np.unique(np.linalg.norm(pulls, axis=1).round(3)))
+        return len(zero) if alike == len(zero) > 3 else 0
+    unbalanced = (np.abs(frame.forces.sum(axis=0)) > UNBALANCED).astype(int)
+    # A lone zero may be rounding, but not a second on that atom or along that axis.
+    repeated = (zero.sum(axis=1, keepdims=True) > 1) | (zero.mean(axis=0) > max(0.1, 1.5 / len(zero)))
+    return int(((zero & repeated) @ unbalanced > 0).sum())

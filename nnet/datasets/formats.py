@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nnet.datasets import deepmd, id_prop, md17_npz, oc20_shards, qm9_files, vasp_and_espresso
-from nnet.datasets.ani_hdf5 import read_hdf5
+from nnet.datasets.ani_hdf5 import is_hdf5, read_hdf5
 from nnet.datasets.ase_database import read_database
 from nnet.datasets.ase_files import ase_format, is_xyz, read_frames
 from nnet.datasets.frame import Frame
@@ -19,11 +19,7 @@ class Format(NamedTuple):
     files: Callable[[Path], list[Path]] = lambda path: [path]  # all that `read` looks at
 
 
-def _with_constraints(output: Path) -> list[Path]:
-    return [output, *filter(Path.is_file, map(output.with_name, ("CONTCAR", "POSCAR")))]
-
-
-OUTPUT = Format(vasp_and_espresso.code_of, vasp_and_espresso.read_output, _with_constraints)
+OUTPUT = Format(vasp_and_espresso.code_of, vasp_and_espresso.read_output, vasp_and_espresso.files_of)
 OF_ASE = Format(ase_format, read_frames)
 # The first that recognises a path reads it.
 FORMATS = (
@@ -33,7 +29,7 @@ FORMATS = (
     Format(is_xyz, read_frames),
     Format(id_prop.is_table, id_prop.read_table, id_prop.files_of),
     Format(lambda path: ending(path) == ".npz", md17_npz.read_npz),
-    Format(lambda path: ending(path) in (".h5", ".hdf5"), read_hdf5),
+    Format(is_hdf5, read_hdf5),
     Format(lambda path: ending(path) == ".db", read_database),
     OUTPUT,
     OF_ASE,

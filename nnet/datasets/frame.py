@@ -31,6 +31,7 @@ class Frame:
     reference_energy: float | None = None  # OC20: the total energy minus the adsorption energy
     sid: int | None = None  # OC20: the system
     fid: int | None = None  # OC20: the frame of that system
+    unconverged: bool = False  # the electronic steps reached their limit
     config_type: str = ""
     name: str = ""  # of the file that a table's row is about
     target: float | None = None  # that row's number

@@ -69,6 +69,7 @@ def _labelled(text: str, cifs: Mapping[str, Path]) -> Iterator[tuple[str, dict[s
             )
         numbers = {place: _number(columns[place][row], line) for place in numeric}
         named = {header[place]: numbers[place] for place in numeric if place < len(header) and header[place]}
+        named = named or {f"column{column + place + 2}": numbers[place] for place in numeric if len(numeric) > 1}
         yield name, named if find_value(named, TARGET) is not None else named | {TARGET: numbers[numeric[0]]}
 
 
@@ -78,7 +79,9 @@ def _split(text: str, cifs: Mapping[str, Path]) -> tuple[Rows, int]:
     for separator in ";\t|, ":  # a comma last, since beside the others it is a decimal mark
         reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
         rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader if "".join(cells).strip()]
-        rows = [(line, cells) for line, cells in rows if not cells[0].startswith("#")]
+        for _, cells in rows[:1]:  # NumPy writes its header as a comment
+            cells[:] = filter(None, [cells[0].lstrip("# "), *cells[1:]]) if cells[0].startswith("#") else cells
+        rows = [(line, cells) for line, cells in rows if not "".join(cells[:1]).startswith("#")]
         for column in (0, 1):  # pandas puts its own index first
             found = sum(_name(cells, column) in cifs for _, cells in rows if len(cells) > column + 1)
             best = max(best, (found, rows, column), key=lambda each: each[0])

@@ -79,12 +79,17 @@ def _of_single_frames(
     geometry = Finding("some geometries are impossible", DROP, stops=True)
     finite = Finding("some labels are not finite", DROP, stops=True)
     naming = "energy_key= and forces_key=" if with_derivatives else "target="
-    absent = Finding("some labels are missing", f"Name them with {naming}, or pass missing=mask.", stops=True)
+    absent = Finding(
+        "some labels are missing",
+        f"Name them with {naming}, or pass missing=mask. drop=true leaves out frames that have none.",
+        stops=True,
+    )
     close = Finding("some atoms overlap", "Check those calculations, unless they are meant to teach repulsion.")
     zeroed = Finding(
         "some forces were zeroed, as a constraint does",
         "Write the true forces (apply_constraint=False in ASE). Only atoms marked as fixed are left out of the loss.",
     )
+    unconverged = Finding("some electronic steps did not converge", "They reached NELM. Raise it, or pass drop=true.")
     sound = []
     for entry in entries:
         frame, place = entry.frame, entry.place
@@ -97,13 +102,14 @@ def _of_single_frames(
             finite.places.append(f"{place}: {label}")
             continue
         sound.append(entry)
+        unconverged.places += [place] * frame.unconverged
         for label in required:
             if getattr(frame, label) is None and not (label == "forces" and len(frame.numbers) == 1):
                 name = label if with_derivatives else "target"
                 absent.places.append(f"{place}: no {name}. It has {frame.other_keys or 'no other keys'}")
         if with_derivatives and (count := faults.zeroed_forces(frame)):
             zeroed.places.append(f"{place}: on {count} of {len(frame.numbers)} atoms")
-    return [geometry, finite, absent, close, zeroed], sound
+    return [geometry, finite, absent, close, unconverged, zeroed], sound
 
 
 def _of_parts(parts: Mapping[str, Sequence[Entry]], whole_training_set: bool) -> Iterator[Finding]:

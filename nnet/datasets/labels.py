@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nnet.datasets.units import EV, Units
+from nnet.datasets.units import EV, Units, parse_units
 from nnet.errors import UserError
 
 RELAXED_ENERGY, RELAXED_POSITIONS = "y_relaxed", "pos_relaxed"  # as OC20 names them
 _OTHER_SPELLINGS = {
     "forces": ("force",),
+    "energies": ("energy",),  # ANI's, which its reader renames
     RELAXED_ENERGY: ("energy_relaxed", "relaxed_energy"),
     RELAXED_POSITIONS: ("positions_relaxed", "relaxed_positions"),
 }
@@ -34,13 +35,18 @@ class LabelKeys:
     forces: str | None = None
     stress: str | None = None
     virial: str | None = None
-    units: Units | None = None
+    units: str | None = None
     is_property: bool = False  # `energy` names some other number, which no unit converts
     lenient: bool = False  # labels are optional: one that is in doubt is left out
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.units, str | None):
+            raise UserError(f"units is {self.units!r}. Give a text, such as 'kcal/mol' or 'Hartree,Bohr'.")
+        self.units_for()
+
     def units_for(self, stated: Units | None = None, usual: Units = EV) -> Units:
         """What a file or its format states comes first, then the user's word, then the format's custom."""
-        return stated or self.units or usual
+        return stated or (parse_units(self.units, usual.energy) if self.units else usual)
 
 
 class Spelling(NamedTuple):
@@ -65,7 +71,9 @@ def _candidates(names: tuple[str, ...], keys: LabelKeys) -> dict[str, list[Spell
     chosen = {kind: [Spelling(name, kind, "") for name in _named(names, key)] for kind, key in named.items()}
     # Naming dft_energy chooses dft_force over gap_force, and rules out the stress that goes with a plain energy.
     own = {each.family for each in every if each.name.lower() == named.get(each.kind, "").lower()}
+    own |= {each.family for kind, key in named.items() if not chosen[kind] and (each := spelling_of(key))}
     rivals = {each.family for each in every if each.kind in named} - own if own else set()
+    rivals |= {each.family for each in every} - own - {""} if own - {""} else set()
     found = {}
     for label, kinds in {"energy": ["energy"], "forces": ["forces"], "stress": ["stress", "virial"]}.items():
         of_kind = [each for each in every if each.kind in kinds and each.family not in rivals]
@@ -103,6 +111,8 @@ def labels_from(values: Mapping[str, Any], keys: LabelKeys, units: Units, volume
         candidates["energy"] = [Spelling(name, "energy", "") for name in names]
     labels: dict[str, Any] = {"relaxed_positions": None if relaxed is None else np.asarray(relaxed) * units.length}
     spellings = []
+    if not keys.is_property:
+        _refuse_mixed(candidates["energy"], candidates["forces"], keys)
     for label, found in candidates.items():
         found = [each for each in found if volume or each.kind != "virial"]
         try:
@@ -115,6 +125,16 @@ def labels_from(values: Mapping[str, Any], keys: LabelKeys, units: Units, volume
             spellings.append(f"{label} from '{found[0].name}'")
     lacking = labels["energy"] is None or labels["forces"] is None
     return labels | {"other_keys": ", ".join(values) * lacking, "spellings": tuple(spellings)}
+
+
+def _refuse_mixed(energies: list[Spelling], forces: list[Spelling], keys: LabelKeys) -> None:
+    families = [{each.family for each in found} for found in (energies, forces)]
+    if all(families) and "" not in families[0] | families[1] and not (families[0] & families[1] or keys.lenient):
+        energy, force = energies[0].name, forces[0].name
+        raise UserError(
+            f"'{energy}' and '{force}' seem to be of different methods. "
+            f"If they belong together, pass energy_key={energy} forces_key={force}."
+        )
 
 
 def _converted(found: Spelling, values: Mapping[str, Any], keys: LabelKeys, units: Units, volume: float) -> Any:

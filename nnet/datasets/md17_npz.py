@@ -51,7 +51,7 @@ def load_trajectory(file: Path | IO[bytes]) -> Trajectory:
     if not positions.shape == forces.shape == (energies.size, numbers.size, 3):
         shapes = ", ".join(f"{name} {list(x.shape)}" for name, x in zip(names, found, strict=True))
         raise UserError(f"the shapes of its arrays disagree: {shapes}. Write it again.")
-    stated = parse_units(f"{energy or 'kcal/mol'} {length}") if energy or length else None
+    stated = parse_units(f"{energy} {length}", KCAL_PER_MOL.energy) if energy or length else None
     return Trajectory(numbers.ravel(), positions, energies.ravel(), forces, lattice, stated)
 
 

@@ -20,7 +20,7 @@ from nnet.files import atomic_write
 
 FORMAT = 3
 
-_SCALARS = ("energy", "reference_energy", "sid", "fid", "other_keys", "config_type", "name", "target")
+_SCALARS = ("energy", "reference_energy", "sid", "fid", "other_keys", "config_type", "name", "target", "unconverged")
 # Type and shape; -1 stands for the number of atoms.
 _ARRAYS = {
     "numbers": ("u1", (-1,)),

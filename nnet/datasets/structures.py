@@ -15,7 +15,6 @@ from nnet.datasets.frame import Frame
 from nnet.datasets.labels import LabelKeys
 from nnet.datasets.reader import Reader
 from nnet.datasets.sample import to_sample
-from nnet.datasets.units import parse_units
 
 S = TypeVar("S", bound="Structures")
 
@@ -47,7 +46,7 @@ class Structures(Dataset[Data]):
         self.collate_fn, self.persistent_workers = collate_fn, persistent_workers
         self._keys = LabelKeys(
             *(target or energy_key, forces_key, stress_key, virial_key),
-            units=parse_units(units) if units else None,
+            units=units or None,
             is_property=bool(target),
         )
 

@@ -3,6 +3,7 @@
 import math
 import re
 from dataclasses import dataclass
+from functools import cache
 
 from ase import units as si
 
@@ -41,10 +42,9 @@ def unit(text: str) -> tuple[str, float]:
     return _KNOWN[spelling]
 
 
-def parse_units(text: str) -> Units:
+@cache
+def parse_units(text: str, usual_energy: float = 1.0) -> Units:
     """Read a list such as "Hartree,Bohr" or "eV,-kbar". Forces and stress follow the energy and length by default."""
-    if not isinstance(text, str):
-        raise UserError(f"units is {text!r}. Give a text, such as 'kcal/mol' or 'Hartree,Bohr'.")
     given: dict[str, float] = {}
     for word in re.findall(r"[^\s,;]+", text):
         kind, size = unit(word)
@@ -56,7 +56,7 @@ def parse_units(text: str) -> Units:
             f"units={text} names the unit of forces alone. Name that of energies too: units=Hartree,Bohr for "
             "positions in Bohr, or units=Hartree,Hartree/Bohr for positions in Å."
         )
-    energy, length = given.get("energy", 1.0), given.get("length", 1.0)
+    energy, length = given.get("energy", usual_energy), given.get("length", 1.0)
     return Units(energy, length, given.get("forces", energy / length), given.get("stress", energy / length**3))
 
 

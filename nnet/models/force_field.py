@@ -66,6 +66,7 @@ class ForceField(AtomModel):
         if physical_limits and forces != "gradient":
             raise UserError("physical_limits are terms of the energy, so they need forces='gradient'.")
         self.stress_weight, self.per_atom, self.missing = stress_weight, per_atom, missing
+        self.physical_limits = bool(physical_limits)
         self.limits = PhysicalLimits(network.cutoff) if physical_limits else None
         self.differentiates_twice = forces == "gradient"
         self.main_metric = "forces_mae" if forces else "energy_mae"
@@ -201,7 +202,7 @@ class ForceField(AtomModel):
         return outputs
 
     def _arguments(self) -> dict[str, Any]:
-        return {"forces": self.forces, "physical_limits": self.limits is not None}
+        return {"forces": self.forces, "physical_limits": self.physical_limits}
 
     def _settings(self) -> dict[str, Any]:
         weights = {name: float(getattr(self, name)) for name in ("energy_weight", "force_weight", "stress_weight")}

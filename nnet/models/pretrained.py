@@ -9,27 +9,30 @@ from nnet.models import catalogue
 from nnet.models.atom_model import Adaptation, AtomModel
 from nnet.models.importing import architecture_of, import_checkpoint
 from nnet.models.model import Model
+from nnet.models.property import Property
 from nnet.options import earlier_run
 from nnet.training.run_folder import checkpoint_in
 from nnet.weights_file import read_weights_file
 
 
-def fine_tuning(source: str | Path | Model, task: Callable[..., AtomModel], *, refit: bool = True) -> AtomModel:
-    """Return `task(network, **how)` with the weights of `source`: a model, a run folder, our file or the authors'.
+def fine_tuning(source: str | Path | Model, task: Callable[[Any], AtomModel], *, refit: bool = True) -> AtomModel:
+    """Return `task(trained)`, a new model around `trained.network`, with the weights and statistics of `source`.
 
-    `how` has the source's `forces` and `physical_limits` if it is a force field. With `refit`, the reference energies
+    That is a model, a run folder, or a checkpoint of ours or of the authors'. With `refit`, the reference energies
     move to meet the new training set. In a config that continues a run, that run's checkpoint replaces the source.
     """
     if (own := earlier_run().get("architecture")) and not catalogue.missing_class(own):
-        return _around(catalogue.build(own), task)
+        return task(catalogue.build(own))
     trained = source if isinstance(source, Model) else _open(checkpoint_in(source))
     if not isinstance(trained, AtomModel):
         raise UserError(f"{source} holds a {type(trained).__name__}. Give a model of atomic structures.")
-    model, weights = _around(trained, task), trained.state_dict()
+    model, weights = task(trained), trained.state_dict()
     if trained.ema is not None:
         weights |= trained.ema.weights
-    # The references and scales of one quantity say nothing about another.
-    same = (type(model), model.target) == (type(trained), trained.target)
+    # The references and scales of one quantity say nothing about another, and properties may share a name.
+    same = (
+        type(model) is type(trained) and model.target == trained.target and not (refit and isinstance(model, Property))
+    )
     taken = {
         name: weights[name] for name in model.state_dict() if name in weights and (same or name.startswith("network."))
     }
@@ -37,13 +40,6 @@ def fine_tuning(source: str | Path | Model, task: Callable[..., AtomModel], *, r
     unused = [name for name in weights if name not in taken]
     model.adaptation = Adaptation(str(source) if trained is not source else "the given model", refit, unused)
     return model.train()
-
-
-def _around(trained: AtomModel, task: Callable[..., AtomModel]) -> AtomModel:
-    arguments: dict[str, Any] = trained.blueprint()["arguments"]
-    return task(
-        trained.network, **{name: arguments[name] for name in ("forces", "physical_limits") if name in arguments}
-    )
 
 
 def _open(path: Path) -> Model:

@@ -19,22 +19,16 @@ from nnet.training.task import Dataset, Ratio
 
 log = logging.getLogger(__name__)
 
-BASELINES = {
-    True: "a fitted value per element",
-    False: "the mean of the training set",
-    "auto": "the mean of the training set, or for a sum over atoms a fitted value per element",
-}
-
 
 class Property(AtomModel):
     """Learns a sample's `energy` field, whatever it holds, and calls it `target`. Further arguments are `Model`'s.
 
     The network learns what is left by a fitted value per element if the property is `extensive`, or else by the mean.
-    With "auto" the training set decides, and for a property that is not extensive the atoms' outputs are averaged.
+    An `averaged` one is the mean of the atoms' outputs, and with "auto" the training set decides whether it is.
     """
 
     NAME = "property"
-    averaged: Tensor
+    takes_mean: Tensor
 
     def __init__(
         self,
@@ -42,7 +36,8 @@ class Property(AtomModel):
         *,
         target: str,
         unit: str = "",
-        extensive: bool | Literal["auto"] = False,
+        extensive: bool = False,
+        averaged: bool | Literal["auto"] = False,
         missing: Literal["error", "mask"] = "error",
         **training: Any,
     ) -> None:
@@ -50,18 +45,19 @@ class Property(AtomModel):
         if not re.fullmatch(r"[A-Za-z_][\w.-]*", target):  # it becomes a key of extxyz
             raise UserError(f"target is {target!r}. Give a name of letters, digits and underscores.")
         one_of("missing", missing, ("error", "mask"))
-        one_of("extensive", extensive, (True, False, "auto"))
-        self.target, self.unit, self.missing = target, unit, missing
-        self.extensive = extensive if extensive == "auto" else bool(extensive)
-        if extensive == "auto":
-            self.register_buffer("averaged", torch.tensor(False))
+        one_of("averaged", averaged, (True, False, "auto"))
+        self.target, self.unit, self.extensive, self.missing = target, unit, bool(extensive), missing
+        self.averaged = averaged
+        if averaged:
+            self.register_buffer("takes_mean", torch.tensor(True))
         self.main_metric = f"{target}_mae"
         self.units = {self.main_metric: unit}
-        self.baseline = BASELINES[self.extensive]
+        self.baseline = "a fitted value per element" if extensive else "the mean of the training set"
+        self.baseline += ", or the training set's mean for a mean over atoms" * bool(extensive and averaged)
 
     def _energy(self, outputs: AtomOutputs, graph: AtomGraph) -> Tensor:
-        if self.extensive == "auto" and self.network.extensive:
-            outputs = outputs._replace(energy=outputs.energy / torch.where(self.averaged, graph.sizes(), 1))
+        if self.averaged and self.network.extensive:
+            outputs = outputs._replace(energy=outputs.energy / torch.where(self.takes_mean, graph.sizes(), 1))
         return super()._energy(outputs, graph)
 
     def counts(self, batch: AtomBatch) -> dict[str, float]:
@@ -74,23 +70,29 @@ class Property(AtomModel):
         return {self.main_metric: (batch.energy_errors(predicted.energy).abs().sum(), batch.has_energy.sum())}
 
     def _take_statistics(self, survey: Survey) -> str:
-        if self.extensive == "auto":
-            self.averaged.fill_(not _grows_with_size(*survey.with_energy))
-            log.info("The %s is taken as a %s over atoms.", self.target, "mean" if self.averaged else "sum")
-        return f"scale of {self.target} {self._fit_energies(survey, self._per_element):.3g} {self.unit}".rstrip()
+        if self.averaged == "auto":
+            compositions, values = survey.with_energy
+            self.takes_mean.fill_(not _grows_with_size(compositions, values))
+            log.info("The %s is taken as a %s over atoms.", self.target, "mean" if self.takes_mean else "sum")
+            if not np.ptp(compositions.sum(axis=1)):
+                log.warning(
+                    "all structures have one size, so that is a guess. If it grows with size, pass pooling=sum."
+                )
+        scale = self._fit_energies(survey, self._per_element)
+        if self._per_element and self.network.extensive and self.network.atom_share() == 1:
+            self.normaliser.energy_scale /= survey.mean_atoms  # so that outputs of order one add up to that spread
+        return f"scale of {self.target} {scale:.3g} {self.unit}".rstrip()
 
     @property
     def _per_element(self) -> bool:
-        return not self.averaged if self.extensive == "auto" else bool(self.extensive)
+        return self.extensive and not (self.averaged and self.takes_mean)
 
     def _refit(self, dataset: Dataset, survey: Survey, elements: Sequence[int]) -> None:
         if self._per_element:
             super()._refit(dataset, survey, elements)
-        elif list(elements) == survey.elements:
-            self.normaliser.energy_shift += self._errors(dataset, survey)[1].mean()
 
     def _arguments(self) -> dict[str, Any]:
-        return {"target": self.target, "extensive": self.extensive}
+        return {"target": self.target, "extensive": self.extensive, "averaged": self.averaged}
 
     def _settings(self) -> dict[str, Any]:
         return {"unit": self.unit, "missing": self.missing}

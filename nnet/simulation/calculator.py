@@ -31,15 +31,18 @@ class Calculator(calculator.Calculator):
     """
 
     def __init__(
-        self, path: Source | Sequence[Source], *, device: str | torch.device | None = None, dtype: str | None = None
+        self, path: Source | Sequence[Source], *, device: str | torch.device | None = None, dtype: Any = None
     ) -> None:
         super().__init__()
         show_logs()
+        dtype = dtype and str(dtype).removeprefix("torch.")
         one_of("dtype", dtype, (None, "float32", "float64"))
         sources = [path] if isinstance(path, Source) else list(path)
         if not sources:
             raise UserError("the list of checkpoints is empty. Give at least one.")
         device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+        if str(device).startswith("cuda") and not torch.cuda.is_available():
+            raise UserError(f"device is '{device}', but torch sees no GPU. Leave it out to use the CPU.")
         self._models = [_ready(source).to(device, getattr(torch, dtype) if dtype else None) for source in sources]
         self._to_check_tags = [model for model in self._models if model.normaliser.tagged]
         spreads = [f"{name}_std" for name in _OUTPUTS] * (len(sources) > 1)

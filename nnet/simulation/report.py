@@ -19,6 +19,7 @@ from nnet.simulation import page, report_errors, report_physics
 from nnet.simulation.calculator import Calculator
 from nnet.simulation.page import Section
 from nnet.simulation.report_errors import Compared
+from nnet.training.checkpoints import read_checkpoint
 from nnet.training.sources import describe, open_source
 from nnet.training.task import Dataset, device_of
 
@@ -38,12 +39,18 @@ def write_report(
     md_steps: int = MD_STEPS,
 ) -> None:
     lines, samples = [f"{about['checkpoint']}, step {about['step']:,}"], list[Any]()
+    frames: list[Compared] = []
+    best = Path(about["checkpoint"]).with_name("best.ckpt")
+    if best.exists() and (step := read_checkpoint(best)["step"]) != about["step"]:
+        lines.append(f"nnet.Calculator opens this folder's best checkpoint, of step {step:,}. -i best reports on it.")
+        log.info(lines[-1])
     for name, dataset in datasets.items():
         source = open_source(dataset, f"the dataset '{name}'")
         indices = source.subset(MOST_FRAMES).tolist()
-        samples += map(source.read, indices)
+        own = list(map(source.read, indices))
+        samples += own
+        frames += _compare(model, name, own)
         lines.append(f"{name}: {len(indices):,} of {source.size:,} frames from {describe(dataset)}")
-    frames = list(_compare(model, samples))
     sections = [training, report_errors.parity(frames), report_errors.by_element(frames)]
     sections += [report_errors.by_config_type(frames), report_errors.worst_frames(frames)]
     sections += _probe(model, samples, md_steps)
@@ -57,7 +64,7 @@ def write_report(
     log.info("Wrote %s", folder / "report.html")
 
 
-def _compare(model: ForceField, samples: Sequence[Any], batch_size: int = 4) -> Iterator[Compared]:
+def _compare(model: ForceField, dataset: str, samples: Sequence[Any], batch_size: int = 4) -> Iterator[Compared]:
     references = model.normaliser.references.numpy(force=True)
     with Progress("predicting", len(samples), "frame") as progress:
         for start in range(0, len(samples), 25 * batch_size):
@@ -69,6 +76,7 @@ def _compare(model: ForceField, samples: Sequence[Any], batch_size: int = 4) -> 
                 stress = atom_batch.stress_of(sample) if "stress" in row else None
                 trivial = references[numbers].sum() + float(model.normaliser.energy_shift)
                 yield Compared(
+                    dataset,
                     atom_batch.origin_of(sample),
                     getattr(sample, "config_type", ""),
                     len(numbers),

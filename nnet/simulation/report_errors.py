@@ -19,6 +19,7 @@ WORST_LISTED, MOST_GROUPS, MOST_POINTS = 10, 120, 20_000
 class Compared(NamedTuple):
     """One frame. Each label is stacked on its prediction; one that is absent has a length of 0 after that axis."""
 
+    dataset: str
     origin: str
     config_type: str
     atoms: int
@@ -66,8 +67,8 @@ def curves(records: Sequence[Mapping[str, Any]], step: int, total_steps: int | N
     judged = "forces_mae" if "forces_mae" in shown else "loss"  # energies jump about until the rate is low
     losses = [record[judged] for record in validations if record.get(judged)]
     verdict: Verdict = "caution"
-    if step < total_steps / 2:
-        finding = f"Undertrained: these weights are from step {step:,} of {total_steps:,}. Continue with --load_last."
+    if (last := max(record["step"] for record in records)) < total_steps / 2:
+        finding = f"Undertrained: the run has stopped at step {last:,} of {total_steps:,}. Continue with --load_last."
     elif len(losses) < 3:
         finding = f"Perhaps undertrained: {len(losses)} validations cannot show a curve level off. Raise epochs=."
     elif (fall := 1 - losses[-1] / losses[-1 - max(1, len(losses) // 5)]) > STILL_FALLING:
@@ -91,13 +92,16 @@ def parity(frames: Sequence[Compared]) -> Section:
     rows = [["", "MAE", "RMSE", "largest", "unit", "MAE against the trivial guess"]]
     for axes, (name, both) in zip(every, pairs.items(), strict=True):
         errors = np.abs(both[1] - both[0])
+        # Of very many points, the worst are all shown, and ever fewer of the better ones.
         shown = both[:, np.argsort(-errors)[np.unique(np.geomspace(1, len(errors), MOST_POINTS).astype(int)) - 1]]
         axes.axline((both[0, 0],) * 2, slope=1, color="0.6", linewidth=0.8)
         axes.plot(*(both if len(errors) <= MOST_POINTS else shown), ".", markersize=3, alpha=0.6)
         axes.set(title=name + ", less the references" * (name == "energy"), xlabel=f"label, {units[name]}")
         axes.locator_params(nbins=5)
-        figures = map(_milli, (errors.mean(), np.sqrt(np.mean(errors**2)), errors.max()))
-        rows.append([name, *figures, f"m{units[name]}", f"{_share(both):.1%}"])
+        for dataset in dict.fromkeys(frame.dataset for frame in frames):
+            if (own := _joined([frame for frame in frames if frame.dataset == dataset], name)).size:
+                figures = _mae(own), np.sqrt(np.mean((own[1] - own[0]) ** 2)), np.abs(own[1] - own[0]).max()
+                rows.append([f"{name}, {dataset}", *map(_milli, figures), f"m{units[name]}", f"{_share(own):.1%}"])
     every[0].set_ylabel("prediction")
 
     words, verdicts = [], list[Verdict]()

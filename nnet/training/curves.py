@@ -32,9 +32,9 @@ def plot_curves(records: Records, units: Mapping[str, str], path: Path) -> None:
             axes = figure.add_subplot(rows, COLUMNS, number)
             _draw(axes, records, name)
             axes.set_title(f"{name} ({units[name]})" if units.get(name) else name, y=1, parse_math=False)
-        lines = {line.get_label(): line for axes in figure.axes for line in axes.get_lines()}
+        lines = {str(line.get_label()): line for axes in figure.axes for line in axes.get_lines()}
         title = "Generated data" if any(record.get("generated") for record in records) else None
-        legend = figure.legend(lines.values(), lines, loc="upper center", ncols=7, frameon=False, title=title)
+        legend = figure.legend(handles=list(lines.values()), loc="upper center", ncols=7, frameon=False, title=title)
         for text in legend.get_texts():
             text.set_parse_math(False)
         with atomic_write(path) as file:

@@ -1,5 +1,6 @@
 """The validation split of a user's data, and the check before training."""
 
+import ase.build
 import ase.io
 import numpy as np
 import pytest
@@ -29,9 +30,19 @@ def test_short_trajectories_are_held_out_whole(tmp_path, seed):
     assert validation != origins(Calculations(tmp_path, split_seed=seed + 9, validation_share=0.2).validation)
 
 
-def test_one_long_trajectory_gives_its_end(tmp_path):
-    ase.io.write(tmp_path / "a.xyz", trajectory(40))
-    assert origins(Calculations(tmp_path).validation) == [f"a.xyz, frame {number}" for number in range(36, 40)]
+@pytest.mark.parametrize("per_file", [40, 1])
+def test_one_long_trajectory_gives_its_end_also_if_each_frame_is_a_file(tmp_path, per_file):
+    frames = trajectory(40)
+    for start in range(0, 40, per_file):
+        ase.io.write(tmp_path / f"{start}.xyz", frames[start : start + per_file])
+    assert [each.energy for each in Calculations(tmp_path).validation] == [
+        x.get_potential_energy() for x in frames[36:]
+    ]
+
+
+def test_rattled_copies_of_a_crystal_are_no_trajectory(tmp_path):
+    ase.io.write(tmp_path / "a.xyz", rattled_crystals(80, spread=0.05)[::2])
+    assert len({tuple(origins(Calculations(tmp_path, split_seed=seed).validation)) for seed in range(3)}) == 3
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -51,6 +62,24 @@ def test_entries_named_for_a_set_belong_to_it(tmp_path):
         ase.io.write(tmp_path / name, rattled_crystals(2**seed, seed))
     data = Calculations(tmp_path)
     assert (len(data.training), len(data.validation), len(data.test)) == (1 + 2 + 16, 4, 8)
+    assert len(Calculations(tmp_path, val=tmp_path / "extra.xyz").training) == 1 + 16
+    (tmp_path / "train_300K.xyz").unlink()
+    assert len(Calculations(tmp_path).test) == 8
+
+
+def test_a_stress_key_that_no_frame_has_is_refused(tmp_path):
+    ase.io.write(tmp_path / "a.xyz", rattled_crystals(4))
+    with pytest.raises(UserError, match=r"no frame of .* has 'REF_stres'"):
+        Calculations(tmp_path, stress_key="REF_stres").check([])
+
+
+@pytest.mark.parametrize(("atoms", "axes", "count"), [(slice(2), slice(2), 2), (slice(4), slice(3), 4)])
+def test_forces_zeroed_along_some_axes_or_on_all_atoms_are_named(tmp_path, messages, atoms, axes, count):
+    structures = [*rattled_crystals(4), with_labels(ase.build.bulk("Cu", cubic=True), forces=np.zeros((4, 3)))]
+    structures[1].calc.results["forces"][atoms, axes] = 0
+    ase.io.write(tmp_path / "a.xyz", structures)
+    Calculations(tmp_path).check([])
+    assert f"frame 1: on {count} of 4 atoms" in messages.text and "frame 4: on" not in messages.text
 
 
 def test_a_run_keeps_its_split_when_more_calculations_arrive(cli, tmp_path):
@@ -200,5 +229,5 @@ def test_unaltered_real_sets_have_no_findings(outside, messages, folder):
 
 def test_too_few_frames_ask_for_a_validation_set(tmp_path):
     ase.io.write(tmp_path / "a.xyz", rattled_crystals(1))
-    with pytest.raises(UserError, match="too few to hold any out. Give val="):
+    with pytest.raises(UserError, match=r"too few to hold any out. Give val="):
         len(Calculations(tmp_path).training)

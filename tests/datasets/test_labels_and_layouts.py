@@ -6,11 +6,12 @@ import h5py
 import numpy as np
 import pytest
 from ase import units
+from ase.constraints import FixAtoms
 from structures import rattled_crystals, trajectory
 from vasp_runs import outcar, vasprun, write_run
 
 from nnet import UserError
-from nnet.datasets import Structures
+from nnet.datasets import Calculations, Structures
 
 CRYSTALS = rattled_crystals(3, symbols="Cu3Au")
 KCAL = units.kcal / units.mol
@@ -100,11 +101,11 @@ def test_schnetpack_states_its_units_and_wins_over_the_argument(tmp_path):
         for atoms in CRYSTALS:
             in_bohr = ase.Atoms(atoms.numbers, atoms.positions / units.Bohr, cell=atoms.cell / units.Bohr, pbc=True)
             labels = {
-                "energy": [atoms.get_potential_energy() / KCAL],
-                "forces": atoms.get_forces() / units.Ha * units.Bohr,
+                "dft_energy": [atoms.get_potential_energy() / KCAL],
+                "dft_forces": atoms.get_forces() / units.Ha * units.Bohr,
             }
             database.write(in_bohr, data=labels | {"gap": [2.5]})
-    stated = {"energy": "kcal/mol", "forces": "Ha/Bohr", "gap": "Ha"}
+    stated = {"dft_energy": "kcal/mol", "dft_forces": "Ha/Bohr", "gap": "Ha"}
     ase.db.connect(tmp_path / "a.db").metadata = {"_property_unit_dict": stated, "_distance_unit": "Bohr"}
     for arguments in ({}, {"units": "kJ/mol"}):
         assert_holds(Structures(tmp_path / "a.db", **arguments), CRYSTALS, stress=False)
@@ -131,7 +132,7 @@ def test_deepmd_systems_are_found_in_folders(tmp_path, as_text):
         np.savetxt(system / f"{name}.raw", rows if as_text else rows[:1])
     assert_holds(Structures(tmp_path), CRYSTALS)
     (system / "type_map.raw").write_text("Au\n")
-    with pytest.raises(UserError, match="type 1 is beyond the 1 of type_map.raw"):
+    with pytest.raises(UserError, match=r"type 1 is beyond the 1 of type_map.raw"):
         len(Structures(tmp_path))
 
 
@@ -142,7 +143,7 @@ def test_ani_1x_has_a_label_per_method(tmp_path):
         for method, factor in {"wb97x_dz": 1, "wb97x_tz": 2}.items():
             file[f"AuCu3/{method}.energy"] = [factor * atoms.get_potential_energy() / units.Ha for atoms in CRYSTALS]
             file[f"AuCu3/{method}.forces"] = [factor * atoms.get_forces() / units.Ha for atoms in CRYSTALS]
-    with pytest.raises(UserError, match="energy_key=wb97x_dz.energy or energy_key=wb97x_tz.energy"):
+    with pytest.raises(UserError, match=r"energy_key=wb97x_dz.energy or energy_key=wb97x_tz.energy"):
         len(Structures(tmp_path))
     assert_holds(Structures(tmp_path, energy_key="wb97x_dz.energy"), CRYSTALS, stress=False)
 
@@ -222,3 +223,54 @@ def test_a_vasp_run_cut_anywhere_gives_only_true_frames(tmp_path, name, text_of)
         assert_holds(dataset, CRYSTALS[: len(dataset)])
         counts.add(len(dataset))
     assert counts == {1, 2, 3}
+
+
+@pytest.mark.parametrize("name", ["OUTCAR", "vasprun.xml"])
+def test_a_step_that_reached_nelm_is_named_and_can_be_dropped(tmp_path, messages, name):
+    frames = trajectory(4)
+    frames[0].info["electronic_steps"], frames[1].info["electronic_steps"] = 59, 60
+    write_run(tmp_path / "run", frames, [name])
+    Calculations(tmp_path).check([])
+    assert f"pass drop=true.\n  {tmp_path}/run/{name}, frame 1\n" in messages.text and "frame 0" not in messages.text
+    assert len(Calculations(tmp_path, drop=True).training) == 2
+
+
+def test_what_else_lies_in_a_calculations_folder_is_not_read(tmp_path):
+    write_run(tmp_path / "run", CRYSTALS[:1], ["OUTCAR"])
+    fixed, foreign = CRYSTALS[0].copy(), CRYSTALS[0].repeat(2)
+    for name, atoms in {"POSCAR": fixed, "CONTCAR": foreign}.items():
+        atoms.set_constraint(FixAtoms([len(atoms) - 1]))
+        ase.io.write(tmp_path / "run" / name, atoms)
+    for name in ("OUTCAR.bak", "OUTCAR~", "tmp/pwscf.save/OUTCAR", "bands/bands.dat"):
+        (tmp_path / "run" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "run" / name).write_text("1 2" if name.endswith("dat") else outcar(CRYSTALS))
+    with h5py.File(tmp_path / "run/force_constants.hdf5", "w") as file:
+        file["force_constants"] = np.eye(3)
+    assert_holds(Structures(tmp_path), CRYSTALS[:1])
+    assert "fixed" not in Structures(tmp_path)[0]
+    (tmp_path / "run/CONTCAR").write_text("")
+    assert Structures(tmp_path)[0].fixed.tolist() == [False, False, False, True]
+
+
+def test_labels_of_two_methods_are_not_paired_unasked(tmp_path):
+    path = write(tmp_path / "a.xyz", lambda e, f, s, v: {"dft_energy": e, "forces_xtb": f})
+    with pytest.raises(UserError, match="different methods"):
+        len(Structures(path))
+    assert "forces" not in Structures(path, energy_key="dft_energy")[0]
+    path = write(tmp_path / "b.xyz", lambda e, f, s, v: {"tz_energy": e, "tz_forces": f})
+    assert "forces" not in Structures(path, energy_key="dz_energy")[0]
+
+
+def test_a_unit_that_is_not_named_stays_the_formats_own(tmp_path):
+    np.savez(tmp_path / "a.npz", z=[1, 1], R=np.eye(3)[None, :2], E=[2.0], F=np.ones((1, 2, 3)))
+    sample = Structures(tmp_path, units="Bohr")[0]
+    assert [sample.energy, sample.pos[0, 0], sample.forces[0, 0]] == pytest.approx(
+        [2 * KCAL, units.Bohr, KCAL / units.Bohr]
+    )
+
+
+def test_a_second_column_is_chosen_by_its_name_and_never_guessed(cifs):
+    (cifs / "id_prop.csv").write_text("# id,gap,ef\n007,1.5,7\n")
+    assert Structures(cifs, target="ef")[0].energy == 7
+    (cifs / "id_prop.csv").write_text("007,1.5,7\n")
+    assert "energy" not in Structures(cifs, target="ef")[0] and Structures(cifs, target="column3")[0].energy == 7
