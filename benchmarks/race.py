@@ -123,10 +123,11 @@ def main() -> None:
     parser.add_argument("--mace", default="mace_run_train", help="the path of MACE's training program")
     parser.add_argument("--minutes", type=float, default=20)
     parser.add_argument("--runners", nargs="+", choices=[*MACE_SIZES, NNET], default=[*MACE_SIZES, NNET])
+    parser.add_argument("--data", nargs="+", choices=list(DATA), default=list(DATA))
     arguments = parser.parse_args()
-    limit, results = 60 * arguments.minutes, {data: dict[str, list[Point]]() for data in DATA}
+    limit, results = 60 * arguments.minutes, {data: dict[str, list[Point]]() for data in arguments.data}
     for runner in arguments.runners:
-        for data in DATA:
+        for data in arguments.data:
             folder = arguments.folder / data / runner.replace(" ", "_")
             curve = folder.with_suffix(".json")
             if not curve.exists():

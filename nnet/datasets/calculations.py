@@ -154,7 +154,7 @@ class Part(Structures):
         places = self.places[:: -(-len(self) // 200)]
         atoms = np.mean([len(entry.frame.numbers) for entry in self.entries(places)])
         size = self.whole.atoms_per_batch / atoms * (1 if self.role == "training" else 4)
-        return max(1, round(size), len(self) // MOST_STEPS_PER_EPOCH)
+        return max(1, min(round(size), len(self)), len(self) // MOST_STEPS_PER_EPOCH)
 
     def __repr__(self) -> str:
         shared = self.whole.holds_out and self.role != "test"

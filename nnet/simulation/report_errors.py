@@ -79,7 +79,7 @@ def curves(records: Sequence[Mapping[str, Any]], step: int, total_steps: int | N
         )
     else:
         verdict, finding = "pass", f"The validation error has levelled off after {step:,} steps."
-    rule = f"Passes if most of the schedule has run, and the force error changed by under {STILL_FALLING:.0%} in its last fifth."
+    rule = f"Passes after half the schedule, if the force error changed by under {STILL_FALLING:.0%} in the last fifth."
     return Section("curves", "Training", verdict, finding, rule, figure)
 
 

@@ -42,7 +42,8 @@ def dimers(calculator: Calculator, pairs: Sequence[tuple[int, int]], cutoff: flo
     }[verdict]
     rule = (
         f"The energy must rise steadily in the grey range, below {CONTACT:.0%} of a covalent bond. "
-        "The rest of a curve is an extrapolation, unless the training set has dimers. Beyond 10 eV the axis is logarithmic."
+        "The rest of a curve is an extrapolation, unless the training set has dimers. "
+        "Beyond 10 eV the axis is logarithmic."
     )
     return Section("dimers", "Dimer curves", verdict, finding, rule, figure)
 
