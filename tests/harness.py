@@ -28,7 +28,8 @@ CONTEXT.set_forkserver_preload(
     [
         "nnet.cli.dispatch",
         "nnet.datasets.oc20",
-        "nnet.models.importing",
+        "nnet.models.pretrained",
+        "nnet.simulation.report",
         "torch._dynamo",
         "nnet.training.events",
         "matplotlib.figure",
