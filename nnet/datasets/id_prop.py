@@ -14,6 +14,7 @@ from nnet.datasets.reader import open_text, reading
 from nnet.errors import UserError
 
 TARGET = "target"  # stands for the first column of numbers
+MOST_COLUMNS_SEARCHED = 20  # for the names
 _CIF = re.compile(r"\.cif(\.(gz|bz2|xz))?$", re.IGNORECASE)
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|nan|[-+]?inf", re.IGNORECASE)
 
@@ -48,19 +49,19 @@ def read_table(table: Path, keys: LabelKeys) -> Iterator[Frame]:
 
 
 def _labelled(text: str, cifs: Mapping[str, Path]) -> Iterator[tuple[str, dict[str, float | None]]]:
-    rows, column = _split(text, cifs)
-    first = next(place for place, (_, cells) in enumerate(rows) if _name(cells, column) in cifs)
+    rows = _split(text, cifs)
+    first = next(place for place, (_, cells) in enumerate(rows) if _name(cells) in cifs)
     # Above the first known name lie a title and a header, or rows whose file is missing.
-    while first and any(map(_NUMBER.fullmatch, rows[first - 1][1][column + 1 :])):
+    while first and any(map(_NUMBER.fullmatch, rows[first - 1][1][1:])):
         first -= 1
-    header = rows[first - 1][1][column + 1 :] if first and len(rows[first - 1][1]) >= len(rows[first][1]) else []
-    places = range(max(len(cells) for _, cells in rows[first:]) - column - 1)
-    columns = [[(cells[column + 1 :] + [""] * len(places))[place] for _, cells in rows[first:]] for place in places]
+    header = rows[first - 1][1][1:] if first and len(rows[first - 1][1]) >= len(rows[first][1]) else []
+    places = range(max(len(cells) for _, cells in rows[first:]) - 1)
+    columns = [[(cells[1:] + [""] * len(places))[place] for _, cells in rows[first:]] for place in places]
     numeric = [place for place in places if any(map(_NUMBER.fullmatch, columns[place]))]
     if not numeric:
         raise UserError("no column of numbers follows the names. Write rows such as '1000041,1.25'.")
     for row, (line, cells) in enumerate(rows[first:]):
-        if (name := _name(cells, column)) not in cifs:
+        if (name := _name(cells)) not in cifs:
             raise UserError(f"line {line}: there is no {name}.cif beside it. Add the file, or remove the line.")
         if not header and len(cells) != len(rows[first][1]):  # a decimal comma between commas, say
             raise UserError(
@@ -69,12 +70,12 @@ def _labelled(text: str, cifs: Mapping[str, Path]) -> Iterator[tuple[str, dict[s
             )
         numbers = {place: _number(columns[place][row], line) for place in numeric}
         named = {header[place]: numbers[place] for place in numeric if place < len(header) and header[place]}
-        named = named or {f"column{column + place + 2}": numbers[place] for place in numeric if len(numeric) > 1}
+        named = named or {f"column{place + 2}": numbers[place] for place in numeric if len(numeric) > 1}
         yield name, named if find_value(named, TARGET) is not None else named | {TARGET: numbers[numeric[0]]}
 
 
-def _split(text: str, cifs: Mapping[str, Path]) -> tuple[Rows, int]:
-    """Return the numbered rows and the column of names, by the separator under which most rows name a file."""
+def _split(text: str, cifs: Mapping[str, Path]) -> Rows:
+    """Return the numbered rows with their names first, by the separator under which most rows name a file."""
     best: tuple[int, Rows, int] = 0, [], 0
     for separator in ";\t|, ":  # a comma last, since beside the others it is a decimal mark
         reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
@@ -82,16 +83,17 @@ def _split(text: str, cifs: Mapping[str, Path]) -> tuple[Rows, int]:
         for _, cells in rows[:1]:  # NumPy writes its header as a comment
             cells[:] = filter(None, [cells[0].lstrip("# "), *cells[1:]]) if cells[0].startswith("#") else cells
         rows = [(line, cells) for line, cells in rows if not "".join(cells[:1]).startswith("#")]
-        for column in (0, 1):  # pandas puts its own index first
-            found = sum(_name(cells, column) in cifs for _, cells in rows if len(cells) > column + 1)
+        for column in range(min(MOST_COLUMNS_SEARCHED, max((len(cells) for _, cells in rows), default=0))):
+            found = sum(_name(cells[column:]) in cifs for _, cells in rows if len(cells) > 1)
             best = max(best, (found, rows, column), key=lambda each: each[0])
-    if not best[0]:
+    found, rows, column = best
+    if not found:
         raise UserError("no row has the name of a CIF beside it and a number. Write rows such as '1000041,1.25'.")
-    return best[1:]
+    return [(line, cells[column:] + cells[:column]) for line, cells in rows]
 
 
-def _name(cells: list[str], column: int) -> str:
-    return _CIF.sub("", cells[column]) if column < len(cells) else ""
+def _name(cells: list[str]) -> str:
+    return _CIF.sub("", "".join(cells[:1]))
 
 
 def _number(text: str, line: int) -> float | None:

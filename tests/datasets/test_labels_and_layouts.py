@@ -162,6 +162,7 @@ def cifs(tmp_path):
         "\ufeffid;gap\r\n007;1,5\r\n;\r\n1.10;-2\r\nmp-3;0,3\r\n\r\n",
         "Band gaps, by PBE\n\nid\tformula\tgap\n007.cif\tA\t1.5\n1.10.cif\tB\t-2\nmp-3.cif\tC\t0.3",
         ',id,Gap\n0,"007",1.5\n1,"1.10",-2\n2,"mp-3",0.3\n',
+        "gap,id\n1.5,007\n-2,1.10\n0.3,mp-3\n",
         "007  1.5\n1.10 -2\nmp-3 0.3\n",
     ],
 )
