@@ -18,7 +18,7 @@ from nnet.datasets.reader import Unfinished
 from nnet.errors import UserError
 from nnet.files import atomic_write
 
-FORMAT = 3
+FORMAT = 4
 
 _SCALARS = ("energy", "reference_energy", "sid", "fid", "other_keys", "config_type", "name", "target", "unconverged")
 # Type and shape; -1 stands for the number of atoms.
