@@ -2,6 +2,13 @@
 
 from nnet.lazy import lazy_exports
 
-_HOMES = {"Structures": "structures", "Calculations": "calculations", "OC20": "oc20", "QM9": "qm9", "MD17": "md17"}
+_HOMES = {
+    "Structures": "structures",
+    "Calculations": "calculations",
+    "OC20": "oc20",
+    "QM9": "qm9",
+    "MD17": "md17",
+    "read_protein": "protein_files",
+}
 __all__ = list(_HOMES)
 __getattr__ = lazy_exports(__name__, _HOMES)

@@ -33,9 +33,15 @@ def architecture_of(content: Mapping[str, Any]) -> str | None:
 
 def import_checkpoint(path: str | Path, architecture: str, **arguments: Any) -> Model:
     """Return a model that is ready to predict or to train. `arguments` are the authors', for files that lack them."""
+    if architecture == "gearnet":
+        from nnet.models.protein_model import import_protein_model  # imports gemmi
+
+        return import_protein_model(Path(path).expanduser(), arguments)
     if architecture not in IMPORTERS:
-        known = ", ".join(IMPORTERS)
-        raise UserError(f"no importer for '{architecture}'.{suggestion(architecture, IMPORTERS)} There are: {known}.")
+        known = [*IMPORTERS, "gearnet"]
+        raise UserError(
+            f"no importer for '{architecture}'.{suggestion(architecture, known)} There are: {', '.join(known)}."
+        )
     imported = IMPORTERS[architecture](Path(path).expanduser(), arguments)
     model: AtomModel
     if imported.relaxed:

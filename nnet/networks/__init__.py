@@ -7,6 +7,8 @@ _HOMES = {
     "EquiformerV2": "equiformer_v2.network",
     "EquiformerV3": "equiformer_v3.network",
     "GauntNet": "gaunt.network",
+    "GearNet": "gearnet.network",
+    "GearNetIEConv": "gearnet.network",
     "SchNet": "schnet.network",
     "CGCNN": "cgcnn.network",
     "DOGSS": "dogss.network",

@@ -1,0 +1,1 @@
+"""GearNet, GearNet-Edge and GearNet-Edge-IEConv (Zhang et al., ICLR 2023)."""
