@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import ase
 import ase.io
@@ -200,3 +201,9 @@ def test_a_property_is_learnt_as_a_sum_or_a_mean_from_a_potentials_weights(cli, 
     torch.testing.assert_close(two["size"] / one["size"], 2.0 if pooling == "sum" else 1.0, rtol=1e-5, atol=0)
     cli(*words, "data=a.xyz", "target=gap").refused("frame 0: no target. It has Size")
     cli(*words, "-m", "report").refused("--mode report needs forces")
+
+
+def test_a_saved_potential_predicts_as_it_did_when_it_was_saved():
+    model = nnet.load(Path(__file__).with_name("gaunt_format_1.ckpt"))
+    (row,) = model.predict([ase.Atoms("Cu3", [(0, 0, 0), (1.9, 0, 0), (0.7, 2.3, 0.4)])])
+    assert [row["energy"], *row["forces"][0]] == pytest.approx([2.80273, -1.64882, 0.86416, 0.15029], abs=1e-4)

@@ -33,7 +33,11 @@ class ProteinNetwork(nn.Module):
         one_of("readout", readout, ("sum", "mean"))
         self.graph_settings, self.edge_messages, self.readout = GraphSettings(**graph), bool(edge_messages), readout
         self.width = blocks * channels
-        self._arguments = {"blocks": int(blocks), "channels": int(channels), "edge_messages": self.edge_messages}
+        self._arguments: dict[str, Any] = {
+            "blocks": int(blocks),
+            "channels": int(channels),
+            "edge_messages": self.edge_messages,
+        }
         self._arguments |= {"readout": readout, **asdict(self.graph_settings)}
         self._settings: dict[str, Any] = {}
 
@@ -73,7 +77,7 @@ class GearNet(ProteinNetwork):
         widths = [EDGE_FEATURES, TYPES + 1, *[channels] * blocks]  # edges lag one layer behind residues
         self.layers = nn.ModuleList(Convolution(width, channels, RELATIONS, self_loop=True) for width in widths[1:-1])
         self.edge_layers = nn.ModuleList(
-            EdgeConvolution(*widths[n : n + 2], self_loop=True) for n in range(blocks * self.edge_messages)
+            EdgeConvolution(widths[n], widths[n + 1], self_loop=True) for n in range(blocks * self.edge_messages)
         )
         self.batch_norms = nn.ModuleList(nn.BatchNorm1d(channels) for _ in range(blocks))
 
