@@ -51,7 +51,10 @@ def load_trajectory(file: Path | IO[bytes]) -> Trajectory:
     if not positions.shape == forces.shape == (energies.size, numbers.size, 3):
         shapes = ", ".join(f"{name} {list(x.shape)}" for name, x in zip(names, found, strict=True))
         raise UserError(f"the shapes of its arrays disagree: {shapes}. Write it again.")
-    stated = parse_units(f"{energy} {length}", KCAL_PER_MOL.energy) if energy or length else None
+    try:
+        stated = parse_units(f"{energy} {length}", KCAL_PER_MOL.energy) if energy or length else None
+    except UserError as error:
+        raise UserError(f"its e_unit is '{energy}' and its r_unit '{length}', and {error}") from None
     return Trajectory(numbers.ravel(), positions, energies.ravel(), forces, lattice, stated)
 
 

@@ -107,7 +107,7 @@ def test_rmd17_comes_out_of_one_archive(mirror, monkeypatch):
     [
         (trajectory(3, "zREG"), "it has the arrays z, R, E, G"),
         (trajectory(3, "zEGF", R=np.zeros((2, 2, 3))), "shapes of its arrays disagree"),
-        (trajectory(3, e_unit="kJ"), "its e_unit is 'kj'"),
+        (trajectory(3, e_unit="kJ"), "its e_unit is 'kJ'"),
         (trajectory(3, "GREF", z=np.array([{}])), "cannot be read"),
     ],
     ids=["keys", "shapes", "unit", "pickle"],
