@@ -11,7 +11,7 @@ from nnet.simulation.page import Section, Verdict, panels
 
 GOOD_FORCES, POOR_FORCES = 0.15, 0.3  # of the mean absolute force
 GOOD_ENERGY, GOOD_ENERGY_SHARE = 0.01, 0.1  # eV per atom, or of the error of the references alone
-STILL_FALLING = 0.25
+STILL_FALLING, FEWEST_STEPS = 0.25, 100
 STANDS_OUT, FAR_OUT = 3, 8  # times the typical error
 WORST_LISTED, MOST_GROUPS, MOST_POINTS = 10, 120, 20_000
 
@@ -69,6 +69,8 @@ def curves(records: Sequence[Mapping[str, Any]], step: int, total_steps: int | N
     verdict: Verdict = "caution"
     if (last := max(record["step"] for record in records)) < total_steps / 2:
         finding = f"Undertrained: the run has stopped at step {last:,} of {total_steps:,}. Continue with --load_last."
+    elif last < FEWEST_STEPS:  # a falling rate flattens any curve
+        finding = f"Undertrained: {last} steps are too few, however flat the curve. Raise epochs=."
     elif len(losses) < 3:
         finding = f"Perhaps undertrained: {len(losses)} validations cannot show a curve level off. Raise epochs=."
     elif (fall := 1 - losses[-1] / losses[-1 - max(1, len(losses) // 5)]) > STILL_FALLING:

@@ -90,6 +90,7 @@ def test_the_report_flags_direct_forces(cli, tmp_path, crystals):
     cli(*POTENTIAL, *crystals, "-m", "report", "--md_steps", 100).succeeded()
     found = verdicts(tmp_path / "run")
     assert found["gradient"] == "fail" and found["dynamics"] != "pass" and found["rotation"] == "pass"
+    assert found["curves"] == "caution"  # it has finished, but in very few steps
 
 
 def test_the_calculator_has_ases_own_derivatives_and_no_stress_for_a_molecule():
