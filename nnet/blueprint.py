@@ -17,6 +17,13 @@ def blueprint_of_own_class(instance: object) -> Blueprint:
     return Blueprint(name=type(instance).__name__, built_in=False, arguments={}, settings={}, parts={})
 
 
+def blueprint_of_network(network: object, arguments: dict[str, Any], settings: dict[str, Any]) -> Blueprint:
+    """For a family of built-in classes that each state a `NAME`. One that only inherits it is a user's subclass."""
+    if "NAME" not in (own := vars(type(network))):
+        return blueprint_of_own_class(network)
+    return Blueprint(name=own["NAME"], built_in=True, arguments=arguments, settings=settings, parts={})
+
+
 def differences(saved: Blueprint, current: Blueprint) -> Iterator[str]:
     """Name everything that makes two blueprints different architectures."""
     if saved["name"] != current["name"]:

@@ -13,8 +13,9 @@ from ase.stress import voigt_6_to_full_3x3_stress
 from scipy.sparse import csr_array
 from scipy.spatial import KDTree
 
+from nnet.datasets.faults import edges_within
 from nnet.datasets.frame import Frame
-from nnet.geometry.neighbours import find_neighbours, nearest_image
+from nnet.geometry.neighbours import nearest_image
 
 FARTHEST_MOVE, LARGEST_STRAIN = 0.3, 0.08  # Å, of any atom; beyond these the trapezoid rule is poor
 STILL = 0.02  # Å: atoms that move less within a strained cell do no work worth counting
@@ -120,7 +121,7 @@ def from_pair_potential(frames: Sequence[Frame]) -> dict[str, Factor]:
 
 def _pair_terms(frame: Frame, elements: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return each basis function's energy [terms], forces [3 atoms, terms] and derivatives by shears [3, terms]."""
-    edges = find_neighbours(frame.positions.astype(float), frame.cell.astype(float), frame.pbc, PAIR_CUTOFF, None)
+    edges = edges_within(frame, PAIR_CUTOFF)
     kinds = np.sort(np.searchsorted(elements, frame.numbers)[np.stack([edges.source, edges.target])], axis=0)
     pair, pairs = kinds[1] * (kinds[1] + 1) // 2 + kinds[0], len(elements) * (len(elements) + 1) // 2
     lengths = np.linalg.norm(edges.vectors, axis=1, keepdims=True)

@@ -7,11 +7,15 @@ from ase.data import chemical_symbols, covalent_radii
 
 from nnet.datasets.frame import Frame
 from nnet.errors import UserError
-from nnet.geometry.neighbours import find_neighbours
+from nnet.geometry.neighbours import Neighbours, find_neighbours
 
 TOO_CLOSE = 0.5  # of the sum of two covalent radii; triple bonds and the shortest metal bonds have over 0.6
 SURROUNDINGS = 3.5  # Å
 UNBALANCED = 0.01  # eV/Å: forces add up to less than this, unless some were changed
+
+
+def edges_within(frame: Frame, cutoff: float) -> Neighbours:
+    return find_neighbours(frame.positions.astype(float), frame.cell.astype(float), frame.pbc, cutoff, None)
 
 
 def non_finite_label(frame: Frame, with_derivatives: bool) -> str | None:
@@ -24,8 +28,7 @@ def non_finite_label(frame: Frame, with_derivatives: bool) -> str | None:
 def close_atoms(frame: Frame) -> str | None:
     """Name the two atoms that overlap most, if any do. Raise if no network can take the geometry."""
     radii = covalent_radii[frame.numbers]
-    geometry = frame.positions.astype(np.float64), frame.cell.astype(np.float64), frame.pbc
-    edges = find_neighbours(*geometry, 2 * TOO_CLOSE * radii.max(), None)
+    edges = edges_within(frame, 2 * TOO_CLOSE * radii.max())
     lengths = np.linalg.norm(edges.vectors, axis=1)
     shares = lengths / (radii[edges.source] + radii[edges.target])
     if not len(shares) or shares.min() >= TOO_CLOSE:
@@ -51,7 +54,7 @@ def zeroed_forces(frame: Frame) -> int:
     if frame.forces is None or not (zero := frame.forces == 0).any():
         return 0
     if zero.all():
-        edges = find_neighbours(frame.positions.astype(float), frame.cell.astype(float), frame.pbc, SURROUNDINGS, None)
+        edges = edges_within(frame, SURROUNDINGS)
         pulls, weights = (
             np.zeros(zero.shape),
             (SURROUNDINGS - np.linalg.norm(edges.vectors, axis=1, keepdims=True)) ** 2,

@@ -9,7 +9,7 @@ import numpy as np
 
 from nnet.datasets.frame import Frame, make_frame
 from nnet.datasets.labels import LabelKeys
-from nnet.datasets.reader import ending, reading, unpacked
+from nnet.datasets.reader import reading, unpacked
 from nnet.datasets.units import KCAL_PER_MOL, Units, parse_units
 from nnet.errors import UserError
 
@@ -33,8 +33,6 @@ def _names(arrays: Mapping[str, Any]) -> list[str] | None:
 
 def is_trajectory(path: Path) -> bool:
     """Tell one from the other arrays that a folder of data may have. A damaged archive counts, so that it is named."""
-    if ending(path) != ".npz":
-        return False
     with reading(path), unpacked(path) as plain, suppress(ValueError), np.load(plain) as arrays:
         return _names(arrays) is not None
     return False

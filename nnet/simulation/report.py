@@ -36,7 +36,7 @@ def write_report(
     training: Section,
     about: Mapping[str, Any],
     folder: Path,
-    md_steps: int = MD_STEPS,
+    md_steps: int,
 ) -> None:
     lines, samples = [f"{about['checkpoint']}, step {about['step']:,}"], list[Any]()
     frames: list[Compared] = []

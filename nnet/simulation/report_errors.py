@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from ase.data import chemical_symbols
 
-from nnet.simulation.page import Section, Verdict, panels
+from nnet.simulation.page import SEVERITY, Section, Verdict, panels
 
 GOOD_FORCES, POOR_FORCES = 0.15, 0.3  # of the mean absolute force
 GOOD_ENERGY, GOOD_ENERGY_SHARE = 0.01, 0.1  # eV per atom, or of the error of the references alone
@@ -85,6 +85,14 @@ def curves(records: Sequence[Mapping[str, Any]], step: int, total_steps: int | N
     return Section("curves", "Training", verdict, finding, rule, figure)
 
 
+def _thinned(pairs: np.ndarray) -> np.ndarray:
+    """Of very many points, keep all of the worst, and ever fewer of the better ones."""
+    if pairs.shape[1] <= MOST_POINTS:
+        return pairs
+    ranks = np.unique(np.geomspace(1, pairs.shape[1], MOST_POINTS).astype(int)) - 1
+    return pairs[:, np.argsort(-np.abs(pairs[1] - pairs[0]))[ranks]]
+
+
 def parity(frames: Sequence[Compared]) -> Section:
     units = {"energy": "eV per atom", "forces": "eV/Å", "stress": "eV/Å³"}
     pairs = {name: each.reshape(2, -1) for name in units if (each := _joined(frames, name)).size}
@@ -93,11 +101,8 @@ def parity(frames: Sequence[Compared]) -> Section:
     figure, every = panels(len(pairs))
     rows = [["", "MAE", "RMSE", "largest", "unit", "MAE against the trivial guess"]]
     for axes, (name, both) in zip(every, pairs.items(), strict=True):
-        errors = np.abs(both[1] - both[0])
-        # Of very many points, the worst are all shown, and ever fewer of the better ones.
-        shown = both[:, np.argsort(-errors)[np.unique(np.geomspace(1, len(errors), MOST_POINTS).astype(int)) - 1]]
         axes.axline((both[0, 0],) * 2, slope=1, color="0.6", linewidth=0.8)
-        axes.plot(*(both if len(errors) <= MOST_POINTS else shown), ".", markersize=3, alpha=0.6)
+        axes.plot(*_thinned(both), ".", markersize=3, alpha=0.6)
         axes.set(title=name + ", less the references" * (name == "energy"), xlabel=f"label, {units[name]}")
         axes.locator_params(nbins=5)
         for dataset in dict.fromkeys(frame.dataset for frame in frames):
@@ -115,7 +120,7 @@ def parity(frames: Sequence[Compared]) -> Section:
     if (energy := pairs.get("energy")) is not None:
         words.append(f"Energies are off by {_milli(_mae(energy))} meV per atom.")
         verdicts.append("pass" if _mae(energy) < GOOD_ENERGY or _share(energy) < GOOD_ENERGY_SHARE else "caution")
-    verdict: Verdict = "fail" if "fail" in verdicts else "caution" if "caution" in verdicts else "pass"
+    verdict: Verdict = max(verdicts, key=SEVERITY.index, default="pass")
     words += ["Train longer, at a larger size, or on more frames."] * (verdict != "pass")
     rule = (
         f"Passes with forces within {GOOD_FORCES:.0%} (fails beyond {POOR_FORCES:.0%}), and energies within "
@@ -152,8 +157,9 @@ def _of_groups(name: str, kind: str, groups: Mapping[str, np.ndarray], rows: Seq
         return Section(
             name, title, "skipped", "These frames have no forces.", table=rows[: len(rows) * (len(rows) > 1)]
         )
-    worst, every = max(groups, key=lambda key: _mae(groups[key])), np.concatenate(list(groups.values()), axis=1)
-    weak = [key for key, x in groups.items() if _mae(x) > STANDS_OUT * _mae(every) and _share(x) > GOOD_FORCES]
+    worst = max(groups, key=lambda key: _mae(groups[key]))
+    overall = _mae(np.concatenate(list(groups.values()), axis=1))
+    weak = [key for key, x in groups.items() if _mae(x) > STANDS_OUT * overall and _share(x) > GOOD_FORCES]
     finding = f"No {kind} stands out. The largest force error is {worst}'s, at {_milli(_mae(groups[worst]))} meV/Å."
     if weak:
         finding = f"Forces are much worse for {', '.join(weak[:WORST_LISTED])}. Add training frames of that kind."

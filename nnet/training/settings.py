@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 from pathlib import Path
 
-from nnet.errors import UserError
+from nnet.errors import UserError, one_of
 
 COMPILE_CHOICES = ("auto", "on", "off")
 PRECISIONS = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
@@ -64,8 +64,7 @@ class Settings:
             value = getattr(self, name)
             if value is not None or getattr(Settings, name) is not None:
                 object.__setattr__(self, name, whole_number(name, value, smallest))
-        if self.compile not in COMPILE_CHOICES:
-            raise UserError(f"compile must be one of {', '.join(COMPILE_CHOICES)}, not {self.compile!r}.")
+        one_of("compile", self.compile, COMPILE_CHOICES)
         if not (isinstance(self.saving_period_minutes, Real) and self.saving_period_minutes >= 0):
             raise UserError(
                 f"saving_period_minutes must be a number of at least 0, not {self.saving_period_minutes!r}."

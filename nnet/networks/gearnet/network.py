@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from nnet.blueprint import Blueprint, blueprint_of_own_class
+from nnet.blueprint import Blueprint, blueprint_of_network
 from nnet.errors import UserError, one_of
 from nnet.geometry.residue_graph import RELATIONS, GraphSettings, ProteinGraph
 from nnet.networks.gearnet import layers
@@ -54,9 +54,7 @@ class ProteinNetwork(nn.Module):
         return Embeddings(proteins, residues)
 
     def blueprint(self) -> Blueprint:
-        if "NAME" not in vars(type(self)):  # a user's subclass
-            return blueprint_of_own_class(self)
-        return Blueprint(name=self.NAME, built_in=True, arguments=self._arguments, settings=self._settings, parts={})
+        return blueprint_of_network(self, self._arguments, self._settings)
 
 
 class GearNet(ProteinNetwork):

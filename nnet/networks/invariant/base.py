@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nnet.blueprint import Blueprint
+from nnet.blueprint import Blueprint, blueprint_of_network
 from nnet.errors import UserError
 from nnet.geometry.graph import AtomGraph
 from nnet.networks.atomistic import AtomisticNetwork
@@ -36,9 +36,7 @@ class InvariantNetwork(AtomisticNetwork):
         return lengths, torch.exp(-(steps.square() / 2).clamp(max=40.0))
 
     def blueprint(self) -> Blueprint:
-        if "NAME" not in vars(type(self)):  # a user's subclass
-            return super().blueprint()
-        return Blueprint(name=self.NAME, built_in=True, arguments=self._arguments, settings={}, parts={})
+        return blueprint_of_network(self, self._arguments, {})
 
 
 def sum_at_targets(messages: Tensor, target: Tensor, like: Tensor) -> Tensor:

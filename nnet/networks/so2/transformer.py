@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nnet.blueprint import Blueprint
+from nnet.blueprint import Blueprint, blueprint_of_network
 from nnet.errors import UserError
 from nnet.geometry.graph import AtomGraph
 from nnet.networks.atomistic import ELEMENTS, AtomisticNetwork
@@ -121,9 +121,7 @@ class Transformer(AtomisticNetwork):
         return [*self.blocks, *(head for head in self.children() if isinstance(head, Attention))]
 
     def blueprint(self) -> Blueprint:
-        if "NAME" not in vars(type(self)):  # a user's subclass
-            return super().blueprint()
-        return Blueprint(name=self.NAME, built_in=True, arguments=self._arguments, settings=self._settings, parts={})
+        return blueprint_of_network(self, self._arguments, self._settings)
 
 
 def _check(arguments: Mapping[str, Any], rates: Mapping[str, float]) -> None:
