@@ -1,5 +1,6 @@
 """The processes of a run, and what they tell each other."""
 
+import atexit
 import os
 import pickle
 from collections.abc import Iterable, Iterator, Mapping
@@ -7,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
+from importlib import import_module
 from typing import Any, TypeVar
 
 import torch
@@ -39,15 +41,24 @@ def join_processes(cpu: bool = False, backend: str | None = None) -> torch.devic
         device = torch.device("cuda", placement.local_number % torch.cuda.device_count())
         torch.cuda.set_device(device)
     if placement.copies > 1 and not dist.is_initialized():
+        # Its functions take the group as a default argument, so a later import would keep the group alive for good.
+        import_module("torch.distributed.nn.functional")
         os.environ.update(placement.variables()[0])
         dist.init_process_group(backend or ("nccl" if device.type == "cuda" else "gloo"), timeout=TIMEOUT)
+        if dist.get_backend() == "gloo":  # after an error, NCCL might wait for the other ranks
+            atexit.register(_end_groups)
     return device
 
 
 def leave_processes() -> None:
+    Processes.current().barrier()
+    _end_groups()
+
+
+def _end_groups() -> None:
+    """A thread of gloo that frees a tensor while Python shuts down aborts the process, so none may be left."""
     if dist.is_initialized():
-        Processes.current().barrier()
-        _host_group.cache_clear()  # a group that outlives Python aborts the process from its threads
+        _host_group.cache_clear()
         dist.destroy_process_group()
 
 

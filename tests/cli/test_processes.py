@@ -102,14 +102,26 @@ def test_a_dataset_that_shards_itself_is_refused(toy_ranks, toy_config):
     toy_ranks(2, status=2).refused("gives each process other samples")
 
 
-def test_two_torchrun_nodes_train_one_model(toy_ranks, toy_config, tmp_path):
+def test_two_torchrun_nodes_train_one_model_and_leave_no_thread_that_could_abort_them(toy_ranks, toy_config, tmp_path):
     toy_ranks(2, "--callback_path", "reference")
+    extend(
+        toy_config,
+        """
+        import atexit, os, pathlib
+
+        @atexit.register
+        def list_threads():
+            names = [path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")]
+            pathlib.Path("threads" + os.environ["RANK"]).write_text("".join(names))
+        """,
+    )
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1"]
     launcher += ["--master-addr=127.0.0.1", f"--master-port={get_open_port()}"]
     command = [ROOT / "main.py", "-c", toy_config, "--callback_path", "nodes"]
     nodes = [subprocess.Popen([*launcher, f"--node-rank={node}", *command], cwd=tmp_path) for node in (0, 1)]
     assert [node.wait(300) for node in nodes] == [0, 0]
     assert_same_run(tmp_path / "reference", tmp_path / "nodes")
+    assert not any("gloo" in (tmp_path / f"threads{rank}").read_text() for rank in (0, 1))
 
 
 def test_the_tasks_of_srun_train_one_model(toy_ranks, toy_config, tmp_path):
