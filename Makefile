@@ -29,7 +29,7 @@ lint: setup ## check style, types and the direction of imports
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-benchmark: setup ## measure speed and memory; the last two tables need NNET_TEST_DATA
+benchmark: setup ## measure speed and memory; the last three need NNET_TEST_DATA
 	$(BIN)/python benchmarks/loop.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/large_dataset.py
@@ -38,6 +38,7 @@ benchmark: setup ## measure speed and memory; the last two tables need NNET_TEST
 	$(BIN)/python benchmarks/relaxation.py
 	$(BIN)/python benchmarks/equiformer_step.py
 	$(BIN)/python benchmarks/loader.py
+	$(BIN)/python benchmarks/proteins.py
 
 cuda: setup ## run the GPU tests, then time a step on the GPU, which needs NNET_TEST_DATA
 	$(BIN)/python -m pytest --cuda tests/cuda

@@ -26,7 +26,10 @@ STEPS_BY_BATCH_SIZE, REPEATS = {16: 30, 80: 10}, 3  # sizes that divide the samp
 def bare_loop(model: Any, dataset: Any) -> Iterator[None]:
     """Take a step at each `next`, with the same network, losses, optimiser, clipping and moving average."""
     parameters = list(model.parameters())
-    optimizer, average = model.optimizer.build(parameters), [each.detach().clone() for each in parameters]
+    optimizer, average = (
+        model.optimizer.build(model.named_parameters(), {}),
+        [each.detach().clone() for each in parameters],
+    )
     loader = torch.utils.data.DataLoader(
         dataset, dataset.batch_size, collate_fn=lambda samples: model.collate([*map(model.preprocess, samples)], None)
     )

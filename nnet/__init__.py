@@ -17,6 +17,7 @@ _HOMES = {
     "Callback": "training.callback",
     "AdamW": "training.optimizers",
     "Muon": "training.optimizers",
+    "SGD": "training.optimizers",
     "WarmupCosine": "training.schedules",
     "WarmupSteps": "training.schedules",
     "WarmupExponential": "training.schedules",

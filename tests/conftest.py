@@ -88,7 +88,7 @@ def mirror(tmp_path, monkeypatch):
 
     with http.server.HTTPServer(("127.0.0.1", 0), partial(Handler, directory=mirror.folder)) as loopback:
         threading.Thread(target=loopback.serve_forever, args=(0.01,)).start()
-        for name in ("OC20", "QM9", "MD17", "RMD17"):
+        for name in ("OC20", "QM9", "MD17", "RMD17", "PROTEINS"):
             monkeypatch.setenv(f"NNET_{name}_URL", f"http://127.0.0.1:{loopback.server_port}")
         monkeypatch.setenv("NNET_CACHE", str(tmp_path / "cache"))
         monkeypatch.setenv("no_proxy", "127.0.0.1")

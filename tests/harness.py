@@ -29,6 +29,8 @@ CONTEXT.set_forkserver_preload(
         "nnet.cli.dispatch",
         "nnet.datasets.oc20",
         "nnet.models.pretrained",
+        "nnet.models.atom_importing",
+        "nnet.models.proteins.importing",
         "nnet.simulation.report",
         "torch._dynamo",
         "nnet.training.events",

@@ -12,7 +12,9 @@ from typing import Any
 
 from nnet.cli.arguments import MODES_WITH_WEIGHTS, Command
 from nnet.cli.config import Config, find_config, run_config
+from nnet.cli.whole_model import whole_model
 from nnet.errors import UserError
+from nnet.models.importing import open_any
 from nnet.options import Options
 from nnet.training.checkpoints import read_checkpoint
 from nnet.training.provenance import Provenance
@@ -55,10 +57,16 @@ class Plan:
     folder: Path
     source: bytes | None = None  # the config as it was: a job may start days later, after an edit for another
     earlier: dict[str, Any] = field(default_factory=dict)  # for `nnet.options.earlier_run`
+    whole_model: Path | None = None  # a file whose model replaces the config's
 
     def run_config(self) -> Config:
         seed = whole_number("--seed", self.flags.get("seed", 0), 0)
-        return run_config(self.config, self.options, seed, self.earlier, self.source)
+        return self.with_model(run_config(self.config, self.options, seed, self.earlier, self.source))
+
+    def with_model(self, config: Config) -> Config:
+        return (
+            replace(config, names={**config.names, "model": open_any(self.whole_model)}) if self.whole_model else config
+        )
 
     def settings(self, config: Config, whole_sets: bool = False) -> Settings:
         values = {name: config.get(name) for name in _SETTINGS_IN_CONFIG if config.get(name) is not None}
@@ -105,9 +113,11 @@ def make_plan(command: Command, folder: Path | None = None) -> tuple[Plan, Confi
             raise
         config = plan.run_config()
     else:
-        plan = plan_in(folder or _run_folder(path, _folder_choices(config) | command.flags, continues))
-        if (plan.options, plan.flags, plan.earlier) != (typed.options, typed.flags, typed.earlier):
-            config = plan.run_config()
+        folder = folder or _run_folder(path, _folder_choices(config) | command.flags, continues)
+        file = whole_model(command, RunFolder(folder), config)
+        plan = replace(typed, folder=folder, whole_model=file) if file else plan_in(folder)
+        unchanged = (plan.options, plan.flags, plan.earlier) == (typed.options, typed.flags, typed.earlier)
+        config = plan.with_model(config) if unchanged else plan.run_config()
 
     config.options.refuse_unknown(list(command.options), command.config)
     declared = config.options.declared

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 from collections.abc import Mapping
 from datetime import datetime
 from pathlib import Path
@@ -24,6 +25,10 @@ def progress_of(folder: Path) -> dict[str, Any] | None:
     checkpoint = read_checkpoint(last)
     kept = {name: checkpoint["training"][name] for name in ("finished", "total_steps", "best")}
     return kept | {"step": checkpoint["step"]}
+
+
+def _rank(best: Mapping[str, Any] | None) -> float:
+    return math.inf if best is None else best["value"] * (-1 if best.get("higher_is_better") else 1)
 
 
 class SweepRecord:
@@ -51,7 +56,7 @@ class SweepRecord:
         others = self._unswept_differences()
         for number, (_, cells) in enumerate(rows):
             cells += [values[number] for values in others.values()]
-        rows.sort(key=lambda row: (row[0] is None, row[0]["value"] if row[0] else 0))
+        rows.sort(key=lambda row: _rank(row[0]))
         metric = next((best["metric"] for best, _ in rows if best), "metric")
         text = table([["run", "state", f"best {metric}", "at step", *others], *(cells for _, cells in rows)])
         if any(RunFolder(self.folder / name).has_generated_data() for name in self.runs):

@@ -30,7 +30,7 @@ RELAXATION_FLAGS = {"fmax": "fmax", "relaxation_steps": "steps", "max_move": "ma
 
 
 def checkpoint_to_use(plan: Plan) -> Path:
-    path = RunFolder(plan.folder).to_score(plan.flags.get("checkpoint"))
+    path = plan.whole_model or RunFolder(plan.folder).to_score(plan.flags.get("checkpoint"))
     if path is None and (runs := SweepRecord(plan.folder).runs):
         raise UserError(
             f"{plan.folder} holds a sweep. Choose one of its runs, as in --callback_tag {next(iter(runs))}."
@@ -42,6 +42,9 @@ def checkpoint_to_use(plan: Plan) -> Path:
 
 def _restore(plan: Plan, config: Config, path: Path) -> dict[str, Any]:
     """Give the model a checkpoint's weights, and return how reports name them."""
+    if plan.whole_model:
+        log.info("Using the model of %s as it is.", path)
+        return {"checkpoint": str(path.absolute()), "step": 0, "weights": "raw"}
     model, checkpoint = config.model, read_checkpoint(path)
     if len(set(Processes.current().gather(checkpoint["step"]))) > 1:
         raise UserError(f"the run in {plan.folder} saved a checkpoint while it was being opened. Try again.")
@@ -61,7 +64,7 @@ def _trained(plan: Plan, config: Config, path: Path | None = None) -> Iterator[d
     with text_log() as text:
         if path is None:
             path = checkpoint_to_use(plan)
-            if "checkpoint" not in plan.flags:
+            if "checkpoint" not in plan.flags and not plan.whole_model:
                 RunFolder(plan.folder).warn_of_damaged(path)
         yield _restore(plan, config, path)
         if Processes.current().is_main:

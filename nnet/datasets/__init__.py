@@ -8,7 +8,8 @@ _HOMES = {
     "OC20": "oc20",
     "QM9": "qm9",
     "MD17": "md17",
-    "read_protein": "protein_files",
+    "Proteins": "proteins.sets",
+    "read_protein": "proteins.files",
 }
 __all__ = list(_HOMES)
 __getattr__ = lazy_exports(__name__, _HOMES)

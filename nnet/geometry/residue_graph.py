@@ -6,13 +6,17 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from scipy.sparse import csr_array
 from scipy.spatial import KDTree
 from torch import Tensor
 
 SEQUENCE_REACH = 2  # relations 0 to 4 join residues up to this far apart along a chain
 BY_RADIUS, BY_RANK, RELATIONS = 5, 6, 7
 ANGLE_BINS = 8
+_COSINES = np.sin(np.pi * (0.5 - np.arange(1, ANGLE_BINS) / ANGLE_BINS))  # between the bins; as sines, 0 is exact
 SAME_POINT = 1e-10  # Å
+TYPES = 20  # the standard residues; any other has this type
+MASKED = TYPES + 1  # the type of a residue that the network may not see
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,9 @@ class ResidueEdges(NamedTuple):
     source: np.ndarray
     target: np.ndarray
     relation: np.ndarray
+
+    def only(self, kept: np.ndarray) -> "ResidueEdges":
+        return ResidueEdges(self.source[kept], self.target[kept], self.relation[kept])
 
 
 def residue_edges(positions: np.ndarray, chains: np.ndarray, settings: GraphSettings) -> ResidueEdges:
@@ -55,7 +62,37 @@ def residue_edges(positions: np.ndarray, chains: np.ndarray, settings: GraphSett
     source, target = (np.concatenate([part[end] for part in parts]) for end in (0, 1))
     relations = np.concatenate([np.full(len(part[0]), part[2]) for part in parts])
     order = np.lexsort((source, relations, target))
-    return ResidueEdges(source[order], target[order], relations[order])
+    return ResidueEdges(source, target, relations).only(order)
+
+
+class Protein(NamedTuple):
+    """One protein's graph."""
+
+    positions: np.ndarray
+    types: np.ndarray
+    places: np.ndarray  # along the sequence; a crop leaves gaps
+    edges: ResidueEdges
+
+    def crop(self, inside: np.ndarray) -> "Protein":
+        """Keep the residues of a mask, and the edges among them."""
+        source, target, relation = self.edges.only(inside[self.edges.source] & inside[self.edges.target])
+        numbers = np.cumsum(inside) - 1
+        edges = ResidueEdges(numbers[source], numbers[target], relation)
+        return Protein(self.positions[inside], self.types[inside], self.places[inside], edges)
+
+    def without_edges(self, numbers: np.ndarray) -> "Protein":
+        return self._replace(edges=self.edges.only(np.delete(np.arange(len(self.edges.source)), numbers)))
+
+
+def angle_bins(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Return which equal part of [0, π] the angle between two vectors is in: the first, if either is zero."""
+    lengths = np.linalg.norm(first, axis=1) * np.linalg.norm(second, axis=1)
+    return _bins(np.einsum("ij,ij->i", first, second), lengths).astype(np.int64)
+
+
+def _bins(products: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    cosines = np.divide(products, lengths, out=np.ones_like(products), where=lengths > 0)
+    return sum((cosines <= limit for limit in _COSINES), np.zeros(len(cosines), dtype=np.int8))
 
 
 class Sums(NamedTuple):
@@ -68,11 +105,9 @@ class Sums(NamedTuple):
 
     @classmethod
     def of(cls, rows: np.ndarray, columns: np.ndarray, shape: tuple[int, int]) -> "Sums":
-        parts = []
-        for major, minor, size in ((rows, columns, shape[0]), (columns, rows, shape[1])):
-            counts = np.bincount(major, minlength=size)
-            parts += [minor[np.argsort(major, kind="stable")], np.cumsum(counts) - counts]
-        return cls(*map(torch.from_numpy, parts))
+        matrix = csr_array((np.ones(len(rows), dtype=bool), (rows, columns)), shape)  # sorts by counting
+        parts = (part for each in (matrix, matrix.tocsc()) for part in (each.indices, each.indptr[:-1]))
+        return cls(*(torch.from_numpy(part.astype(np.int32, copy=False)) for part in parts))
 
 
 class LineGraph(NamedTuple):
@@ -87,16 +122,14 @@ def line_graph(positions: np.ndarray, edges: ResidueEdges) -> LineGraph:
     pairs, pair = np.unique(edges.source * len(positions) + edges.target, return_inverse=True)
     middle, end = np.divmod(pairs, len(positions))
     first, counts = np.searchsorted(edges.target, middle), np.bincount(edges.target, minlength=len(positions))[middle]
-    receiver = np.repeat(np.arange(len(pairs)), counts)
-    sender = np.arange(len(receiver)) + np.repeat(first - (np.cumsum(counts) - counts), counts)
+    sender = np.arange(counts.sum()) + np.repeat(first - (np.cumsum(counts) - counts), counts)
     positions = positions.astype(np.float64)
-    onward = (positions[end] - positions[middle])[receiver]
-    back = (positions[edges.source] - positions[edges.target])[sender]
-    # Adding zero turns -0.0, whose angle would be π, into 0.0.
-    angles = np.arctan2(np.linalg.norm(np.cross(onward, back), axis=1), np.einsum("ij,ij->i", onward, back) + 0.0)
-    bins = np.minimum((angles * (ANGLE_BINS / np.pi)).astype(np.int64), ANGLE_BINS - 1)
-    shape = len(pairs) * ANGLE_BINS, len(edges.source)
-    return LineGraph(torch.from_numpy(pair), Sums.of(receiver * ANGLE_BINS + bins, sender, shape))
+    onward, back = positions[end] - positions[middle], positions[edges.source] - positions[edges.target]
+    products = np.einsum("ij,ij->i", onward.repeat(counts, axis=0), back.take(sender, axis=0))
+    bins = _bins(products, np.linalg.norm(onward, axis=1).repeat(counts) * np.linalg.norm(back, axis=1).take(sender))
+    rows = np.arange(0, len(pairs) * ANGLE_BINS, ANGLE_BINS, dtype=np.int32).repeat(counts) + bins
+    sums = Sums.of(rows, sender.astype(np.int32), (len(pairs) * ANGLE_BINS, len(edges.source)))
+    return LineGraph(torch.from_numpy(pair), sums)
 
 
 @dataclass(frozen=True)
@@ -104,7 +137,8 @@ class ProteinGraph:
     """A batch of proteins as one graph."""
 
     positions: Tensor  # [residues, 3], in Å
-    types: Tensor  # [residues]: 0 to 19, or 20 for any other
+    types: Tensor  # [residues]
+    places: Tensor  # [residues]
     protein: Tensor  # [residues]
     source: Tensor  # [edges]
     target: Tensor  # [edges], sorted
@@ -115,23 +149,17 @@ class ProteinGraph:
     max_degree: int  # kept on the host, so that no step waits for the device to learn a shape
 
     @classmethod
-    def join(
-        cls, positions: Sequence[np.ndarray], types: Sequence[np.ndarray], edges: Sequence[ResidueEdges], lines: bool
-    ) -> "ProteinGraph":
-        sizes, points = np.array([len(each) for each in types]), np.concatenate(positions)
+    def join(cls, proteins: Sequence[Protein], lines: bool) -> "ProteinGraph":
+        sizes, edges = np.array([len(each.types) for each in proteins]), [each.edges for each in proteins]
+        arrays = {name: np.concatenate([getattr(each, name) for each in proteins]) for name in Protein._fields[:3]}
         firsts = np.repeat(np.cumsum(sizes) - sizes, [len(each.source) for each in edges])
         source, target, relation = map(np.concatenate, zip(*edges, strict=True))
-        joined = ResidueEdges(source + firsts, target + firsts, relation)
-        arrays = points, np.concatenate(types), np.repeat(np.arange(len(sizes)), sizes), *joined
-        tensors = dict(
-            zip(("positions", "types", "protein", *joined._fields), map(torch.from_numpy, arrays), strict=True)
-        )
+        joined, residues = ResidueEdges(source + firsts, target + firsts, relation), int(sizes.sum())
+        arrays |= {"protein": np.repeat(np.arange(len(sizes)), sizes), **joined._asdict()}
         return cls(
-            **tensors,
-            of_sources=Sums.of(
-                joined.target * RELATIONS + relation, joined.source, (len(points) * RELATIONS, len(points))
-            ),
-            lines=line_graph(points, joined) if lines else None,
+            **{name: torch.from_numpy(array) for name, array in arrays.items()},
+            of_sources=Sums.of(joined.target * RELATIONS + relation, joined.source, (residues * RELATIONS, residues)),
+            lines=line_graph(arrays["positions"], joined) if lines else None,
             proteins=len(sizes),
-            max_degree=int(np.bincount(joined.target).max()),
+            max_degree=int(np.bincount(joined.target).max(initial=1)),
         )

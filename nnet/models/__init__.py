@@ -7,6 +7,9 @@ _HOMES = {
     "ForceField": "force_field",
     "NoisyNodes": "noisy_nodes",
     "Property": "property",
+    "MultiviewContrast": "proteins.multiview",
+    "ProteinClassifier": "proteins.classifier",
+    "SelfPrediction": "proteins.self_prediction",
     "RelaxedEnergy": "relaxed_energy",
     "RelaxedPositions": "relaxed_positions",
 }

@@ -71,13 +71,17 @@ class AtomModel(Model):
     NAME: str  # in checkpoints
     cost_unit = "edges"
     target = "energy"  # what the number per structure is called in predictions
+    target_may_be_anything = False  # so that two of one name may be different quantities
     learns_positions = False
     missing = "error"  # with "mask", a structure may lack a label
 
     def __init__(self, network: AtomisticNetwork, **training: Any) -> None:
         super().__init__(**training)
         if not isinstance(network, AtomisticNetwork):
-            raise UserError(f"the network is a {type(network).__name__}. Subclass nnet.networks.AtomisticNetwork.")
+            raise UserError(
+                f"the network is a {type(network).__name__}, which is not for atoms. "
+                "Give one that is, or subclass nnet.networks.AtomisticNetwork."
+            )
         if network.predicts_positions and not self.learns_positions:
             raise UserError(f"{type(network).__name__} predicts no energy. Train it with nnet.models.RelaxedPositions.")
         self.network, self.normaliser = network, Normaliser()
@@ -187,6 +191,18 @@ class AtomModel(Model):
         )
 
     # Statistics.
+
+    def start_from(self, trained: Model, weights: Mapping[str, Tensor], source: str, refit: bool) -> None:
+        # The references and scales of one quantity say nothing about another.
+        same = isinstance(trained, AtomModel) and type(self) is type(trained) and self.target == trained.target
+        same = same and not (refit and self.target_may_be_anything)
+        taken = {
+            name: weights[name]
+            for name in self.state_dict()
+            if name in weights and (same or name.startswith("network."))
+        }
+        self.load_state_dict(taken, strict=False)
+        self.adaptation = Adaptation(source, refit, [name for name in weights if name not in taken])
 
     def prepare(self, dataset: Dataset) -> None:
         if isinstance(dataset, Part):

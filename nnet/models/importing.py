@@ -1,63 +1,53 @@
-"""`nnet.import_checkpoint`: a model from the file that a network's authors released."""
+"""`nnet.import_checkpoint`: a model from the file that a network's authors released.
+
+Each domain is imported only when it is asked for, since it brings its libraries along.
+"""
 
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from nnet.errors import UserError, suggestion
-from nnet.models.atom_model import AtomModel
-from nnet.models.force_field import ForceField
+from nnet.models import catalogue
 from nnet.models.model import Model
-from nnet.models.relaxed_energy import RelaxedEnergy
-from nnet.networks.atomistic import ELEMENTS
-from nnet.networks.equiformer.importer import import_equiformer
-from nnet.networks.equiformer_v2.importer import import_equiformer_v2
-from nnet.networks.equiformer_v3.importer import import_equiformer_v3
 from nnet.training.optimizers import AdamW
+from nnet.training.run_folder import checkpoint_in
+from nnet.weights_file import read_weights_file
 
-IMPORTERS = {
-    "equiformer": import_equiformer,
-    "equiformer_v2": import_equiformer_v2,
-    "equiformer_v3": import_equiformer_v3,
-}
 FINE_TUNING = AdamW(lr=1e-4)
 # Part of the name of a weight that only that architecture has.
-_SIGNS = {"atom_embed.": "equiformer", ".so2_conv_1.": "equiformer_v2", ".so2_linear_1.": "equiformer_v3"}
+SIGNS = {
+    "equiformer": "atom_embed.",
+    "equiformer_v2": ".so2_conv_1.",
+    "equiformer_v3": ".so2_linear_1.",
+    "gearnet": "layers.0.batch_norm.",
+}
 
 
 def architecture_of(content: Mapping[str, Any]) -> str | None:
     """Name the architecture of an authors' file from its weights."""
-    names = list(map(str, content.get("state_dict", content)))
-    return next((architecture for sign, architecture in _SIGNS.items() if any(sign in name for name in names)), None)
+    weights = content.get("state_dict", content.get("model", content))
+    names = list(map(str, weights)) if isinstance(weights, Mapping) else []
+    return next((architecture for architecture, sign in SIGNS.items() if any(sign in name for name in names)), None)
 
 
 def import_checkpoint(path: str | Path, architecture: str, **arguments: Any) -> Model:
     """Return a model that is ready to predict or to train. `arguments` are the authors', for files that lack them."""
-    if architecture == "gearnet":
-        from nnet.models.protein_model import import_protein_model  # imports gemmi
-
-        return import_protein_model(Path(path).expanduser(), arguments)
-    if architecture not in IMPORTERS:
-        known = [*IMPORTERS, "gearnet"]
+    if architecture not in SIGNS:
         raise UserError(
-            f"no importer for '{architecture}'.{suggestion(architecture, known)} There are: {', '.join(known)}."
+            f"no importer for '{architecture}'.{suggestion(architecture, SIGNS)} There are: {', '.join(SIGNS)}."
         )
-    imported = IMPORTERS[architecture](Path(path).expanduser(), arguments)
-    model: AtomModel
-    if imported.relaxed:
-        model = RelaxedEnergy(imported.network, optimizer=FINE_TUNING)
-    else:
-        model = ForceField(imported.network, forces=imported.forces, optimizer=FINE_TUNING)
-    model.normaliser.energy_shift.fill_(imported.energy_shift)
-    model.normaliser.energy_scale.fill_(imported.energy_scale)
-    model.normaliser.vector_scale.fill_(imported.vector_scale)
-    model.normaliser.stress_scale.fill_(imported.stress_scale)
-    covered = ELEMENTS
-    if imported.references is not None:
-        covered = min(len(imported.references), ELEMENTS)
-        model.normaliser.references[:covered] = imported.references[:covered]
-    # The authors' files do not say which elements they were trained on.
-    model.normaliser.seen[[number for number in imported.network.elements if number < covered]] = True
-    model.normaliser.tagged.fill_(imported.network.uses_tags)
-    model.baseline = "zero forces, and " * bool(imported.forces) + "the energies that the authors subtracted"
-    return model.eval()
+    if architecture == "gearnet":
+        from nnet.models.proteins.importing import import_protein_model
+
+        return import_protein_model(Path(path).expanduser(), arguments, FINE_TUNING).eval()
+    from nnet.models.atom_importing import import_atom_model
+
+    return import_atom_model(Path(path).expanduser(), architecture, arguments, FINE_TUNING).eval()
+
+
+def open_any(location: str | Path) -> Model:
+    """Open a run folder's best checkpoint, or a file of ours or of the authors'."""
+    path = checkpoint_in(location)
+    architecture = architecture_of(read_weights_file(path))
+    return catalogue.open_model(path) if architecture is None else import_checkpoint(path, architecture)

@@ -16,14 +16,14 @@ from nnet.training import checkpoints, evaluation, fitting
 from nnet.training.batches import default_collate, map_tensors, to_device
 from nnet.training.callback import Callback
 from nnet.training.ema import EMA
-from nnet.training.optimizers import AdamW
+from nnet.training.optimizers import AdamW, Optimizer
 from nnet.training.processes import Processes, join_processes
 from nnet.training.randomness import generators_restored
 from nnet.training.run_folder import checkpoint_in
 from nnet.training.schedules import Schedule
 from nnet.training.settings import Settings, whole_number
 from nnet.training.sources import DEFAULT_BATCH_SIZE
-from nnet.training.task import SAMPLES, Collate, Dataset, Ratio, device_of
+from nnet.training.task import SAMPLES, Collate, Dataset, Ratio, Rows, device_of
 from nnet.training.work import Work, in_batches
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,9 @@ log = logging.getLogger(__name__)
 class Model(nn.Module):
     """A network with its losses. A subclass writes `losses`; every other hook has a default."""
 
-    main_metric = "loss"  # its lowest validation value marks the best checkpoint
+    main_metric = "loss"  # its best validation value marks the best checkpoint
+    higher_is_better = False  # of the main metric
+    lr_ratios: Mapping[str, float] = {}  # by a module's name: its learning rate over the optimiser's
     samples_interact = False  # set it for batch norm or contrastive losses: a batch is then never divided
     differentiates_twice = False  # set it if a loss is on a gradient through the `hot_blocks`, so that they compile
     cost_unit = SAMPLES  # what `cost` counts. With another unit, batches are balanced among processes
@@ -41,10 +43,10 @@ class Model(nn.Module):
     progress = 0.0  # the share of training that is done, from 0 to 1; the loop sets it before each step
 
     def __init__(
-        self, *, optimizer: AdamW | None = None, schedule: Schedule | None = None, clip_norm: float | None = None
+        self, *, optimizer: Optimizer | None = None, schedule: Schedule | None = None, clip_norm: float | None = None
     ) -> None:
         super().__init__()
-        if not isinstance(optimizer, AdamW | None) or not isinstance(schedule, Schedule | None):
+        if not isinstance(optimizer, Optimizer | None) or not isinstance(schedule, Schedule | None):
             raise UserError("give nnet's optimizer and schedule, such as nnet.AdamW(lr=1e-3) and nnet.WarmupCosine().")
         if clip_norm is not None and clip_norm < 0:
             raise UserError(f"clip_norm is {clip_norm}. Give a positive norm, or None.")
@@ -65,9 +67,19 @@ class Model(nn.Module):
         """Return what to divide each loss by, from the labels alone. The default is the number of samples."""
         return {}
 
-    def metrics(self, batch: Any) -> Mapping[str, Ratio]:
-        """Return a (sum, count) per metric. The losses are added, unless some names start with "loss_"."""
+    def metrics(self, batch: Any) -> Mapping[str, Ratio | Rows]:
+        """Return a (sum, count) per metric, or a list for `metrics_of_rows`.
+
+        The losses are added, unless some names start with "loss_".
+        """
         return {}
+
+    def metrics_of_rows(self, rows: Mapping[str, Rows]) -> Mapping[str, float]:
+        """Return what needs a whole set, from the lists of `metrics`: joined in any order, with tensors as arrays."""
+        raise UserError(
+            f"{type(self).__name__}.metrics: '{next(iter(rows))}' is a list. "
+            "Make it a pair, (sum over the batch, count), or write metrics_of_rows(self, rows)."
+        )
 
     def prepare(self, dataset: Dataset) -> None:
         """Take statistics from the training set, into buffers. Called when a run begins, but not on a resume."""
@@ -104,6 +116,10 @@ class Model(nn.Module):
         return blueprint_of_own_class(self)
 
     # What the modes ask of a kind of model.
+
+    def start_from(self, trained: "Model", weights: Mapping[str, Tensor], source: str, refit: bool) -> None:
+        """Take from `weights`, which are those of `trained`, what fine-tuning keeps."""
+        self.load_state_dict({name: x for name, x in weights.items() if name.startswith("network.")}, strict=False)
 
     def inputs_at(self, path: str | Path) -> Mapping[str, Dataset]:
         raise UserError(f"{type(self).__name__} cannot open --input {path}. Give the config a test_dataset instead.")

@@ -28,6 +28,7 @@ class Property(AtomModel):
     """
 
     NAME = "property"
+    target_may_be_anything = True
     takes_mean: Tensor
 
     def __init__(

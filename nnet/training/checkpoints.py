@@ -68,8 +68,8 @@ def read_checkpoint(path: Path) -> Checkpoint:
     checkpoint = read_weights_file(path)
     if not isinstance(checkpoint.get("format"), int) or "architecture" not in checkpoint:
         raise UserError(
-            f"{path} is not an nnet checkpoint. If it is the authors' Equiformer, "
-            "build the model with nnet.import_checkpoint(path, 'equiformer')."
+            f"{path} is not an nnet checkpoint. If it is a network's authors', start from it with pretrained=, "
+            "or build the model with nnet.import_checkpoint(path, architecture)."
         )
     if is_damaged(path):
         raise UserError(f"{path} is damaged: its checksums do not match. Copy it again, or use another one.")

@@ -1,4 +1,4 @@
-"""Scoring a model: sums and counts over every sample, divided once at the end."""
+"""Scoring a model: sums and counts over every sample, divided once at the end, and metrics of whole sets."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
@@ -11,7 +11,7 @@ import torch
 from nnet.console import Progress, table
 from nnet.errors import UserError
 from nnet.training import compilation
-from nnet.training.batches import to_device
+from nnet.training.batches import map_tensors, to_device
 from nnet.training.budget import free_memory, is_out_of_memory
 from nnet.training.gradients import checked_losses
 from nnet.training.loaders import EvaluationLoader, Loader
@@ -20,7 +20,7 @@ from nnet.training.processes import Processes, added
 from nnet.training.randomness import derive_seed, seed_everything
 from nnet.training.settings import Settings
 from nnet.training.sources import describe, is_generated
-from nnet.training.task import SAMPLES, Dataset, Ratio, Task, device_of
+from nnet.training.task import SAMPLES, Dataset, Ratio, Rows, Task, device_of
 
 BASELINE = "baseline_"  # the prefix of the trivial baseline's value of a metric
 
@@ -75,7 +75,8 @@ def score(
     loader.pause()
     totals = Processes.current().add_up(totals)
     samples = int(totals.pop(SAMPLES)[0])
-    metrics = means(totals)
+    rows = {key: totals.pop(key) for key in list(totals) if isinstance(totals[key], list)}
+    metrics = means(totals) | {key: float(x) for key, x in (model.metrics_of_rows(rows) if rows else {}).items()}
     losses = {key: metrics.pop(key) for key in list(metrics) if key.startswith("loss_")}
     dataset = loader.source.dataset
     return Scores(samples, metrics | with_total(losses), describe(dataset), is_generated(dataset))
@@ -116,7 +117,7 @@ def _sums_of_batch(model: Task, loader: Loader, number: int, precision: str) -> 
                     raise
                 break
             ratios[SAMPLES] = piece.counts[SAMPLES], 0
-            sums.append({key: np.array([float(part) for part in ratio]) for key, ratio in ratios.items()})
+            sums.append({key: _on_host(ratio) for key, ratio in ratios.items()})
         else:
             loader.budget.sufficed()
             return added(sums)
@@ -124,15 +125,23 @@ def _sums_of_batch(model: Task, loader: Loader, number: int, precision: str) -> 
         loader.budget.lower([piece.weights], "in evaluation")
 
 
+def _on_host(value: Ratio | Rows) -> Any:
+    if isinstance(value, list):
+        return map_tensors(
+            lambda tensor: (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True), value
+        )
+    return np.array([float(part) for part in value])
+
+
 def with_total(losses: Mapping[str, float]) -> dict[str, float]:
     """Return "loss", and its terms if there are several."""
     return {"loss": sum(losses.values()), **(losses if len(losses) > 1 else {})}
 
 
-def _ratios(model: Task, batch: Any, counts: Mapping[str, float]) -> dict[str, Ratio]:
+def _ratios(model: Task, batch: Any, counts: Mapping[str, float]) -> dict[str, Ratio | Rows]:
     ratios = dict(model.metrics(batch))
     for name, ratio in ratios.items():
-        if not (isinstance(ratio, tuple) and len(ratio) == 2):
+        if not (isinstance(ratio, list) or (isinstance(ratio, tuple) and len(ratio) == 2)):
             raise UserError(f"{type(model).__name__}.metrics: '{name}' must be a pair, (sum over the batch, count).")
     if not any(name.startswith("loss_") for name in ratios):
         for name, total in checked_losses(model, batch).items():

@@ -1,6 +1,6 @@
 """Optimisers, as a config describes them before the model is on its device."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,9 +10,57 @@ from torch import nn
 from nnet.errors import UserError
 from nnet.training.muon import MuonWithAdamW
 
+Groups = list[dict[str, Any]]
+
+
+class Optimizer:
+    lr: float
+
+    def build(
+        self, parameters: Iterable[tuple[str, nn.Parameter]], ratios: Mapping[str, float]
+    ) -> torch.optim.Optimizer:
+        """Each group's "part" is the module among `ratios` that its parameters are in, or empty."""
+        parts: dict[str, list[nn.Parameter]] = {}
+        named = list(parameters)
+        for part in ratios:
+            if not any(f"{name}.".startswith(f"{part}.") for name, _ in named):
+                raise UserError(
+                    f"lr_ratios names '{part}', where the model has no parameters. Name one of its modules."
+                )
+        for name, parameter in named:
+            if parameter.requires_grad:
+                part = max((part for part in ratios if f"{name}.".startswith(f"{part}.")), key=len, default="")
+                parts.setdefault(part, []).append(parameter)
+        if not parts:
+            raise UserError("the model has no parameters to train. Assign its layers as attributes in __init__.")
+        groups = [group | {"part": part} for part, members in parts.items() for group in self._groups(members)]
+        return self._create(groups, fused=all(p.is_floating_point() for members in parts.values() for p in members))
+
+    def _groups(self, parameters: list[nn.Parameter]) -> Groups:
+        return [{"params": parameters}]
+
+    def _create(self, groups: Groups, fused: bool) -> torch.optim.Optimizer:
+        raise NotImplementedError
+
 
 @dataclass(frozen=True)
-class AdamW:
+class SGD(Optimizer):
+    """Stochastic gradient descent as torch has it: the decay is added to every parameter's gradient."""
+
+    lr: float = 1e-3
+    momentum: float = 0.0
+    weight_decay: float = 0.0
+
+    def __post_init__(self) -> None:
+        if not (self.lr >= 0 and self.weight_decay >= 0 and 0 <= self.momentum < 1):
+            raise UserError(f"{self}: lr and weight_decay must not be negative, and momentum must be in [0, 1).")
+
+    def _create(self, groups: Groups, fused: bool) -> torch.optim.Optimizer:
+        return torch.optim.SGD(groups, lr=self.lr, momentum=self.momentum, weight_decay=self.weight_decay)
+
+
+@dataclass(frozen=True)
+class AdamW(Optimizer):
     """AdamW. Only matrices decay: biases, norm gains and other vectors or scalars do not."""
 
     lr: float = 1e-3
@@ -24,21 +72,14 @@ class AdamW:
         if not (self.lr >= 0 and self.weight_decay >= 0 and all(0 <= beta < 1 for beta in self.betas)):
             raise UserError(f"{self}: lr and weight_decay must not be negative, and betas must be in [0, 1).")
 
-    def build(self, parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
-        trained = [parameter for parameter in parameters if parameter.requires_grad]
-        if not trained:
-            raise UserError("the model has no parameters to train. Assign its layers as attributes in __init__.")
-        fused = all(parameter.is_floating_point() for parameter in trained)
-        return self._create(trained, lr=self.lr, betas=self.betas, eps=self.eps, fused=fused)
-
-    def _create(self, parameters: list[nn.Parameter], **arguments: Any) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(self._groups(parameters), **arguments)
-
-    def _groups(self, parameters: list[nn.Parameter]) -> list[dict[str, Any]]:
+    def _groups(self, parameters: list[nn.Parameter]) -> Groups:
         return [
             {"params": [p for p in parameters if p.ndim > 1], "weight_decay": self.weight_decay},
             {"params": [p for p in parameters if p.ndim <= 1], "weight_decay": 0.0},
         ]
+
+    def _create(self, groups: Groups, fused: bool) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(groups, lr=self.lr, betas=self.betas, eps=self.eps, fused=fused)
 
 
 @dataclass(frozen=True)
@@ -47,8 +88,11 @@ class Muon(AdamW):
 
     betas: tuple[float, float] = (0.9, 0.99)
 
-    def _create(self, parameters: list[nn.Parameter], **arguments: Any) -> torch.optim.Optimizer:
+    def _groups(self, parameters: list[nn.Parameter]) -> Groups:
         real = [p for p in parameters if p.is_floating_point()]
         matrices = dict.fromkeys(p for p in real if p.ndim in (2, 3) and min(p.shape[-2:]) >= 8)
         orthogonal = {"params": list(matrices), "weight_decay": self.weight_decay, "orthogonal": True}
-        return MuonWithAdamW([orthogonal, *self._groups([p for p in parameters if p not in matrices])], **arguments)
+        return [orthogonal, *super()._groups([p for p in parameters if p not in matrices])]
+
+    def _create(self, groups: Groups, fused: bool) -> torch.optim.Optimizer:
+        return MuonWithAdamW(groups, lr=self.lr, betas=self.betas, eps=self.eps, fused=fused)

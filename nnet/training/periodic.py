@@ -118,7 +118,9 @@ class Validation(Callback):
             raise UserError(
                 f"the validation set gave no '{main}'. Set the model's main_metric to one of {list(metrics)}."
             )
-        run.model.schedule.observe(metrics[main])
+        value, sign = metrics[main], -1 if run.model.higher_is_better else 1
+        run.model.schedule.observe(sign * value)
         run.waited += 1
-        if math.isfinite(metrics[main]) and (run.best is None or metrics[main] < run.best["value"]):
-            run.best, run.waited = {"step": run.step, "metric": main, "value": metrics[main]}, 0
+        if math.isfinite(value) and (run.best is None or sign * value < sign * run.best["value"]):
+            run.best = {"step": run.step, "metric": main, "value": value, "higher_is_better": sign < 0}
+            run.waited = 0

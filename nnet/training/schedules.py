@@ -30,7 +30,7 @@ class Schedule:
         return 1.0
 
     def observe(self, metric: float) -> None:
-        """Take the main metric of a validation."""
+        """Take the main metric of a validation, negated if higher is better."""
 
     def forget_best(self) -> None:
         """Called when the validation changes, so that earlier values no longer compare."""

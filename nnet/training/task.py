@@ -10,7 +10,7 @@ from nnet.blueprint import Blueprint
 
 if TYPE_CHECKING:
     from nnet.training.ema import EMA
-    from nnet.training.optimizers import AdamW
+    from nnet.training.optimizers import Optimizer
     from nnet.training.schedules import Schedule
 
 SAMPLES = "samples"  # what a loss is divided by, and what a batch costs, unless the model says otherwise
@@ -18,16 +18,19 @@ SAMPLES = "samples"  # what a loss is divided by, and what a batch costs, unless
 Dataset = Any  # has __len__ and __getitem__, or is an IterableDataset
 Collate = Callable[[list[Any]], Any]
 Ratio = tuple[Tensor | float, Tensor | float]  # a sum and its count; both add up over batches and processes
+Rows = list[Any]  # joined over batches and processes, in any order
 
 
 class Task(Protocol):
     """`nnet.Model` documents each member, and gives a default to all but `losses`."""
 
-    optimizer: "AdamW"
+    optimizer: "Optimizer"
+    lr_ratios: Mapping[str, float]
     schedule: "Schedule"
     clip_norm: float | None
     ema: "EMA | None"
     main_metric: str
+    higher_is_better: bool
     samples_interact: bool
     differentiates_twice: bool
     cost_unit: str
@@ -42,7 +45,8 @@ class Task(Protocol):
     def collate(self, samples: list[Any], collate_fn: Collate | None) -> Any: ...
     def counts(self, batch: Any) -> Mapping[str, float]: ...
     def losses(self, batch: Any) -> Mapping[str, Tensor]: ...
-    def metrics(self, batch: Any) -> Mapping[str, Ratio]: ...
+    def metrics(self, batch: Any) -> Mapping[str, Ratio | Rows]: ...
+    def metrics_of_rows(self, rows: Mapping[str, Rows]) -> Mapping[str, float]: ...
     def hot_blocks(self) -> Sequence[nn.Module]: ...
     def blueprint(self) -> Blueprint: ...
 

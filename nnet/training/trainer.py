@@ -31,7 +31,7 @@ class Trainer:
         self.model, self.loader, self.settings, self.processes = model, loader, settings, processes
         self.position = Position(settings.steps_per_epoch or loader.sampler.steps_per_pass, settings.epochs)
         self.parameters = list(model.named_parameters())  # walking the modules takes a millisecond
-        self.optimizer = model.optimizer.build(model.parameters())
+        self.optimizer = model.optimizer.build(self.parameters, model.lr_ratios)
         self.gradients = Gradients(model, loader, settings, processes)
         self.callbacks: Sequence[Callback] = ()
         self.best: dict[str, Any] | None = None  # the step and main metric of the best validation so far
@@ -110,11 +110,12 @@ class Trainer:
         if self.step > 1 and not self.position.is_due(self.settings.step_log_period):
             return None
         losses = self.processes.add_up({f"loss_{name}": float(loss) for name, loss in gradient.losses.items()})
-        return self._labelled(with_total(losses) | {"lr": rate, "grad_norm": gradient.norm})
+        rates = {f"lr_{group['part']}": group["lr"] for group in self.optimizer.param_groups if group["part"]}
+        return self._labelled(with_total(losses) | {"lr": rate, **rates, "grad_norm": gradient.norm})
 
     def _update(self, gradient: Gradient, rate: float) -> None:
         for group in self.optimizer.param_groups:
-            group["lr"] = rate
+            group["lr"] = rate * self.model.lr_ratios.get(group["part"], 1)
         if self.model.clip_norm and gradient.norm > self.model.clip_norm:
             self.gradients.flat.scale(self.model.clip_norm / gradient.norm)
         self.optimizer.step()

@@ -76,7 +76,7 @@ def test_fit_is_adamw_on_the_mean_loss_with_clipping_and_no_decay_of_biases(accu
 def test_muon_follows_torchs_on_matrices_and_is_adamw_elsewhere(shape):
     ours, theirs = ([torch.nn.Parameter(torch.ones(size)) for size in (shape, shape, (8,))] for _ in range(2))
     optimizers = [
-        nnet.Muon(lr=0.1, weight_decay=0.3).build(ours),
+        nnet.Muon(lr=0.1, weight_decay=0.3).build(zip("abcdef", ours, strict=False), {}),
         torch.optim.Muon(theirs[:2], lr=0.1, weight_decay=0.3, momentum=0.9, adjust_lr_fn="match_rms_adamw"),
         torch.optim.AdamW(theirs[2:], lr=0.1, weight_decay=0, betas=(0.9, 0.99)),
     ]
@@ -98,7 +98,7 @@ def test_muon_steps_a_stack_of_matrices_as_it_steps_each():
     stack.grad = torch.randn_like(stack)
     for matrix, gradient in zip(separate, stack.grad, strict=True):
         matrix.grad = gradient.clone()
-    nnet.Muon(lr=0.1).build([stack, *separate]).step()
+    nnet.Muon(lr=0.1).build(zip("abcdef", [stack, *separate], strict=False), {}).step()
     torch.testing.assert_close(stack, torch.stack(separate))
 
 

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from nnet.geometry.residue_graph import ProteinGraph
-from nnet.networks.gearnet.layers import MLP
+from nnet.networks.gearnet.layers import MLP, BatchNorm
 
 KERNEL_INPUTS, KERNEL_WIDTH = 14, 32
 PER_STEP = 1 / 6  # the scale of a distance along the sequence
@@ -32,8 +32,8 @@ class IEConv(nn.Module):
         width = inputs // 4
         self.linear1, self.linear2 = nn.Linear(inputs, width), nn.Linear(width, outputs)
         self.kernel = MLP([KERNEL_INPUTS, KERNEL_WIDTH, (width + 1) * width])
-        self.input_batch_norm, self.output_batch_norm = nn.BatchNorm1d(inputs), nn.BatchNorm1d(outputs)
-        self.message_batch_norm, self.update_batch_norm = nn.BatchNorm1d(width), nn.BatchNorm1d(width)
+        self.input_batch_norm, self.output_batch_norm = BatchNorm(inputs), BatchNorm(outputs)
+        self.message_batch_norm, self.update_batch_norm = BatchNorm(width), BatchNorm(width)
         self.dropout, self.message_dropout = nn.Dropout(dropout / 4), nn.Dropout(dropout)
 
     def forward(self, x: Tensor, geometry: Tensor, graph: ProteinGraph, slots: Tensor) -> Tensor:

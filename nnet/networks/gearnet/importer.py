@@ -13,7 +13,7 @@ from nnet.weights_file import read_weights_file
 
 class ImportedEncoder(NamedTuple):
     network: ProteinNetwork
-    head: dict[str, Tensor]  # the weights of a task's MLP; none for a bare encoder
+    head: dict[str, Tensor]  # the weights of a classifier's MLP, if it is one
     multi_label: bool
 
 
@@ -43,7 +43,9 @@ def import_gearnet(path: Path, arguments: Mapping[str, Any]) -> ImportedEncoder:
             "width, batch norm, 21 residue types, 7 relations and 8 angle bins."
         )
     network.load_state_dict(encoder)
-    return ImportedEncoder(network, _under("mlp.", weights), "task_indices" in weights)
+    # Pre-training tasks have heads too, but not these buffers.
+    head = _under("mlp.", weights) if "weight" in weights else {}
+    return ImportedEncoder(network, head, "task_indices" in weights)
 
 
 def _under(prefix: str, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:

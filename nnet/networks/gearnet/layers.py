@@ -8,9 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from nnet.geometry.residue_graph import ANGLE_BINS, RELATIONS, LineGraph, ProteinGraph, Sums
+from nnet.geometry.residue_graph import ANGLE_BINS, RELATIONS, TYPES, LineGraph, ProteinGraph, Sums
 
-TYPES = 20
 FARTHEST_COUNTED = 10  # along the sequence, in an edge's features
 EDGE_FEATURES = 2 * TYPES + RELATIONS + FARTHEST_COUNTED + 2
 
@@ -41,17 +40,25 @@ def sum_of_edges(messages: Tensor, graph: ProteinGraph) -> Tensor:
 
 
 def edge_features(graph: ProteinGraph, like: Tensor) -> Tensor:
-    types = graph.types % TYPES  # here the authors take any other residue for glycine
+    types = graph.types * (graph.types < TYPES)  # here the authors take any other residue, or a masked one, for glycine
     classes = [(types[graph.source], TYPES), (types[graph.target], TYPES), (graph.relation, RELATIONS)]
-    classes.append(((graph.source - graph.target).abs().clamp(max=FARTHEST_COUNTED), FARTHEST_COUNTED + 1))
+    apart = graph.places[graph.source] - graph.places[graph.target]
+    classes.append((apart.abs().clamp(max=FARTHEST_COUNTED), FARTHEST_COUNTED + 1))
     lengths = (graph.positions[graph.source] - graph.positions[graph.target]).norm(dim=1, keepdim=True)
     return torch.cat([*(functional.one_hot(*each) for each in classes), lengths], dim=1).to(like.dtype)
+
+
+class BatchNorm(nn.BatchNorm1d):
+    """Takes a lone row too, as the last batch of an epoch may be. That equals its mean, so only the bias is left."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return 0 * input + self.bias if self.training and len(input) < 2 else super().forward(input)
 
 
 class Convolution(nn.Module):
     def __init__(self, inputs: int, outputs: int, relations: int, self_loop: bool) -> None:
         super().__init__()
-        self.batch_norm = nn.BatchNorm1d(outputs)
+        self.batch_norm = BatchNorm(outputs)
         self.self_loop = nn.Linear(inputs, outputs) if self_loop else None
         self.linear = nn.Linear(relations * inputs, outputs)
 
@@ -73,9 +80,7 @@ class MLP(nn.Module):
     def __init__(self, widths: Sequence[int], batch_norm: bool = False, dropout: float = 0.0) -> None:
         super().__init__()
         self.layers = nn.ModuleList(nn.Linear(*pair) for pair in pairwise(widths))
-        self.batch_norms = nn.ModuleList(
-            nn.BatchNorm1d(width) if batch_norm else nn.Identity() for width in widths[1:-1]
-        )
+        self.batch_norms = nn.ModuleList(BatchNorm(width) if batch_norm else nn.Identity() for width in widths[1:-1])
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, x: Tensor) -> Tensor:

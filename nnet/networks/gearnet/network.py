@@ -10,10 +10,10 @@ from torch.nn import functional
 
 from nnet.blueprint import Blueprint, blueprint_of_network
 from nnet.errors import UserError, one_of
-from nnet.geometry.residue_graph import RELATIONS, GraphSettings, ProteinGraph
+from nnet.geometry.residue_graph import MASKED, RELATIONS, TYPES, GraphSettings, ProteinGraph
 from nnet.networks.gearnet import layers
 from nnet.networks.gearnet.ieconv import IEConv, kernel_inputs
-from nnet.networks.gearnet.layers import EDGE_FEATURES, TYPES, Convolution, EdgeConvolution
+from nnet.networks.gearnet.layers import EDGE_FEATURES, BatchNorm, Convolution, EdgeConvolution
 
 
 class Embeddings(NamedTuple):
@@ -33,25 +33,23 @@ class ProteinNetwork(nn.Module):
         one_of("readout", readout, ("sum", "mean"))
         self.graph_settings, self.edge_messages, self.readout = GraphSettings(**graph), bool(edge_messages), readout
         self.width = blocks * channels
-        self._arguments: dict[str, Any] = {
-            "blocks": int(blocks),
-            "channels": int(channels),
-            "edge_messages": self.edge_messages,
-        }
-        self._arguments |= {"readout": readout, **asdict(self.graph_settings)}
+        self._arguments: dict[str, Any] = {"blocks": int(blocks), "channels": int(channels)}
+        self._arguments |= {"edge_messages": self.edge_messages, "readout": readout, **asdict(self.graph_settings)}
         self._settings: dict[str, Any] = {}
 
     def _one_hot(self, graph: ProteinGraph) -> Tensor:
-        return functional.one_hot(graph.types, TYPES + 1).to(next(self.parameters()).dtype)
+        return functional.one_hot(graph.types, MASKED + 1)[:, :MASKED].to(next(self.parameters()).dtype)
 
     def _read_out(self, hidden: list[Tensor], graph: ProteinGraph) -> Embeddings:
-        residues = torch.cat(hidden, dim=1)
+        residues = torch.cat(hidden, dim=1).to(next(self.parameters()).dtype)  # a long sum needs full precision
         proteins = residues.new_zeros(graph.proteins, self.width).index_add(0, graph.protein, residues)
         if self.readout == "mean":
-            proteins = proteins / residues.new_zeros(graph.proteins, 1).index_add(
-                0, graph.protein, torch.ones_like(residues[:, :1])
-            )
+            ones = torch.ones_like(residues[:, :1])
+            proteins = proteins / ones.new_zeros(graph.proteins, 1).index_add(0, graph.protein, ones)
         return Embeddings(proteins, residues)
+
+    def hot_blocks(self) -> list[nn.Module]:
+        return [module for module in self.modules() if isinstance(module, Convolution | IEConv)]
 
     def blueprint(self) -> Blueprint:
         return blueprint_of_network(self, self._arguments, self._settings)
@@ -77,7 +75,7 @@ class GearNet(ProteinNetwork):
         self.edge_layers = nn.ModuleList(
             EdgeConvolution(widths[n], widths[n + 1], self_loop=True) for n in range(blocks * self.edge_messages)
         )
-        self.batch_norms = nn.ModuleList(nn.BatchNorm1d(channels) for _ in range(blocks))
+        self.batch_norms = nn.ModuleList(BatchNorm(channels) for _ in range(blocks))
 
     def forward(self, graph: ProteinGraph) -> Embeddings:
         x, hidden = self._one_hot(graph), []
@@ -111,24 +109,23 @@ class GearNetIEConv(ProteinNetwork):
     ) -> None:
         super().__init__(blocks, channels, edge_messages, readout, graph)
         self._arguments["ieconv"], self._settings["dropout"] = bool(ieconv), float(dropout)
-        self.linear, self.embedding_batch_norm = nn.Linear(TYPES + 1, channels), nn.BatchNorm1d(channels)
+        self.linear, self.embedding_batch_norm = nn.Linear(TYPES + 1, channels), BatchNorm(channels)
         self.layers = nn.ModuleList(Convolution(channels, channels, RELATIONS, self_loop=False) for _ in range(blocks))
         self.ieconvs = nn.ModuleList(IEConv(channels, channels, dropout) for _ in range(blocks * bool(ieconv)))
         self.edge_layers = nn.ModuleList(
             EdgeConvolution(channels if number else EDGE_FEATURES, channels, self_loop=False)
             for number in range(blocks * self.edge_messages)
         )
-        self.layer_norms, self.dropout = (
-            nn.ModuleList(nn.LayerNorm(channels) for _ in range(blocks)),
-            nn.Dropout(dropout),
-        )
+        self.layer_norms = nn.ModuleList(nn.LayerNorm(channels) for _ in range(blocks))
+        self.dropout = nn.Dropout(dropout)
 
     def forward(self, graph: ProteinGraph) -> Embeddings:
-        x, hidden = self.embedding_batch_norm(self.linear(self._one_hot(graph))), []
-        messages = layers.edge_features(graph, x) if self.edge_messages else x
+        types = self._one_hot(graph)
+        x, hidden = self.embedding_batch_norm(self.linear(types)), []
+        messages = layers.edge_features(graph, types) if self.edge_messages else x
         if self.ieconvs:
             rank = torch.arange(len(graph.target), device=x.device) - torch.searchsorted(graph.target, graph.target)
-            geometry, slots = kernel_inputs(graph, x), graph.target * graph.max_degree + rank
+            geometry, slots = kernel_inputs(graph, types), graph.target * graph.max_degree + rank
         for number, layer in enumerate(self.layers):
             assert isinstance(layer, Convolution)
             received = layers.sum_of_sources(x, graph)

@@ -1,0 +1,1 @@
+"""Protein structures with their labels: a user's folder, or an official data set."""

@@ -1,0 +1,118 @@
+"""Structure files as one point per residue: PDB, mmCIF, and the HDF5 of the fold data set."""
+
+import gzip
+import io
+import re
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import gemmi
+import numpy as np
+import torch
+from torch_geometric.data import Data
+
+from nnet.errors import UserError, first_line
+
+# In the order of GearNet's residue types. Any other residue, selenomethionine too, has the type after the last.
+NAMES = "GLY ALA SER PRO VAL THR CYS ILE LEU ASN ASP GLN LYS GLU MET HIS PHE ARG TYR TRP".split()  # noqa: SIM905
+RESIDUE = np.dtype([("pos", "<f4", 3), ("chain", "<u4"), ("type", "u1"), ("letter", "S1")])
+MOST_BYTES = 2**31  # unpacked; the largest entries of the PDB have a few hundred million
+_TYPES = {name: number for number, name in enumerate(NAMES)}
+_MMCIF = re.compile(rb"(?:\s*+#.*+)*+\s*+data_", re.IGNORECASE)
+
+AlphaCarbon = tuple[str, object, str, list[float]]  # the chain, the place in it, the residue's name, the position
+
+
+def read_protein(path: str | Path) -> Data:
+    """Return the amino acids of a file's first model that have a CA, in file order.
+
+    The `Data` has `sequence`, and per residue `pos` in Å, `residue_type` and a number for its `chain`.
+    """
+    try:
+        return to_sample(parse_residues(read_file(Path(path).expanduser())), origin=str(path))
+    except UserError as error:
+        raise UserError(f"{path} {error}") from None
+
+
+def to_sample(residues: np.ndarray, **more: object) -> Data:
+    return Data(
+        sequence=residues["letter"].tobytes().decode(),
+        pos=torch.from_numpy(residues["pos"].copy()),
+        residue_type=torch.from_numpy(residues["type"].astype(np.int64)),
+        chain=torch.from_numpy(residues["chain"].astype(np.int64)),
+        **more,
+    )
+
+
+def read_file(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return file.read(MOST_BYTES + 1 if path.stat().st_size > MOST_BYTES else -1)
+    except OSError as error:
+        raise UserError(f"cannot be read ({error.strerror}). Check the path.") from None
+
+
+def parse_residues(content: bytes) -> np.ndarray:
+    """Return a row of `RESIDUE` each. An error's message is meant to follow the file's name."""
+    rows, chains, seen = [], dict[str, int](), set[tuple[str, object]]()
+    try:
+        for chain, place, name, position in _alpha_carbons(content):
+            kind = gemmi.find_tabulated_residue(name)
+            # A calcium ion has an atom named CA too. Of alternatives at one place, the first counts.
+            if kind is not None and kind.is_amino_acid() and (chain, place) not in seen:
+                seen.add((chain, place))
+                letter = kind.one_letter_code.upper().strip() or "X"
+                rows.append((position, chains.setdefault(chain, len(chains)), _TYPES.get(name, len(NAMES)), letter))
+    except UserError:
+        raise
+    except (RuntimeError, ValueError, OSError, EOFError, LookupError, zlib.error) as error:
+        raise UserError(f"cannot be read ({first_line(error)}). Give a whole PDB or mmCIF file.") from None
+    if not rows:
+        raise UserError("has no protein residue with a CA atom. Give a PDB or mmCIF file of a protein.")
+    residues = np.array(rows, dtype=RESIDUE)
+    if not np.isfinite(residues["pos"]).all():
+        raise UserError("has a coordinate that is not finite. Correct the file.")
+    return residues
+
+
+def _alpha_carbons(content: bytes) -> Iterator[AlphaCarbon]:
+    if content.startswith(b"\x1f\x8b"):
+        content = _unpacked(content)
+    if len(content) > MOST_BYTES:
+        raise UserError(f"is over {MOST_BYTES // 2**30} GiB, the most that is read. Split it.")
+    if content.startswith(b"PK\x03\x04") or content[257:262] == b"ustar":
+        raise UserError("is an archive, not one structure. Unpack it.")
+    return _of_hdf5(content) if content.startswith(b"\x89HDF") else _of_text(content.removeprefix(b"\xef\xbb\xbf"))
+
+
+def _unpacked(content: bytes) -> bytes:
+    file, pieces, size = gzip.GzipFile(fileobj=io.BytesIO(content)), [], 0
+    while size <= MOST_BYTES and (piece := file.read(2**20)):
+        pieces.append(piece)
+        size += len(piece)
+    return b"".join(pieces)
+
+
+def _of_text(content: bytes) -> Iterator[AlphaCarbon]:
+    content = content.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    if _MMCIF.match(content):
+        structure = gemmi.make_structure_from_block(gemmi.cif.read_string(content)[0])
+    else:  # old entries have their own notes where the element and charge now are
+        structure = gemmi.read_pdb_string(content, max_line_length=72)
+    for chain in structure[0] if len(structure) else ():
+        name = chain.name
+        for residue in chain:
+            if atom := residue.find_atom("CA", "*"):
+                yield name, (residue.seqid.num, residue.seqid.icode), residue.name, atom.pos.tolist()
+
+
+def _of_hdf5(content: bytes) -> Iterator[AlphaCarbon]:
+    """The format of Hermosilla et al. As GearNet's authors do, take a file for one chain."""
+    import h5py
+
+    with h5py.File(io.BytesIO(content)) as file:
+        chosen = np.char.strip(file["atom_names"][()].astype(str)) == "CA"
+        places, names = file["atom_residue_id"][()][chosen], file["atom_residue_names"][()][chosen].astype(str)
+        for place, name, position in zip(places, names, file["atom_pos"][0][chosen], strict=True):
+            yield "", place, name.strip(), position.tolist()

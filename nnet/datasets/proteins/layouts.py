@@ -1,0 +1,101 @@
+"""The layouts of EC and GO (Gligorijević et al. 2021) and of the fold data set (Hermosilla et al. 2021)."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
+
+from nnet.datasets.proteins.entries import Entry, find_entries
+from nnet.datasets.proteins.label_table import read_text
+from nnet.datasets.proteins.listing import Listing
+from nnet.errors import UserError
+
+# The folder that each archive unpacks to, and the file that tells it.
+LAYOUTS = {
+    "ec": ("EnzymeCommission", "nrPDB-EC_annot.tsv"),
+    "go": ("GeneOntology", "nrPDB-GO_annot.tsv"),
+    "fold": ("fold3d", "class_map.txt"),
+}
+BRANCHES = ("MF", "BP", "CC")
+TEST_CUTOFFS = (0.3, 0.4, 0.5, 0.7, 0.95)  # of a test chain's sequence identity to the training set
+_FILES = {"train": "train", "val": "valid", "test": "test"}
+_FOLD_FILES = {"train": "train", "val": "valid"} | {f"test_{x}": f"test_{x}" for x in ("fold", "superfamily", "family")}
+
+
+def test_sets(layout: str) -> list[str]:
+    return [name for name in (_FOLD_FILES if layout == "fold" else _FILES) if name.startswith("test")]
+
+
+def layout_of(folder: Path) -> str | None:
+    return next((name for name, (_, sign) in LAYOUTS.items() if (folder / sign).is_file()), None)
+
+
+def read_layout(folder: Path, layout: str, branch: str, test_cutoff: float) -> Listing:
+    return _folds(folder) if layout == "fold" else _functions(folder, layout, branch, test_cutoff)
+
+
+def _rows(path: Path, separator: str | None) -> list[list[str]]:
+    return [[cell.strip() for cell in line.split(separator)] for line in read_text(path).splitlines() if line.strip()]
+
+
+def _functions(folder: Path, layout: str, branch: str, test_cutoff: float) -> Listing:
+    table = folder / LAYOUTS[layout][1]
+    rows = _rows(table, "\t")
+    # GO has four lines for each branch above the header: a title, the terms, a title, and their names.
+    field, header = (BRANCHES.index(branch), 4 * len(BRANCHES)) if layout == "go" else (0, 2)
+    if len(rows) <= header or not rows[header][0].startswith("#"):
+        raise UserError(f"{table}: line {header + 1} is not the header '### PDB-chain'. Download the file again.")
+    terms = rows[4 * field + 1]
+    labels = {name: "".join(cells[field : field + 1]).split(",") for name, *cells in rows[header + 1 :]}
+    flags = _rows(table.with_name(table.name.replace("annot.tsv", "test.csv")), ",")[1:]
+    place = TEST_CUTOFFS.index(test_cutoff)
+    too_similar = {name for name, *cells in flags if cells[place : place + 1] == ["0"]}
+
+    def chain_of(entry: Entry) -> str:
+        return entry.stem.partition("_")[0]
+
+    sets, faults = {}, {name: list[str]() for name in _FILES}
+    for name, file in _FILES.items():
+        entries = [each for each in _structures(folder, file) if name != "test" or chain_of(each) not in too_similar]
+        sets[name] = _labelled(entries, chain_of, labels, set(terms), table, faults[name])
+    return Listing(sets, terms, multi_label=True, faults=faults)
+
+
+def _folds(folder: Path) -> Listing:
+    rows = _rows(folder / "class_map.txt", None)
+    numbered = {cells[-1]: cells[0] for cells in rows}
+    if numbered.keys() != set(map(str, range(len(rows)))):
+        raise UserError(f"{folder / 'class_map.txt'} does not number its folds from 0. Download the file again.")
+    folds = [numbered[str(number)] for number in range(len(rows))]
+    sets, faults = {}, {name: list[str]() for name in _FOLD_FILES}
+    for name, file in _FOLD_FILES.items():
+        table = folder / f"{file}.txt"
+        labels, entries = {cells[0]: cells[-1:] for cells in _rows(table, None)}, _structures(folder, file)
+        sets[name] = _labelled(entries, lambda entry: entry.stem, labels, set(folds), table, faults[name])
+        absent = sorted(labels.keys() - {entry.stem for entry in entries})
+        faults[name] += [f"{table} lists {domain}, which has no file." for domain in absent]
+    return Listing(sets, folds, faults=faults)
+
+
+def _structures(folder: Path, name: str) -> list[Entry]:
+    """Take a set's zip, or the folder that it was unpacked to."""
+    packed, unpacked = folder / f"{name}.zip", folder / name
+    return find_entries(unpacked if unpacked.is_dir() and not packed.exists() else packed)
+
+
+def _labelled(
+    entries: Sequence[Entry],
+    key: Callable[[Entry], str],
+    labels: Mapping[str, Sequence[str]],
+    known: Collection[str],
+    table: Path,
+    faults: list[str],
+) -> list[Entry]:
+    kept = []
+    for entry in entries:
+        if (cells := labels.get(key(entry))) is None:
+            faults.append(f"{entry.origin} is not in {table.name}.")
+            continue
+        own = tuple(filter(None, cells))
+        if unknown := [label for label in own if label not in known]:
+            raise UserError(f"{table}: {key(entry)} has the unlisted label '{unknown[0]}'. Download the file again.")
+        kept.append(entry._replace(name=entry.name.rpartition("/")[2], labels=own))
+    return kept

@@ -1,0 +1,41 @@
+"""A model from a file of Equiformer's authors, with their normalisers."""
+
+from pathlib import Path
+from typing import Any
+
+from nnet.models.atom_model import AtomModel
+from nnet.models.force_field import ForceField
+from nnet.models.relaxed_energy import RelaxedEnergy
+from nnet.networks.atomistic import ELEMENTS
+from nnet.networks.equiformer.importer import import_equiformer
+from nnet.networks.equiformer_v2.importer import import_equiformer_v2
+from nnet.networks.equiformer_v3.importer import import_equiformer_v3
+from nnet.training.optimizers import Optimizer
+
+IMPORTERS = {
+    "equiformer": import_equiformer,
+    "equiformer_v2": import_equiformer_v2,
+    "equiformer_v3": import_equiformer_v3,
+}
+
+
+def import_atom_model(path: Path, architecture: str, arguments: dict[str, Any], optimizer: Optimizer) -> AtomModel:
+    imported = IMPORTERS[architecture](path, arguments)
+    model: AtomModel
+    if imported.relaxed:
+        model = RelaxedEnergy(imported.network, optimizer=optimizer)
+    else:
+        model = ForceField(imported.network, forces=imported.forces, optimizer=optimizer)
+    model.normaliser.energy_shift.fill_(imported.energy_shift)
+    model.normaliser.energy_scale.fill_(imported.energy_scale)
+    model.normaliser.vector_scale.fill_(imported.vector_scale)
+    model.normaliser.stress_scale.fill_(imported.stress_scale)
+    covered = ELEMENTS
+    if imported.references is not None:
+        covered = min(len(imported.references), ELEMENTS)
+        model.normaliser.references[:covered] = imported.references[:covered]
+    # The authors' files do not say which elements they were trained on.
+    model.normaliser.seen[[number for number in imported.network.elements if number < covered]] = True
+    model.normaliser.tagged.fill_(imported.network.uses_tags)
+    model.baseline = "zero forces, and " * bool(imported.forces) + "the energies that the authors subtracted"
+    return model

@@ -1,0 +1,1 @@
+"""Tasks on protein structures: embedding, classifying, and pre-training without labels."""

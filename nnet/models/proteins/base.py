@@ -1,0 +1,152 @@
+"""What the tasks on proteins share: an encoder with its graphs, and embeddings as predictions."""
+
+import logging
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from nnet.blueprint import Blueprint
+from nnet.datasets.proteins.files import read_protein
+from nnet.datasets.proteins.sets import ProteinSet
+from nnet.errors import UserError
+from nnet.geometry.residue_graph import Protein, ProteinGraph, residue_edges
+from nnet.models.model import Model
+from nnet.models.proteins import results
+from nnet.networks.gearnet.network import ProteinNetwork
+from nnet.training.batches import to_device
+from nnet.training.budget import Budget, Weight
+from nnet.training.evaluation import evaluating
+from nnet.training.precision import autocast
+from nnet.training.processes import Processes
+from nnet.training.sources import DEFAULT_BATCH_SIZE
+from nnet.training.task import Collate, Dataset, device_of
+from nnet.training.work import Work, in_batches
+
+log = logging.getLogger(__name__)
+
+MOST_PREDICTED = 2000  # residues at once; GearNet-Edge needs about 1 MB for each
+
+
+class ProteinModel(Model):
+    """An encoder alone. It predicts embeddings, and a subclass adds a loss."""
+
+    NAME = "protein_model"
+    samples_interact = True  # through batch norm
+
+    def __init__(self, network: ProteinNetwork, **training: Any) -> None:
+        super().__init__(**training)
+        if not isinstance(network, ProteinNetwork):
+            raise UserError(f"the network is a {type(network).__name__}, which is not for proteins. Give a GearNet.")
+        self.network = network
+        self.source: str | None = None  # of a pretrained encoder
+        self._arguments: dict[str, Any] = {}
+        self._settings: dict[str, Any] = {}
+
+    # What a task defines.
+
+    def _outputs(self, embeddings: Tensor) -> dict[str, Sequence[Any]]:
+        """Return what is predicted besides the embeddings, with a value per protein under each name."""
+        return {}
+
+    def _write_outputs(self, records: Iterator[results.Record], folder: Path) -> None:
+        """Write them."""
+
+    # Training.
+
+    def _graph_of(self, sample: Any, part: slice = slice(None), positions: np.ndarray | None = None) -> Protein:
+        positions = (sample.pos.numpy() if positions is None else positions)[part]
+        edges = residue_edges(positions, sample.chain.numpy()[part], self.network.graph_settings)
+        return Protein(positions, sample.residue_type.numpy()[part], np.arange(len(positions)), edges)
+
+    def _join(self, proteins: Sequence[Protein]) -> ProteinGraph:
+        return ProteinGraph.join(proteins, self.network.edge_messages)
+
+    def preprocess(self, sample: Any) -> Any:
+        return self._graph_of(as_sample(sample))
+
+    def collate(self, samples: list[Any], collate_fn: Collate | None) -> Any:
+        return self._join(samples)
+
+    def losses(self, batch: Any) -> Mapping[str, Tensor]:
+        raise UserError("this is an encoder without a head. Fine-tune it, with pretrained= or nnet.fine_tuning.")
+
+    def start_from(self, trained: Model, weights: Mapping[str, Tensor], source: str, refit: bool) -> None:
+        super().start_from(trained, weights, source, refit)
+        self.source = source
+
+    def prepare(self, dataset: Dataset) -> None:
+        if self.source:
+            log.info("Starting from the encoder of %s. The head is new.", self.source)
+        processes = Processes.current().size
+        if getattr(dataset, "batch_size", DEFAULT_BATCH_SIZE) < 2 * processes and self.network.training:
+            log.warning("batch norm learns little from one protein. Give a batch_size of at least %d.", 2 * processes)
+
+    def hot_blocks(self) -> Sequence[nn.Module]:
+        return self.network.hot_blocks()
+
+    def blueprint(self) -> Blueprint:
+        built_in = "NAME" in vars(type(self))
+        return Blueprint(
+            name=self.NAME if built_in else type(self).__name__,
+            built_in=built_in,
+            arguments=self._arguments,
+            settings=self._settings,
+            parts={"network": self.network.blueprint()},
+        )
+
+    # Predicting.
+
+    def predict(self, inputs: Iterable[Any], batch_size: int = DEFAULT_BATCH_SIZE) -> list[dict[str, Any]]:
+        """Return `embedding`, `residue_embeddings` and the task's outputs, per path or sample."""
+        return super().predict([inputs] if isinstance(inputs, str | Path) else inputs, batch_size)
+
+    def predictions(self, inputs: list[Any]) -> list[dict[str, Any]]:
+        return self._predict(list(map(as_sample, inputs)), Budget(MOST_PREDICTED, "residues"))
+
+    def _predict(self, samples: Sequence[Any], budget: Budget) -> list[dict[str, Any]]:
+        def rows(group: list[Any]) -> list[dict[str, Any]]:
+            proteins, residues = self.network(to_device(self._join(list(map(self._graph_of, group))), device_of(self)))
+            ends = np.cumsum([len(each.pos) for each in group[:-1]], dtype=int)
+            columns = {"embedding": proteins.numpy(force=True)}
+            columns |= {"residue_embeddings": np.split(residues.numpy(force=True), ends), **self._outputs(proteins)}
+            return [{name: values[row] for name, values in columns.items()} for row in range(len(group))]
+
+        return budget.map(rows, samples, [Weight(getattr(x, "origin", "a protein"), len(x.pos)) for x in samples])
+
+    def inputs_at(self, path: str | Path) -> Mapping[str, Dataset]:
+        return {"input": ProteinSet.at(path, DEFAULT_BATCH_SIZE)}
+
+    def write_predictions(self, work: Work) -> None:
+        budget = Budget(work.settings.micro_batch_budget or MOST_PREDICTED, "residues")
+
+        def predict(numbered: Iterator[tuple[int, Any]], batch_size: int) -> Iterator[tuple[int, Any]]:
+            for numbers, inputs in in_batches(numbered, batch_size):
+                samples = list(map(as_sample, inputs))
+                with autocast(device_of(self), work.settings.precision):
+                    rows = self._predict(samples, budget)
+                for number, sample, row in zip(numbers, samples, rows, strict=True):
+                    yield number, results.record_of(getattr(sample, "name", str(number)), row)
+
+        with evaluating(self), work.through("prediction", predict, results.OUTPUTS) as finished:
+            if finished:
+                results.write_embeddings(results.records(finished, work.datasets), finished.folder)
+                self._write_outputs(results.records(finished, work.datasets), finished.folder)
+
+
+def as_sample(given: Any) -> Any:
+    sample = read_protein(given) if isinstance(given, str | Path) else given
+    if not all(hasattr(sample, name) for name in ("pos", "residue_type", "chain")):
+        raise UserError(
+            f"an input is a {type(sample).__name__}, not a protein. Give paths, or what read_protein returns."
+        )
+    return sample
+
+
+def window(residues: int, length: int) -> slice:
+    """Draw a stretch of the sequence. Like every draw here it is from torch's generator, which the loop seeds."""
+    first = int(torch.randint(max(residues - length, 0) + 1, ()))
+    return slice(first, first + length)

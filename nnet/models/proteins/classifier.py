@@ -1,0 +1,199 @@
+"""Labels of whole proteins: one of several classes, or any number of terms."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from nnet.datasets.proteins.sets import Proteins, ProteinSet
+from nnet.errors import UserError, suggestion
+from nnet.geometry.residue_graph import MASKED, Protein, ProteinGraph
+from nnet.models.proteins import results
+from nnet.models.proteins.base import ProteinModel, as_sample, window
+from nnet.models.proteins.ranking import aupr, f1_max
+from nnet.networks.gearnet.layers import MLP, BatchNorm
+from nnet.networks.gearnet.network import ProteinNetwork
+from nnet.options import earlier_run
+from nnet.training.evaluation import BASELINE
+from nnet.training.sources import describe, open_source
+from nnet.training.task import Collate, Dataset, Ratio, Rows
+
+MOST_COUNTED = 100_000  # samples of a user's own dataset, for the frequencies of labels
+
+
+class LabelledBatch(NamedTuple):
+    graph: ProteinGraph
+    truth: Tensor  # [proteins, labels], boolean
+
+
+class ProteinClassifier(ProteinModel):
+    """An MLP on the embedding. `labels` are the `Proteins` to learn, or the labels' names, or their number.
+
+    The encoder learns at `lr_ratio` times the head's rate; 0 freezes it. In training, `noise` in Å moves each residue,
+    up to a share `masking` of them hide their type, and up to a share `cropping` is cut from the chain's ends.
+    """
+
+    NAME = "protein_classifier"
+    higher_is_better = True
+    baseline = "the most frequent labels of the training set"
+    frequencies: Tensor
+
+    def __init__(
+        self,
+        network: ProteinNetwork,
+        labels: Proteins | Sequence[str] | int,
+        *,
+        multi_label: bool = False,
+        head_widths: Sequence[int] | None = None,
+        head_norm: bool = False,
+        embedding_norm: bool = False,
+        dropout: float = 0.0,
+        lr_ratio: float = 1.0,
+        label_smoothing: float = 0.0,
+        noise: float = 0.0,
+        masking: float = 0.0,
+        cropping: float = 0.0,
+        **training: Any,
+    ) -> None:
+        super().__init__(network, **training)
+        if isinstance(labels, Proteins):  # a run keeps its labels, so that predicting needs no training files
+            own = earlier_run().get("architecture", {}).get("arguments", {})
+            labels, multi_label = (own["labels"], own["multi_label"]) if "labels" in own else labels.label_names()
+        self._numbered, self.multi_label = isinstance(labels, int), bool(multi_label)
+        self.labels = list(map(str, range(labels) if isinstance(labels, int) else labels))
+        self._places = {label: place for place, label in enumerate(self.labels)}
+        self.main_metric = "f1_max" if multi_label else "accuracy"
+        widths = [network.width] * 2 if head_widths is None else list(map(int, head_widths))
+        self._arguments = {"labels": labels if self._numbered else self.labels, "multi_label": self.multi_label}
+        self._arguments |= {"head_widths": widths, "head_norm": bool(head_norm), "embedding_norm": bool(embedding_norm)}
+        shares = {"dropout": dropout, "label_smoothing": label_smoothing, "masking": masking, "cropping": cropping}
+        self._settings = {name: float(x) for name, x in {**shares, "noise": noise, "lr_ratio": lr_ratio}.items()}
+        for name, value in self._settings.items():
+            if not 0 <= value <= (1 if name in shares else np.inf):
+                raise UserError(f"{name} is {value}. Give a number {'from 0 to 1' if name in shares else 'from 0 up'}.")
+
+        self.norm = BatchNorm(network.width) if embedding_norm else nn.Identity()
+        # Without data there are no labels. Such a model only stands until the data's absence is reported.
+        self.head = MLP([network.width, *widths, max(len(self.labels), 1)], head_norm, dropout)
+        self.register_buffer("frequencies", torch.zeros(len(self.labels)))
+        self.lr_ratios = {"network": float(lr_ratio)} if lr_ratio != 1 else {}
+        network.requires_grad_(bool(lr_ratio))
+        self.train()
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        self.network.train(mode and self._settings["lr_ratio"] > 0)  # frozen, its batch norm keeps its statistics too
+        return self
+
+    def forward(self, graph: ProteinGraph) -> Tensor:
+        return self._logits(self.network(graph).proteins)
+
+    def _logits(self, embeddings: Tensor) -> Tensor:
+        return self.head(self.norm(embeddings)).to(embeddings.dtype)
+
+    def _places_of(self, sample: Any) -> list[int]:
+        origin = getattr(sample, "origin", "a protein")
+        if hasattr(sample, "labels") and not (self._numbered and getattr(sample, "y", None) is not None):
+            names = [sample.labels] if isinstance(sample.labels, str) else list(map(str, sample.labels))
+        elif getattr(sample, "y", None) is not None:
+            numbers = torch.as_tensor(sample.y).flatten().tolist()
+            names = [self.labels[n] if 0 <= n < len(self.labels) else str(n) for n in numbers]
+        else:
+            raise UserError(f"{origin} has no labels. Give it `labels` by name, or their numbers as `y`.")
+        if unknown := [name for name in names if name not in self._places]:
+            raise UserError(
+                f"{origin} has the label '{unknown[0]}', which the model lacks.{suggestion(unknown[0], self.labels)} "
+                "Correct the label, or train a new model."
+            )
+        if len(names) != 1 and not self.multi_label:
+            raise UserError(
+                f"{origin} has {len(names)} labels, and the model picks one. Train it with multi_label=True."
+            )
+        return [self._places[name] for name in names]
+
+    def _all_places(self, dataset: Dataset) -> list[list[int]]:
+        if isinstance(dataset, ProteinSet):
+            if self._numbered and len(dataset.labels) != len(self.labels):
+                raise UserError(
+                    f"{dataset} has {len(dataset.labels)} labels, and the model {len(self.labels)}. "
+                    "Give the data that it was trained on."
+                )
+            return [self._places_of(dataset.labels_of(index)) for index in range(len(dataset))]
+        source = open_source(dataset, "the dataset", needs_size=False)
+        return [self._places_of(source.read(index)) for index in source.subset(MOST_COUNTED).tolist()]
+
+    def prepare(self, dataset: Dataset) -> None:
+        super().prepare(dataset)
+        places = self._all_places(dataset)
+        counts = np.bincount([place for each in places for place in each], minlength=len(self.labels))
+        if not self.multi_label and np.count_nonzero(counts) < 2:
+            raise UserError(f"every protein of {describe(dataset)} has the same label. Give two classes or more.")
+        self.frequencies.copy_(torch.from_numpy(counts / len(places)))
+
+    def check(self, dataset: Dataset) -> None:
+        self._all_places(dataset)
+
+    def preprocess(self, sample: Any) -> tuple[Protein, list[int]]:
+        places, sample = self._places_of(sample), as_sample(sample)
+        if not self.training:
+            return self._graph_of(sample), places
+        noise, masking, cropping = (self._settings[name] for name in ("noise", "masking", "cropping"))
+        kept = max(round(len(sample.pos) * (1 - cropping * float(torch.rand(())))), 1)
+        moved = (sample.pos + noise * torch.randn_like(sample.pos)).numpy()
+        protein = self._graph_of(sample, window(len(sample.pos), kept), moved)
+        hidden = torch.rand(kept) < masking * torch.rand(())  # at one share, batch norm would never meet a whole chain
+        return protein._replace(types=np.where(hidden, MASKED, protein.types)), places
+
+    def collate(self, samples: list[tuple[Protein, list[int]]], collate_fn: Collate | None) -> LabelledBatch:
+        truth = torch.zeros(len(samples), len(self.labels), dtype=torch.bool)
+        for row, (_, places) in enumerate(samples):
+            truth[row, places] = True
+        return LabelledBatch(self._join([protein for protein, _ in samples]), truth)
+
+    def _loss(self, logits: Tensor, truth: Tensor) -> Tensor:
+        smoothing, truth = self._settings["label_smoothing"] * self.training, truth.to(logits.dtype)
+        if self.multi_label:
+            targets = truth.lerp(self.frequencies, smoothing)
+            return functional.binary_cross_entropy_with_logits(logits, targets, reduction="sum") / len(self.labels)
+        return functional.cross_entropy(logits, truth, reduction="sum", label_smoothing=smoothing)
+
+    def losses(self, batch: LabelledBatch) -> dict[str, Tensor]:
+        return {"labels": self._loss(self(batch.graph), batch.truth)}
+
+    def metrics(self, batch: LabelledBatch) -> dict[str, Ratio | Rows]:
+        logits = self(batch.graph)
+        scores = logits if self.multi_label else logits.log_softmax(dim=1)  # probabilities would round to ties
+        return {"scores": [(scores, batch.truth)], "loss_labels": (self._loss(logits, batch.truth), len(logits))}
+
+    def metrics_of_rows(self, rows: Mapping[str, Rows]) -> dict[str, float]:
+        predicted, truth = map(np.concatenate, zip(*rows["scores"], strict=True))
+        rankings = {"": predicted}
+        if self.frequencies.any():  # the authors' files have none
+            rankings[BASELINE] = np.tile(self.frequencies.numpy(force=True), (len(truth), 1))
+        metrics: dict[str, float] = {}
+        for prefix, scores in rankings.items():
+            accuracy = truth[np.arange(len(truth)), scores.argmax(axis=1)].mean()
+            values = {"accuracy": accuracy, "f1_max": f1_max(scores, truth), "aupr": aupr(scores, truth)}
+            metrics |= {prefix + name: float(x) if np.isfinite(scores).all() else np.nan for name, x in values.items()}
+        return metrics
+
+    def _chosen(self, probabilities: np.ndarray) -> list[str]:
+        order = np.argsort(-probabilities, kind="stable")
+        return [self.labels[n] for n in (order[probabilities[order] >= 0.5] if self.multi_label else order[:1])]
+
+    def _outputs(self, embeddings: Tensor) -> dict[str, Sequence[Any]]:
+        logits = self._logits(embeddings)
+        probabilities = list((logits.sigmoid() if self.multi_label else logits.softmax(dim=1)).numpy(force=True))
+        chosen = list(map(self._chosen, probabilities))
+        named: dict[str, Sequence[Any]] = (
+            {"labels": chosen} if self.multi_label else {"labels": chosen, "label": [x[0] for x in chosen]}
+        )
+        return {"logits": list(logits.numpy(force=True)), "probabilities": probabilities, **named}
+
+    def _write_outputs(self, records: Iterator[results.Record], folder: Path) -> None:
+        rows = ((row["name"], self._chosen(row["probabilities"]), row["probabilities"]) for row in records)
+        results.write_labels(rows, self.labels, folder)

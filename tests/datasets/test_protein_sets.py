@@ -1,0 +1,166 @@
+"""Folders with a labels.csv, the official layouts and their downloads."""
+
+import hashlib
+import json
+import shutil
+import zipfile
+from collections import Counter
+
+import pytest
+from proteins import write_protein
+
+from nnet import UserError
+from nnet.datasets import Proteins
+from nnet.datasets.proteins import downloads
+from nnet.options import options_typed
+
+CLEAN = 'file,labels,split\na.pdb,"1.10;1.1",train\nsub/b.pdb,1.1,train\nc.pdb,1.10,valid\nd.pdb,007,test\n'
+LABELS = {
+    "train": {"a.pdb": ("1.1", "1.10"), "sub/b.pdb": ("1.1",)},
+    "val": {"c.pdb": ("1.10",)},
+    "test": {"d.pdb": ("007",)},
+}
+
+
+@pytest.fixture
+def layouts(outside):
+    return outside / "data/proteins/layouts"
+
+
+@pytest.fixture
+def four(tmp_path):
+    for name in ("a", "sub/b", "c", "d"):
+        write_protein(tmp_path / f"data/{name}.pdb")
+    return tmp_path / "data"
+
+
+def sets_of(proteins):
+    return {"train": proteins.training, "val": proteins.validation, **proteins.test}
+
+
+def labels_of(proteins):
+    return {name: {each.name: each.labels for each in dataset} for name, dataset in sets_of(proteins).items()}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLEAN,
+        '\ufeffFile;Labels;Split;\r\n;;;\r\na.pdb;"1.10;1.1";Train;\r\nsub\\b.pdb;1.1;TRAIN;\r\n\r\nc.pdb;1.10;Validation;\r\nd.pdb;007;test;\r\n;;;\r\n',
+        "My enzymes\t\t\n\nsplit\tid\tlabel\ntrain\tA\t1.1 | 1.10\ntrain\tb\t1.1\nval\tc.pdb \t 1.10\ntest\td\t007",
+        'sep=,\rfile name, labels, split\ra.pdb, "1.1, 1.10", train\rb.pdb, 1.1, train\rc.pdb, 1.10, dev\rd.pdb, 007, test\r',  # noqa: E501
+    ],
+)
+def test_a_table_as_people_save_it_gives_the_same_labels_as_text(four, text):
+    (four / "labels.csv").write_bytes(text.encode())
+    assert labels_of(Proteins(four)) == LABELS
+    assert Proteins(four).label_names() == (["007", "1.1", "1.10"], True)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (CLEAN.replace("valid", "vaild"), r"labels\.csv, line 4: the split is 'vaild'"),
+        (CLEAN + "a.pdb,2,test\n", r"line 6: a\.pdb is on line 2 too"),
+        (CLEAN.replace('"1.10;1.1"', "1.10,1.1"), "line 2 has more cells than the header"),
+        (CLEAN.replace("labels", "family"), "no column 'label'.* column=. It has: file, family, split"),
+        (CLEAN.partition("\n")[2], "has no header"),
+        (CLEAN.replace(".pdb", ".cif"), "none of the 4 rows can be used.* line 2: there is no file 'a.cif'"),
+        (CLEAN.replace('1.1",', "1.1,"), "Check its quotes"),
+    ],
+)
+def test_a_faulty_table_is_refused_with_its_line(four, text, message):
+    (four / "labels.csv").write_text(text)
+    with pytest.raises(UserError, match=message):
+        len(Proteins(four).training)
+
+
+def test_whatever_is_left_out_is_named_with_its_reason_each_time(four, messages):
+    (four / "rna.pdb").write_text("ATOM      1  P     G A   1      50.193  51.190  50.534  1.00 99.85           P\n")
+    (four / "cut.pdb.gz").write_bytes(b"\x1f\x8b\x08 cut")
+    write_protein(four / "forgotten.pdb")
+    (four / "labels.csv").write_text(CLEAN + "rna.pdb,1.1,train\ncut.pdb.gz,1.1,train\ngone.pdb,1.1,train\n")
+    for _ in range(2):  # the second time from the cache
+        assert len(Proteins(four).training) == 2
+    reasons = (
+        "rna.pdb has no protein residue",
+        "cut.pdb.gz cannot be read",
+        "no file 'gone.pdb'",
+        "forgotten.pdb has no row",
+    )
+    assert [messages.text.count(reason) for reason in (*reasons, "Reading ")] == [2, 2, 2, 2, 1]
+    write_protein(four / "rna.pdb", residues=33)
+    assert [len(each.pos) for each in Proteins(four).training] == [20, 33, 20]
+
+
+def test_a_seeded_split_divides_each_class_alike_keeps_clusters_whole_and_stays_with_a_run(tmp_path):
+    rows = [f"{write_protein(tmp_path / f'{n}/ranked_0.pdb', residues=3)},{n // 2 % 3},c{n // 2}" for n in range(122)]
+
+    def split(rows, **arguments):
+        (tmp_path / "labels.csv").write_text("\n".join(["file,label,cluster", *rows]))
+        return labels_of(Proteins(tmp_path, **arguments))
+
+    drawn = split(rows[:120])
+    assert drawn == split(rows[:120][::-1]) != split(rows[:120], split_seed=1)
+    assert [sorted(Counter(each.values()).values()) for each in drawn.values()] == [[32] * 3, [4] * 3, [4] * 3]
+    clusters = [{int(name.split("/")[-2]) // 2 for name in each} for each in drawn.values()]
+    assert sum(map(len, clusters)) == len(set.union(*clusters)) == 60
+    quarter = split(rows[:120], training_share=0.25)
+    assert (
+        len(quarter["train"]) == 24
+        and quarter["train"].keys() < drawn["train"].keys()
+        and quarter["val"] == drawn["val"]
+    )
+    with options_typed({}, {"split": Proteins(tmp_path).training.stored_split}):
+        assert split(rows)["test"] == drawn["test"]
+    assert split(rows)["test"] != drawn["test"]
+
+
+@pytest.mark.parametrize("name", ["EnzymeCommission", "GeneOntology MF", "GeneOntology BP", "GeneOntology CC"])
+def test_the_layouts_of_ec_and_go_give_what_the_authors_loaders_do(layouts, name):
+    expected, (folder, *branch) = json.loads((layouts / "expected.json").read_text())[name], name.split()
+    proteins = Proteins(layouts / folder, branch=branch[0] if branch else "MF")
+    assert len(proteins.label_names()[0]) == expected["n_labels"] and proteins.label_names()[1]
+    for split, dataset in zip(("train", "valid", "test"), sets_of(proteins).values(), strict=True):
+        assert {each.name: [len(each.pos), sorted(each.y.tolist())] for each in dataset} == expected[split]
+    for cutoff, count in expected["n_test_by_cutoff"].items():
+        assert len(Proteins(layouts / folder, test_cutoff=float(cutoff)).test["test"]) == count
+
+
+def test_the_layouts_of_folds_and_alphafold_give_what_the_authors_loaders_do(layouts):
+    expected, proteins = json.loads((layouts / "expected.json").read_text()), Proteins(layouts / "fold3d")
+    assert len(proteins.label_names()[0]) == 1195
+    for split, dataset in sets_of(proteins).items():
+        found = {each.name: [len(each.pos), int(each.y)] for each in dataset}
+        assert found == expected["fold3d"][split.replace("val", "valid")]
+    assert len(proteins.test) == 3
+    unlabelled = sets_of(Proteins(layouts / "alphafold", labelled=False)).values()
+    found = {each.name.rpartition("/")[2]: len(each.pos) for dataset in unlabelled for each in dataset}
+    assert found == expected["alphafold"]
+
+
+def test_downloads_are_checked_and_made_once(layouts, mirror, monkeypatch):
+    archive = shutil.make_archive(mirror.folder / "fold3d", "zip", layouts, "fold3d")
+    tar = shutil.copy(next((layouts / "alphafold").iterdir()), mirror.folder)
+    human = {"official": "alphafold", "species": "Human", "labelled": False}
+    for arguments in ({"official": "fold"}, human):
+        with pytest.raises(UserError, match="MD5"):
+            len(Proteins("download", **arguments).training)
+    with open(archive, "rb") as first, open(tar, "rb") as second:
+        monkeypatch.setitem(downloads.ZENODO, "fold", (1, hashlib.md5(first.read()).hexdigest()))
+        monkeypatch.setitem(downloads.ALPHAFOLD, downloads.SPECIES["human"], hashlib.md5(second.read()).hexdigest())
+    mirror.requests.clear()
+    for _ in range(2):
+        assert labels_of(Proteins("download", official="fold")) == labels_of(Proteins(layouts / "fold3d"))
+        assert len(Proteins("download", **human).training) == 1
+    assert len(mirror.requests) == 2
+
+
+def test_a_zip_counts_as_a_folder(four, tmp_path):
+    with zipfile.ZipFile(tmp_path / "all.zip", "w") as archive:
+        for path in four.rglob("*.pdb"):
+            archive.write(path, path.relative_to(four))
+        archive.writestr("__MACOSX/._a.pdb", "junk")
+    shutil.rmtree(four)
+    (tmp_path / "labels.csv").write_text(CLEAN.replace("sub/", ""))
+    assert list(labels_of(Proteins(tmp_path))["train"]) == ["all.zip/a.pdb", "all.zip/sub/b.pdb"]
