@@ -7,10 +7,8 @@ size = nnet.option("size", "small", "the network and its recipe", ("small", "pap
 pretrained = nnet.option("pretrained", None, help="a run folder or checkpoint whose encoder to start from")
 
 NETWORKS = {
-    "small": lambda: nnet.networks.GearNetIEConv(
-        blocks=4, channels=48, edge_messages=False, dropout=0.1, readout="mean"
-    ),
-    "paper": lambda: nnet.networks.GearNet(blocks=6, channels=512, edge_messages=True),
+    "small": {"blocks": 3, "channels": 32, "edge_messages": True, "readout": "mean"},
+    "paper": {"blocks": 6, "channels": 512, "edge_messages": True, "readout": "sum"},
 }
 RECIPES = {  # proteins in a batch, epochs, rate
     "small": (16, 25, 6e-3),
@@ -48,4 +46,7 @@ def task(network):
     )
 
 
-model = nnet.fine_tuning(pretrained, lambda trained: task(trained.network)) if pretrained else task(NETWORKS[size]())
+if pretrained:
+    model = nnet.fine_tuning(pretrained, lambda trained: task(trained.network))
+else:
+    model = task(nnet.networks.GearNet(**NETWORKS[size]))

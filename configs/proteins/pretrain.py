@@ -5,23 +5,19 @@ import nnet
 data = nnet.option("data", None, help="a folder, zip or tar of structures, or download for AlphaFold DB")
 task = nnet.option("task", "multiview", "what to learn", ("multiview", "residue_type", "distance", "angle", "dihedral"))
 size = nnet.option("size", "small", "the network and its recipe", ("small", "paper"))
-ieconv = nnet.option("ieconv", False, help="with size=paper, the encoder of fold.py in place of GearNet-Edge")
+ieconv = nnet.option("ieconv", False, help="the encoder of fold.py in place of GearNet-Edge")
 pretrained = nnet.option("pretrained", None, help="a run folder or checkpoint whose encoder to start from")
 
 NETWORKS = {
-    "small": lambda: nnet.networks.GearNetIEConv(
-        blocks=4, channels=48, edge_messages=False, dropout=0.1, readout="mean"
-    ),
-    "paper": lambda: nnet.networks.GearNet(blocks=6, channels=512, edge_messages=True),
-    "paper_ieconv": lambda: nnet.networks.GearNetIEConv(blocks=6, channels=512),
+    "small": {"blocks": 3, "channels": 32, "edge_messages": True, "readout": "mean"},
+    "paper": {"blocks": 6, "channels": 512, "edge_messages": True, "readout": "sum"},
 }
 RECIPES = {  # proteins in a batch, epochs, rate. The authors had a quarter of a batch on each of 4 GPUs
     "small": (32, 20, 6e-3),
     "paper": (512 if task == "distance" else 384, 50, 1e-3),
     "paper_ieconv": (96 if task == "multiview" else 128, 100, 1e-3),
 }
-recipe = "paper_ieconv" if size == "paper" and ieconv else size
-batch_size, epochs, lr = RECIPES[recipe]
+batch_size, epochs, lr = RECIPES["paper_ieconv" if size == "paper" and ieconv else size]
 epochs = nnet.option("epochs", epochs)
 lr = nnet.option("lr", lr)
 
@@ -49,6 +45,7 @@ def around(network):
     return nnet.models.SelfPrediction(network, task, **training)
 
 
-model = (
-    nnet.fine_tuning(pretrained, lambda trained: around(trained.network)) if pretrained else around(NETWORKS[recipe]())
-)
+if pretrained:
+    model = nnet.fine_tuning(pretrained, lambda trained: around(trained.network))
+else:
+    model = around((nnet.networks.GearNetIEConv if ieconv else nnet.networks.GearNet)(**NETWORKS[size]))

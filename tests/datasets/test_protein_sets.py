@@ -64,6 +64,7 @@ def test_a_table_as_people_save_it_gives_the_same_labels_as_text(four, text):
         (CLEAN + "a.pdb,2,test\n", r"line 6: a\.pdb is on line 2 too"),
         (CLEAN.replace('"1.10;1.1"', "1.10,1.1"), "line 2 has more cells than the header"),
         (CLEAN.replace("labels", "family"), "no column 'label'.* column=. It has: file, family, split"),
+        ("file;labels\na.pdb;1,1\nc.pdb;1,10", "line 2: '1,1' may be two labels, or one with a decimal comma"),
         (CLEAN.partition("\n")[2], "has no header"),
         (CLEAN.replace(".pdb", ".cif"), "none of the 4 rows can be used.* line 2: there is no file 'a.cif'"),
         (CLEAN.replace('1.1",', "1.1,"), "Check its quotes"),
@@ -73,6 +74,12 @@ def test_a_faulty_table_is_refused_with_its_line(four, text, message):
     (four / "labels.csv").write_text(text)
     with pytest.raises(UserError, match=message):
         len(Proteins(four).training)
+
+
+def test_spaces_in_a_label_do_not_count_and_letter_case_does_with_a_warning(four, messages):
+    (four / "labels.csv").write_text("file,label,split\na,A b,\nb,A\xa0b,\nc,A  b,\nd,a b,\n", encoding="utf-8")
+    assert Proteins(four).label_names() == (["A b", "a b"], False)
+    assert "'A b' and 'a b' are taken as two labels" in messages.text
 
 
 def test_whatever_is_left_out_is_named_with_its_reason_each_time(four, messages):

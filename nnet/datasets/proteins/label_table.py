@@ -2,6 +2,7 @@
 
 import csv
 import io
+import logging
 import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -12,6 +13,8 @@ from pathlib import Path
 from nnet.datasets.proteins.entries import Entry, find_entries, without_extension, without_twins
 from nnet.datasets.proteins.listing import Listing
 from nnet.errors import UserError, first_line, suggestion
+
+log = logging.getLogger(__name__)
 
 FILE_COLUMNS = ("file", "filename", "file_name", "path", "structure", "name", "id", "pdb", "pdb_id", "protein")
 LABEL_COLUMNS = ("label", "labels", "class", "classes", "target")
@@ -49,16 +52,16 @@ def read_table(table: Path, column: str | None, labelled: bool) -> Listing:
     labels: list[tuple[str, ...]] = [()] * len(rows)
     if labelled:
         column = _label_column(table, header, column)
-        labels = _split_labels([cells[column] for _, cells in rows], plural=column in ("labels", "classes"))
+        labels = _split_labels(table, rows, column)
         if not any(labels):
             raise UserError(f"{table}: the column '{column}' is empty. Fill it, or name another with column=.")
     multi_label = any(len(each) > 1 for each in labels)
 
     sets, faults, clusters, lines = defaultdict(list), defaultdict(list), {}, dict[str, int]()
-    find = _finder(table.parent)
+    find, states_split = _finder(table.parent), any(cells.get("split") for _, cells in rows)
     for (line, cells), own in zip(rows, labels, strict=True):
         place, name = f"{table}, line {line}", cells[files].replace("\\", "/")
-        if (split := SPLITS.get(cells.get("split", "train").lower())) is None:
+        if (split := SPLITS.get(cells["split"].lower() if states_split else "train")) is None:
             raise UserError(f"{place}: the split is '{cells['split']}'. Write train, valid or test.")
         if len(found := find(name)) > 1:
             raise UserError(f"{place}: '{name}' may be {found[0].name} or {found[1].name}. Write the whole path.")
@@ -79,7 +82,7 @@ def read_table(table: Path, column: str | None, labelled: bool) -> Listing:
     ]
     names = sorted({label for entries in sets.values() for entry in entries for label in entry.labels})
     ordered = {name: sorted(entries) for name, entries in sets.items()}
-    return Listing(ordered, names, multi_label, "split" in header, clusters, faults)
+    return Listing(ordered, names, multi_label, states_split, clusters, faults)
 
 
 def _key(heading: str) -> str:
@@ -132,10 +135,24 @@ def _label_column(table: Path, header: Sequence[str], asked: str | None) -> str:
     return found[0]
 
 
-def _split_labels(cells: Sequence[str], plural: bool) -> list[tuple[str, ...]]:
+def _split_labels(table: Path, rows: Rows, column: str) -> list[tuple[str, ...]]:
     """A comma may be part of a name, so it separates only under a plural heading, and where nothing else does."""
-    separators = "[;|]" if not plural or any(re.search("[;|]", cell) for cell in cells) else ","
-    return [tuple(sorted({label.strip() for label in re.split(separators, cell)} - {""})) for cell in cells]
+    cells, separators = {line: " ".join(row[column].split()) for line, row in rows}, "[;|]"
+    if column in ("labels", "classes") and not any(re.search(separators, cell) for cell in cells.values()):
+        separators, lines = ",", [line for line, cell in cells.items() if "," in cell]
+        if lines and all(re.fullmatch(r"\d+,\d+", cells[line]) for line in lines):
+            raise UserError(
+                f"{table}, line {lines[0]}: '{cells[lines[0]]}' may be two labels, or one with a decimal comma. "
+                "Put ; between two, or write the one with a point."
+            )
+    labels = [tuple(sorted({label.strip() for label in re.split(separators, cell)} - {""})) for cell in cells.values()]
+    spellings: dict[str, str] = {}
+    for label in sorted({label for own in labels for label in own}):
+        if (other := spellings.setdefault(label.casefold(), label)) != label:
+            log.warning(
+                "%s: '%s' and '%s' are taken as two labels. If they are one, spell it one way.", table, other, label
+            )
+    return labels
 
 
 def _finder(folder: Path) -> Callable[[str], list[Entry]]:
