@@ -21,6 +21,15 @@ def cache_folder() -> Path:
     return Path(os.environ.get("NNET_CACHE") or platformdirs.user_cache_dir("nnet")).expanduser().absolute()
 
 
+def version_of(path: Path) -> tuple[object, ...]:
+    """Return what changes when a file does."""
+    try:
+        status = path.stat()
+    except OSError:
+        return (os.path.abspath(path),)
+    return os.path.abspath(path), status.st_size, status.st_mtime_ns, status.st_mode
+
+
 def make_folder(folder: Path, cure: str) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)

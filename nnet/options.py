@@ -61,6 +61,11 @@ def earlier_run() -> Mapping[str, Any]:
     return {} if options is None else options.earlier
 
 
+def only_help() -> bool:
+    """Return whether the config runs only to list its options, so that no data should be touched."""
+    return bool(earlier_run().get("only_help"))
+
+
 def option(name: str, default: Any, help: str = "", choices: Sequence[Any] | None = None) -> Any:
     """Make `name=value` a command-line argument, and return its value.
 

@@ -3,15 +3,16 @@
 import nnet
 
 data = nnet.option("data", None, help="a folder with a labels.csv: file, label, and if you like split")
-size = nnet.option("size", "small", "the network and its recipe", ("small", "paper"))
 pretrained = nnet.option("pretrained", None, help="a run folder or checkpoint whose encoder to start from")
+released = str(pretrained).endswith(".pth")  # as the authors' files do
+size = nnet.option("size", "paper" if released else "small", "the network and its recipe", ("small", "paper"))
 
 NETWORKS = {
     "small": {"blocks": 3, "channels": 32, "edge_messages": True, "readout": "mean"},
     "paper": {"blocks": 6, "channels": 512, "edge_messages": True, "readout": "sum"},
 }
 RECIPES = {  # proteins in a batch, epochs, rate
-    "small": (16, 25, 6e-3),
+    "small": (16, 20, 6e-3),
     "paper": (8, 50, 3e-4),
 }
 batch_size, epochs, lr = RECIPES[size]
@@ -38,11 +39,11 @@ def task(network):
         dropout=0.2,
         label_smoothing=0.1,
         noise=0.1,
-        masking=1.0,
+        masking=1.0 if lr_ratio else 0.0,  # a frozen encoder could not learn to do without types
         cropping=0.1,
         lr_ratio=lr_ratio,
         optimizer=nnet.Muon(lr=lr, weight_decay=0.05),
-        schedule=nnet.WarmupCosine(warmup_epochs=epochs / 25),
+        schedule=nnet.WarmupCosine(warmup_epochs=epochs / 20),
     )
 
 

@@ -13,7 +13,7 @@ NETWORKS = {
     "paper": {"blocks": 6, "channels": 512, "edge_messages": True, "readout": "sum"},
 }
 RECIPES = {  # proteins in a batch, epochs, rate. The authors had a quarter of a batch on each of 4 GPUs
-    "small": (32, 20, 6e-3),
+    "small": (16, 10, 6e-3),
     "paper": (512 if task == "distance" else 384, 50, 1e-3),
     "paper_ieconv": (96 if task == "multiview" else 128, 100, 1e-3),
 }
@@ -27,7 +27,8 @@ proteins = nnet.datasets.Proteins(
     official="alphafold",
     species=nnet.option("species", "all", help="which of AlphaFold DB to download, such as ecoli+yeast"),
     batch_size=nnet.option("batch_size", batch_size, help="over all GPUs"),
-    split_seed=nnet.option("split_seed", 0, help="of the structures that are held out"),
+    column=nnet.option("column", None, help="as for classify.py, so that both hold out the same structures"),
+    split_seed=nnet.option("split_seed", 0, help="likewise"),
 )
 training_dataset, evaluation_dataset = proteins.training, proteins.validation
 

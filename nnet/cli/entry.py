@@ -38,7 +38,7 @@ def _help(command: Command) -> str:
         return text
     from nnet.cli.config import find_config, run_config
 
-    config = run_config(find_config(command.config), command.options, seed=0, earlier={})
+    config = run_config(find_config(command.config), command.options, seed=0, earlier={"only_help": True})
     lines = [text, f"options of {command.config}:"]
     for name, option in config.options.declared.items():
         choices = f" ({', '.join(map(str, option.choices))})" if option.choices else ""

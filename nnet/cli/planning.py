@@ -12,7 +12,7 @@ from typing import Any
 
 from nnet.cli.arguments import MODES_WITH_WEIGHTS, Command
 from nnet.cli.config import Config, find_config, run_config
-from nnet.cli.whole_model import whole_model
+from nnet.cli.whole_model import authors_file, whole_model
 from nnet.errors import UserError
 from nnet.models.importing import open_any
 from nnet.options import Options
@@ -108,14 +108,22 @@ def make_plan(command: Command, folder: Path | None = None) -> tuple[Plan, Confi
     try:
         config = typed.run_config()
     except UserError:  # it may need an option that only the folder remembers
-        plan = plan_in(folder or _run_folder(path, command.flags, continues))
+        folder = folder or _run_folder(path, command.flags, continues)
+        if authors_file(command, RunFolder(folder)):
+            raise
+        plan = plan_in(folder)
         if (plan.options, plan.earlier) == (typed.options, typed.earlier):
             raise
         config = plan.run_config()
     else:
         folder = folder or _run_folder(path, _folder_choices(config) | command.flags, continues)
         file = whole_model(command, RunFolder(folder), config)
-        plan = replace(typed, folder=folder, whole_model=file) if file else plan_in(folder)
+        if file:  # scoring it takes the data of the folder's run
+            run = RunFolder(folder).read_record() if command.mode == "evaluation" else {}
+            options = remembered_options(run, with_defaults=False) | command.options
+            plan = replace(typed, options=options, folder=folder, earlier=kept_for_config(run), whole_model=file)
+        else:
+            plan = plan_in(folder)
         unchanged = (plan.options, plan.flags, plan.earlier) == (typed.options, typed.flags, typed.earlier)
         config = plan.with_model(config) if unchanged else plan.run_config()
 

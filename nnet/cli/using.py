@@ -85,6 +85,7 @@ def _score(plan: Plan, config: Config, datasets: Mapping[str, Dataset], about: M
     results = evaluate(model, datasets, plan.settings(config, whole_sets=True))
     if Processes.current().is_main:
         weights = f"{about['weights'].replace('ema', 'EMA')} weights of step {about['step']}"
+        weights = f"the weights of {plan.whole_model}" if plan.whole_model else weights
         log.info(scores_table(results, model.units, model.baseline, weights))
         make_folder(plan.folder, "Choose another with --callback_path.")
         report = {

@@ -12,19 +12,24 @@ from nnet.training.run_folder import RunFolder, checkpoint_in
 from nnet.weights_file import read_weights_file
 
 
-def whole_model(command: Command, folder: RunFolder, config: Config) -> Path | None:
-    """Return an authors' file to score or predict with, or for predicting any checkpoint that is not this config's."""
-    if command.mode not in ("evaluation", "prediction") or command.flags.get("no_strict"):
-        return None
-    predicting = command.mode == "prediction"
-    if "checkpoint" in command.flags:
+def authors_file(command: Command, folder: RunFolder) -> Path | None:
+    """Return the file of a network's authors that `-i` names, to score it or to predict with it."""
+    if command.mode in ("evaluation", "prediction") and "checkpoint" in command.flags:
         path = folder.find(command.flags["checkpoint"])
-        if architecture_of(read_weights_file(path)):
-            return path
-        if predicting and not missing_class((checkpoint := read_checkpoint(path))["architecture"]):
-            same_task = checkpoint["architecture"]["name"] == config.model.blueprint()["name"]
-            return None if same_task and checkpoint["options"] else path
-    elif predicting and (source := command.options.get("pretrained")):
+        return path if architecture_of(read_weights_file(path)) else None
+    return None
+
+
+def whole_model(command: Command, folder: RunFolder, config: Config) -> Path | None:
+    """Return such a file, or for predicting any checkpoint that this config did not make."""
+    if (path := authors_file(command, folder)) or command.mode != "prediction" or command.flags.get("no_strict"):
+        return path
+    if "checkpoint" in command.flags:
+        checkpoint = read_checkpoint(path := folder.find(command.flags["checkpoint"]))
+        its_own = checkpoint["options"] and checkpoint["options"].keys() <= config.options.declared.keys()
+        its_own = its_own and checkpoint["architecture"]["name"] == config.model.blueprint()["name"]
+        return None if its_own or missing_class(checkpoint["architecture"]) else path
+    if source := command.options.get("pretrained"):
         run = folder.read_record()
         began_with = [each.get("options", {}).get("pretrained") for each in (run, run.get("remembered", {}))]
         if os.path.realpath(os.path.expanduser(source)) not in [

@@ -61,7 +61,7 @@ def test_a_table_as_people_save_it_gives_the_same_labels_as_text(four, text):
     ("text", "message"),
     [
         (CLEAN.replace("valid", "vaild"), r"labels\.csv, line 4: the split is 'vaild'"),
-        (CLEAN + "a.pdb,2,test\n", r"line 6: a\.pdb is on line 2 too"),
+        (CLEAN + "sub/../a.pdb,2,test\n", r"line 6: sub/\.\./a\.pdb is on line 2 too"),
         (CLEAN.replace('"1.10;1.1"', "1.10,1.1"), "line 2 has more cells than the header"),
         (CLEAN.replace("labels", "family"), "no column 'label'.* column=. It has: file, family, split"),
         ("file;labels\na.pdb;1,1\nc.pdb;1,10", "line 2: '1,1' may be two labels, or one with a decimal comma"),
@@ -85,7 +85,8 @@ def test_spaces_in_a_label_do_not_count_and_letter_case_does_with_a_warning(four
 def test_whatever_is_left_out_is_named_with_its_reason_each_time(four, messages):
     (four / "rna.pdb").write_text("ATOM      1  P     G A   1      50.193  51.190  50.534  1.00 99.85           P\n")
     (four / "cut.pdb.gz").write_bytes(b"\x1f\x8b\x08 cut")
-    write_protein(four / "forgotten.pdb")
+    write_protein(four / "forgotten.pdb.txt")
+    (four / "notes.zip").write_text("PK")
     (four / "labels.csv").write_text(CLEAN + "rna.pdb,1.1,train\ncut.pdb.gz,1.1,train\ngone.pdb,1.1,train\n")
     for _ in range(2):  # the second time from the cache
         assert len(Proteins(four).training) == 2
@@ -93,7 +94,7 @@ def test_whatever_is_left_out_is_named_with_its_reason_each_time(four, messages)
         "rna.pdb has no protein residue",
         "cut.pdb.gz cannot be read",
         "no file 'gone.pdb'",
-        "forgotten.pdb has no row",
+        "forgotten.pdb.txt has no row",
     )
     assert [messages.text.count(reason) for reason in (*reasons, "Reading ")] == [2, 2, 2, 2, 1]
     write_protein(four / "rna.pdb", residues=33)
@@ -161,6 +162,41 @@ def test_downloads_are_checked_and_made_once(layouts, mirror, monkeypatch):
         assert labels_of(Proteins("download", official="fold")) == labels_of(Proteins(layouts / "fold3d"))
         assert len(Proteins("download", **human).training) == 1
     assert len(mirror.requests) == 2
+
+
+def test_pre_training_takes_structures_without_labels_and_none_that_a_classifier_holds_out(tmp_path):
+    rows = [f"p{n},{'abc'[n % 3] * (n < 40)}" for n in range(43)]
+    for n in range(46):
+        write_protein(tmp_path / f"first/p{n}.pdb", residues=3)
+    (tmp_path / "labels.csv").write_text("\n".join(["id,label", *rows]))
+
+    def names(**arguments):
+        return {name: {x.stem for x in each.entries} for name, each in sets_of(Proteins(tmp_path, **arguments)).items()}
+
+    labelled, unlabelled = names(), names(labelled=False)
+    assert unlabelled == {"train": labelled["train"] | {f"p{n}" for n in range(40, 46)}, "val": labelled["val"]}
+    with options_typed({}, {"split": Proteins(tmp_path).training.stored_split}):
+        (tmp_path / "first").rename(tmp_path / "moved")
+        assert names() == labelled
+
+
+def test_a_chain_column_chooses_a_chain_and_test_rows_may_stand_alone(tmp_path, messages):
+    first, second = (write_protein(tmp_path / "a.pdb", residues=n).read_text() for n in (5, 7))
+    (tmp_path / "a.pdb").write_text(first + second.replace(" A ", " B "))
+    (tmp_path / "labels.csv").write_text("pdb,Chain ID,label,split\na,B,x,test\na,A,y,test\na,C,y,test")
+    proteins = Proteins(tmp_path)
+    assert {(x.name, len(x.pos), x.labels) for x in proteins.test["test"]} == {
+        ("a.pdb:A", 5, ("y",)),
+        ("a.pdb:B", 7, ("x",)),
+    }
+    assert proteins.validation is None and "has no protein in chain C. Name one of its chains: A, B" in messages.text
+
+
+def test_a_test_set_is_scored_without_the_training_files(layouts, tmp_path):
+    shutil.copytree(layouts / "EnzymeCommission", tmp_path / "ec", ignore=lambda *_: ["train.zip"])
+    assert len(Proteins(tmp_path / "ec").test["test"]) == len(Proteins(layouts / "EnzymeCommission").test["test"])
+    with pytest.raises(UserError, match=r"train\.zip is missing"):
+        len(Proteins(tmp_path / "ec").training)
 
 
 def test_a_zip_counts_as_a_folder(four, tmp_path):

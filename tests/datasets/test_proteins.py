@@ -3,6 +3,7 @@ import json
 
 import numpy as np
 import pytest
+from proteins import write_protein
 
 from nnet import UserError
 from nnet.datasets import read_protein
@@ -41,3 +42,18 @@ def test_a_file_that_is_absent_or_no_protein_is_named(tmp_path, content):
         (tmp_path / "a.pdb").write_bytes(content)
     with pytest.raises(UserError, match=r"a\.pdb"):
         read_protein(tmp_path / "a.pdb")
+
+
+def test_files_of_simulations_keep_every_residue_and_chain(tmp_path):
+    path = write_protein(tmp_path / "a.pdb")
+    sequence, text = read_protein(path).sequence, path.read_text().replace(" A ", "   ")
+    text = text.replace("ALA", "HIE").replace("GLY", "CYX")
+    segments = ["".join(f"{line[:72]}{name}{line[76:]}\n" for line in text.splitlines()) for name in ("PROA", "PROB")]
+    for dimer in ("".join(segments), f"{text}TER\n{text}"):
+        path.write_text(dimer)
+        protein = read_protein(path)
+        assert protein.sequence == 2 * sequence.replace("A", "H").replace("G", "C")
+        assert protein.chain.tolist() == [0] * 20 + [1] * 20 and protein.residue_type.max() < 20
+    path.write_text(2 * text)
+    with pytest.raises(UserError, match="has residue 1 twice"):
+        read_protein(path)

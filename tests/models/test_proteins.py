@@ -241,6 +241,9 @@ def test_the_published_recipes_run_on_their_layouts(cli, outside, tmp_path, name
     cli(*words).refused("no data", hint, "data=download")
     cli(*words, f"data={outside / 'data/proteins/layouts' / folder}").succeeded()
     results = scored(tmp_path / "callbacks/proteins" / name)["datasets"]
+    best = tmp_path / "callbacks/proteins" / name / "best.ckpt"
+    cli(*CLASSIFY, "--mode", "prediction", "--input", write_protein(tmp_path / "a.pdb"), "-i", best).succeeded()
+    assert len(predicted(tmp_path / "callbacks/proteins/classify")["a.pdb"]) == 2 + len(nnet.load(best).labels)
     assert list(results) == tests and all(0 <= each["f1_max"] <= 1 for each in results.values())
 
 
@@ -250,8 +253,26 @@ def test_without_data_a_config_says_what_it_expects(cli, tmp_path):
     cli(*CLASSIFY, f"data={write_protein(tmp_path / 'bare/a.pdb').parent}").refused("bare has no labels")
 
 
+def test_help_downloads_nothing(cli, mirror):
+    assert "test_cutoff=" in cli("-c", "configs/proteins/ec.py", "data=download", "--help").succeeded().out
+    assert not mirror.requests
+
+
 def test_proteins_need_no_library_of_atoms():
     code = "import nnet.cli.dispatch, sys; nnet.fine_tuning, nnet.models.ProteinClassifier; print(*sys.modules)"
     assert not {"ase", "lmdb", "vesin"} & set(
         subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split()
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "output", "expected"),
+    [
+        ("classifier", "logits", [0.34227, 0.13538]),
+        ("multiview", "embedding", [12.85195, 4.64139, -28.15148, 10.62613]),
+        ("angle", "embedding", [-1.73099, -3.72521, -4.77945, -0.4874]),
+    ],
+)
+def test_a_saved_model_predicts_as_it_did_when_it_was_saved(tmp_path, name, output, expected):
+    (row,) = nnet.load(ROOT / f"tests/models/formats/1/protein_{name}.ckpt").predict(write_protein(tmp_path / "a.pdb"))
+    assert row[output] == pytest.approx(expected, abs=1e-3)

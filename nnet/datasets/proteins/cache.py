@@ -14,10 +14,10 @@ import numpy as np
 
 from nnet.children import in_parallel
 from nnet.console import Progress
-from nnet.datasets.proteins.entries import Contents, Entry, version_of
+from nnet.datasets.proteins.entries import Contents, Entry
 from nnet.datasets.proteins.files import RESIDUE, parse_residues
 from nnet.errors import UserError
-from nnet.files import atomic_write, cache_entry, cache_folder
+from nnet.files import atomic_write, cache_entry, cache_folder, version_of
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,9 @@ class Parsed:
     def __init__(self, entries: Sequence[Entry]) -> None:
         groups = [entries[first : first + PER_PART] for first in range(0, len(entries), PER_PART)]
         versions = cache(version_of)
-        keys = (repr((FORMAT, [(versions(entry.path), entry.member) for entry in group])) for group in groups)
+        keys = (
+            repr((FORMAT, [(versions(entry.path), entry.member, entry.chain) for entry in group])) for group in groups
+        )
         digests = [hashlib.sha256(key.encode(errors="surrogateescape")).hexdigest() for key in keys]
         self.parts = [cache_folder() / "proteins" / digest[:2] / f"{digest[2:32]}.residues" for digest in digests]
         _write_missing(self.parts, groups)
@@ -70,7 +72,7 @@ def _write_part(part: Path, entries: Sequence[Entry]) -> int:
             outcomes, records = list[int | str](), []
             for entry in entries:
                 try:
-                    records.append(parse_residues(contents.of(entry)))
+                    records.append(parse_residues(contents.of(entry), entry.chain))
                     outcomes.append(len(records[-1]))
                 except UserError as error:
                     outcomes.append(str(error))

@@ -15,12 +15,12 @@ from typing import NamedTuple
 
 from nnet.datasets.proteins.files import MOST_BYTES, read_file
 from nnet.errors import UserError, first_line
-from nnet.files import cache_entry, cache_folder, write_json
+from nnet.files import cache_entry, cache_folder, version_of, write_json
 
 # The format is told by the content, so whatever is not plainly something else is tried.
 _OTHER_FILE = re.compile(
     r"((^|/)(\.|__MACOSX/).*|(^|/)(README|LICEN[CS]E)"
-    r"|\.(csv|tsv|txt|md|json|ya?ml|xlsx?|log|fa|fasta|a3m|png|jpe?g|svg|pdf|html|py|sh|ipynb|pkl|npy|npz|pth?|ckpt))"
+    r"|(?<!\.pdb)(?<!\.cif)\.txt|\.(csv|tsv|md|json|ya?ml|xlsx?|log|fa|fasta|a3m|png|jpe?g|svg|pdf|html|py|sh|ipynb|pkl|npy|npz|pth?|ckpt))"
     r"(\.gz)?$",
     re.IGNORECASE,
 )
@@ -33,10 +33,22 @@ class Entry(NamedTuple):
     member: str = ""
     span: tuple[int, int] | None = None  # the offset and size of a tar's member
     labels: tuple[str, ...] = ()
+    chain: str = ""  # if only one is meant
+    cluster: str = ""
 
     @property
     def origin(self) -> str:
-        return f"{self.path}, {self.member}" if self.member else str(self.path)
+        return ", ".join(filter(None, [str(self.path), self.member, self.chain and f"chain {self.chain}"]))
+
+    @property
+    def group(self) -> str:
+        """What a split never divides."""
+        return self.cluster or without_extension(self.name)
+
+    @property
+    def key(self) -> str:
+        """Tells it from others, also after the files have moved or were compressed."""
+        return f"{self.stem}:{self.chain}"
 
     @property
     def stem(self) -> str:
@@ -45,15 +57,6 @@ class Entry(NamedTuple):
 
 def without_extension(name: str) -> str:
     return _EXTENSION.sub("", name, count=1)
-
-
-def version_of(path: Path) -> tuple[object, ...]:
-    """Return what changes when a file does."""
-    try:
-        status = path.stat()
-    except OSError:
-        return (os.path.abspath(path),)
-    return os.path.abspath(path), status.st_size, status.st_mtime_ns, status.st_mode
 
 
 def find_entries(location: str | Path) -> list[Entry]:
@@ -69,7 +72,10 @@ def find_entries(location: str | Path) -> list[Entry]:
     entries = []
     for path in paths:
         if not _OTHER_FILE.search(name := path.relative_to(base).as_posix()):
-            entries += _members(path, f"{name}/") if _is_archive(path) else [Entry(name, path)]
+            try:
+                entries += _members(path, f"{name}/") if _is_archive(path) else [Entry(name, path)]
+            except UserError:  # it is then named among the files that cannot be read
+                entries.append(Entry(name, path))
     return entries
 
 

@@ -5,7 +5,9 @@ import io
 import re
 import zlib
 from collections.abc import Iterator
+from itertools import count
 from pathlib import Path
+from typing import NamedTuple
 
 import gemmi
 import numpy as np
@@ -19,9 +21,18 @@ NAMES = "GLY ALA SER PRO VAL THR CYS ILE LEU ASN ASP GLN LYS GLU MET HIS PHE ARG
 RESIDUE = np.dtype([("pos", "<f4", 3), ("chain", "<u4"), ("type", "u1"), ("letter", "S1")])
 MOST_BYTES = 2**31  # unpacked; the largest entries of the PDB have a few hundred million
 _TYPES = {name: number for number, name in enumerate(NAMES)}
+# What AMBER and CHARMM call the states of a residue.
+_STATES = {"CYX": "CYS", "CYM": "CYS", "ASH": "ASP", "GLH": "GLU", "LYN": "LYS"}
+_STATES |= dict.fromkeys(("HID", "HIE", "HIP", "HSD", "HSE", "HSP"), "HIS")
 _MMCIF = re.compile(rb"(?:\s*+#.*+)*+\s*+data_", re.IGNORECASE)
 
-AlphaCarbon = tuple[str, object, str, list[float]]  # the chain, the place in it, the residue's name, the position
+
+class AlphaCarbon(NamedTuple):
+    chain: str
+    segment: str
+    place: object
+    residue: str
+    position: list[float]
 
 
 def read_protein(path: str | Path) -> Data:
@@ -53,21 +64,29 @@ def read_file(path: Path) -> bytes:
         raise UserError(f"cannot be read ({error.strerror}). Check the path.") from None
 
 
-def parse_residues(content: bytes) -> np.ndarray:
+def parse_residues(content: bytes, only_chain: str = "") -> np.ndarray:
     """Return a row of `RESIDUE` each. An error's message is meant to follow the file's name."""
-    rows, chains, seen = [], dict[str, int](), set[tuple[str, object]]()
+    rows, names, previous = [], dict[str, None](), None
+    chains, numbers = dict[tuple[str, str], tuple[int, set[object]]](), count()
     try:
-        for chain, place, name, position in _alpha_carbons(content):
-            kind = gemmi.find_tabulated_residue(name)
+        for chain, segment, place, name, position in _alpha_carbons(content):
+            kind = gemmi.find_tabulated_residue(name := _STATES.get(name, name))
             # A calcium ion has an atom named CA too. Of alternatives at one place, the first counts.
-            if kind is not None and kind.is_amino_acid() and (chain, place) not in seen:
-                seen.add((chain, place))
+            if kind is None or not kind.is_amino_acid() or (chain, segment, place) == previous:
+                continue
+            names[chain], previous = None, (chain, segment, place)
+            if (chain, segment) not in chains or place in chains[chain, segment][1]:  # numbers that start again
+                chains[chain, segment] = next(numbers), set()
+            chains[chain, segment][1].add(place)
+            if not (only_chain and chain.strip()) or chain == only_chain:
                 letter = kind.one_letter_code.upper().strip() or "X"
-                rows.append((position, chains.setdefault(chain, len(chains)), _TYPES.get(name, len(NAMES)), letter))
+                rows.append((position, chains[chain, segment][0], _TYPES.get(name, len(NAMES)), letter))
     except UserError:
         raise
     except (RuntimeError, ValueError, OSError, EOFError, LookupError, zlib.error) as error:
         raise UserError(f"cannot be read ({first_line(error)}). Give a whole PDB or mmCIF file.") from None
+    if names and not rows:
+        raise UserError(f"has no protein in chain {only_chain}. Name one of its chains: {', '.join(names)}.")
     if not rows:
         raise UserError("has no protein residue with a CA atom. Give a PDB or mmCIF file of a protein.")
     residues = np.array(rows, dtype=RESIDUE)
@@ -82,7 +101,7 @@ def _alpha_carbons(content: bytes) -> Iterator[AlphaCarbon]:
     if len(content) > MOST_BYTES:
         raise UserError(f"is over {MOST_BYTES // 2**30} GiB, the most that is read. Split it.")
     if content.startswith(b"PK\x03\x04") or content[257:262] == b"ustar":
-        raise UserError("is an archive, not one structure. Unpack it.")
+        raise UserError("is an archive, or a damaged one, and not one structure. Unpack it.")
     return _of_hdf5(content) if content.startswith(b"\x89HDF") else _of_text(content.removeprefix(b"\xef\xbb\xbf"))
 
 
@@ -99,12 +118,17 @@ def _of_text(content: bytes) -> Iterator[AlphaCarbon]:
     if _MMCIF.match(content):
         structure = gemmi.make_structure_from_block(gemmi.cif.read_string(content)[0])
     else:  # old entries have their own notes where the element and charge now are
-        structure = gemmi.read_pdb_string(content, max_line_length=72)
+        structure = gemmi.read_pdb_string(content, max_line_length=76, split_chain_on_ter=True)
     for chain in structure[0] if len(structure) else ():
         name = chain.name
         for residue in chain:
             if atom := residue.find_atom("CA", "*"):
-                yield name, (residue.seqid.num, residue.seqid.icode), residue.name, atom.pos.tolist()
+                if len(same := residue["CA"]) > 1 and not any(each.has_altloc() for each in same):
+                    raise UserError(
+                        f"has residue {residue.seqid} twice in chain '{name}'. Give each chain its own letter."
+                    )
+                place = residue.seqid.num, residue.seqid.icode
+                yield AlphaCarbon(name, residue.segment, place, residue.name, atom.pos.tolist())
 
 
 def _of_hdf5(content: bytes) -> Iterator[AlphaCarbon]:
@@ -115,4 +139,4 @@ def _of_hdf5(content: bytes) -> Iterator[AlphaCarbon]:
         chosen = np.char.strip(file["atom_names"][()].astype(str)) == "CA"
         places, names = file["atom_residue_id"][()][chosen], file["atom_residue_names"][()][chosen].astype(str)
         for place, name, position in zip(places, names, file["atom_pos"][0][chosen], strict=True):
-            yield "", place, name.strip(), position.tolist()
+            yield AlphaCarbon("", "", place, name.strip(), position.tolist())

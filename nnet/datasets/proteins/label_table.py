@@ -3,6 +3,7 @@
 import csv
 import io
 import logging
+import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -18,6 +19,7 @@ log = logging.getLogger(__name__)
 
 FILE_COLUMNS = ("file", "filename", "file_name", "path", "structure", "name", "id", "pdb", "pdb_id", "protein")
 LABEL_COLUMNS = ("label", "labels", "class", "classes", "target")
+OTHER_COLUMNS = ("split", "cluster", "chain", "")
 SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev"), "val")
 MOST_ABOVE_HEADER = 50  # rows
@@ -45,48 +47,58 @@ def read_text(path: Path) -> str:
 
 
 def read_table(table: Path, column: str | None, labelled: bool) -> Listing:
-    """`column` holds the labels. Unless `labelled`, only the files and their split are read."""
+    """`column` holds the labels. Even if they are not wanted, a split that has to be drawn follows from them."""
     rows = _rows(table)
-    header = list(rows[0][1])
+    header, states_split = list(rows[0][1]), any(cells.get("split") for _, cells in rows)
     files = next(name for name in FILE_COLUMNS if name in header)
     labels: list[tuple[str, ...]] = [()] * len(rows)
-    if labelled:
+    if labelled or not (states_split or {*header} <= {*FILE_COLUMNS, *OTHER_COLUMNS}):
         column = _label_column(table, header, column)
         labels = _split_labels(table, rows, column)
         if not any(labels):
             raise UserError(f"{table}: the column '{column}' is empty. Fill it, or name another with column=.")
-    multi_label = any(len(each) > 1 for each in labels)
+    multi_label, find = any(len(each) > 1 for each in labels), _finder(table.parent)
+    needs_label = any(labels) and not multi_label
 
-    sets, faults, clusters, lines = defaultdict(list), defaultdict(list), {}, dict[str, int]()
-    find, states_split = _finder(table.parent), any(cells.get("split") for _, cells in rows)
+    sets, faults, spare, lines = defaultdict(list), defaultdict(list), [], dict[tuple[str, str, str], int]()
     for (line, cells), own in zip(rows, labels, strict=True):
-        place, name = f"{table}, line {line}", cells[files].replace("\\", "/")
+        place, name, chain = f"{table}, line {line}", cells[files].replace("\\", "/"), cells.get("chain", "")
         if (split := SPLITS.get(cells["split"].lower() if states_split else "train")) is None:
             raise UserError(f"{place}: the split is '{cells['split']}'. Write train, valid or test.")
         if len(found := find(name)) > 1:
             raise UserError(f"{place}: '{name}' may be {found[0].name} or {found[1].name}. Write the whole path.")
         if not found:
             faults[split].append(f"{place}: there is no file '{name}'. Give its path from the table's folder.")
-        elif (earlier := lines.setdefault(found[0].origin, line)) != line:
+            continue
+        entry = found[0]._replace(labels=own, chain=chain, cluster=cells.get("cluster", ""))
+        if (earlier := lines.setdefault((*_file_of(entry), chain), line)) != line:
             raise UserError(f"{place}: {name} is on line {earlier} too. Give it one row, with ; between its labels.")
-        elif labelled and not own and not multi_label:
+        if own or not needs_label:
+            sets[split].append(entry)
+        elif labelled:
             faults[split].append(f"{place}: {name} has no label.")
         else:
-            sets[split].append(found[0]._replace(labels=own))
-            clusters[found[0].name] = cells.get("cluster", "")
+            spare.append(entry)
     if not sets:
-        raise UserError(f"none of the {len(rows):,} rows can be used. {next(iter(faults.values()))[0]}")
-    unlisted = (entry.origin for entry in without_twins(find_entries(table.parent)) if entry.origin not in lines)
-    faults["train"] += [
-        f"{origin} has no row in {table.name}." for origin in unlisted if table.stem.lower() == "labels"
-    ]
+        raise UserError(
+            f"none of the {len(rows):,} rows can be used. {next(iter(faults.values()), ['Check them.'])[0]}"
+        )
+    if table.stem.lower() == "labels":  # a table of another name may well be one of several
+        listed = {key[:2] for key in lines}
+        spare += [entry for entry in without_twins(find_entries(table.parent)) if _file_of(entry) not in listed]
+    faults["train"] += [f"{entry.origin} has no row in {table.name}." for entry in spare if labelled]
     names = sorted({label for entries in sets.values() for entry in entries for label in entry.labels})
     ordered = {name: sorted(entries) for name, entries in sets.items()}
-    return Listing(ordered, names, multi_label, states_split, clusters, faults)
+    return Listing(ordered, names, multi_label, states_split, faults, spare)
+
+
+def _file_of(entry: Entry) -> tuple[str, str]:
+    return os.path.realpath(entry.path), entry.member
 
 
 def _key(heading: str) -> str:
-    return re.sub(r"[\s-]+", "_", heading.lstrip("#").strip().lower())
+    key = re.sub(r"[\s-]+", "_", heading.lstrip("#").strip().lower())
+    return key.removesuffix("_id") if key in ("chain_id", "cluster_id") else key
 
 
 def _rows(table: Path) -> Rows:
@@ -145,6 +157,10 @@ def _split_labels(table: Path, rows: Rows, column: str) -> list[tuple[str, ...]]
                 f"{table}, line {lines[0]}: '{cells[lines[0]]}' may be two labels, or one with a decimal comma. "
                 "Put ; between two, or write the one with a point."
             )
+    elif column in ("labels", "classes") and (lines := [line for line, cell in cells.items() if "," in cell]):
+        log.warning(
+            "%s, line %d: the comma is taken as part of a label, since other rows have ; or |.", table, lines[0]
+        )
     labels = [tuple(sorted({label.strip() for label in re.split(separators, cell)} - {""})) for cell in cells.values()]
     spellings: dict[str, str] = {}
     for label in sorted({label for own in labels for label in own}):

@@ -54,7 +54,11 @@ def _functions(folder: Path, layout: str, branch: str, test_cutoff: float) -> Li
 
     sets, faults = {}, {name: list[str]() for name in _FILES}
     for name, file in _FILES.items():
-        entries = [each for each in _structures(folder, file) if name != "test" or chain_of(each) not in too_similar]
+        entries = [
+            each
+            for each in _structures(folder, file, faults[name])
+            if name != "test" or chain_of(each) not in too_similar
+        ]
         sets[name] = _labelled(entries, chain_of, labels, set(terms), table, faults[name])
     return Listing(sets, terms, multi_label=True, faults=faults)
 
@@ -68,17 +72,23 @@ def _folds(folder: Path) -> Listing:
     sets, faults = {}, {name: list[str]() for name in _FOLD_FILES}
     for name, file in _FOLD_FILES.items():
         table = folder / f"{file}.txt"
-        labels, entries = {cells[0]: cells[-1:] for cells in _rows(table, None)}, _structures(folder, file)
+        labels, entries = (
+            {cells[0]: cells[-1:] for cells in _rows(table, None)},
+            _structures(folder, file, faults[name]),
+        )
         sets[name] = _labelled(entries, lambda entry: entry.stem, labels, set(folds), table, faults[name])
         absent = sorted(labels.keys() - {entry.stem for entry in entries})
         faults[name] += [f"{table} lists {domain}, which has no file." for domain in absent]
     return Listing(sets, folds, faults=faults)
 
 
-def _structures(folder: Path, name: str) -> list[Entry]:
-    """Take a set's zip, or the folder that it was unpacked to."""
+def _structures(folder: Path, name: str, faults: list[str]) -> list[Entry]:
+    """Take a set's zip, or the folder that it was unpacked to. A set may be absent as long as it is not used."""
     packed, unpacked = folder / f"{name}.zip", folder / name
-    return find_entries(unpacked if unpacked.is_dir() and not packed.exists() else packed)
+    if not (packed.exists() or unpacked.is_dir()):
+        faults.append(f"{packed} is missing. Download it again.")
+        return []
+    return find_entries(packed if packed.exists() else unpacked)
 
 
 def _labelled(

@@ -21,7 +21,7 @@ from nnet.datasets.proteins.layouts import BRANCHES, LAYOUTS, TEST_CUTOFFS, layo
 from nnet.datasets.proteins.listing import Listing, held_out, take_share
 from nnet.errors import UserError, one_of
 from nnet.files import cache_folder
-from nnet.options import earlier_run
+from nnet.options import earlier_run, only_help
 
 log = logging.getLogger(__name__)
 
@@ -79,10 +79,13 @@ class ProteinSet(Dataset[Data]):
     def labels_of(self, index: int) -> SimpleNamespace:
         """Return a sample without its residues."""
         entry = self.entries[index]
-        y = torch.tensor([self.labels[label] for label in entry.labels], dtype=torch.int64)
-        return SimpleNamespace(
-            name=entry.name, origin=entry.origin, **{"labels": entry.labels, "y": y} if self.labels else {}
-        )
+        sample = SimpleNamespace(name=entry.name + f":{entry.chain}" * bool(entry.chain), origin=entry.origin)
+        if self.labels:
+            sample.labels, sample.y = (
+                entry.labels,
+                torch.tensor([self.labels[x] for x in entry.labels], dtype=torch.int64),
+            )
+        return sample
 
     def __getitem__(self, index: int) -> Data:
         return to_sample(self._parsed.residues(index), **vars(self.labels_of(index)))
@@ -120,19 +123,32 @@ class Proteins:
         self._data, self._batch_size, self._labelled, self._official = data, batch_size, labelled, official
         self._column, self._branch, self._test_cutoff, self._species = column, branch.upper(), test_cutoff, species
         self._share, self._seed, self._earlier = training_share, split_seed, earlier_run().get("split")
-        self.training, self.validation = self._set("train"), self._set("val")
+        self.training, self._only_help = self._set("train"), only_help()
 
     def label_names(self) -> tuple[list[str], bool]:
         """Return the labels, and whether a protein may have several. This reads their table, if there are data."""
-        return (list(self._listing.labels), self._listing.multi_label) if self._data else ([], False)
+        if not self._data or self._only_help:
+            return [], False
+        return list(self._listing.labels), self._listing.multi_label
+
+    @property
+    def _is_at_hand(self) -> bool:
+        """Labelled data are listed at once, unless they are gone: a trained model predicts without them."""
+        return (
+            self._labelled and not self._only_help and bool(self._data) and Path(str(self._data)).expanduser().exists()
+        )
+
+    @cached_property
+    def validation(self) -> ProteinSet | None:
+        """None for a table of test rows alone."""
+        return None if self._is_at_hand and self._listing.sets.keys() == {"test"} else self._set("val")
 
     @cached_property
     def test(self) -> dict[str, ProteinSet]:
-        """Data that are missing have none, so that a trained model predicts without them."""
         names: Iterable[str] = ()
         if self._data and self._official in LAYOUTS:
             names = test_sets(self._official)
-        elif self._data and self._labelled and Path(self._data).expanduser().exists():
+        elif self._is_at_hand:
             names = self._listing.sets
         return {name: self._set(name) for name in names if name.startswith("test")}
 
@@ -143,14 +159,20 @@ class Proteins:
     @cached_property
     def _listing(self) -> Listing:
         listing = self._find()
-        if "train" in listing.sets:
-            listing = held_out(listing, self._seed, self._earlier)
-            if not listing.sets["val"]:
-                raise UserError(f"{self._data} has too few structures or clusters to hold some out. Give more.")
-            if self._share < 1:
-                kept = take_share(listing.sets["train"], self._share, self._seed, {})[0]
-                listing = replace(listing, sets={**listing.sets, "train": kept})
-        return listing
+        if not listing.sets.get("train"):
+            return listing
+        listing = held_out(listing, self._seed, self._earlier)
+        if listing.drawn and not listing.sets["val"]:
+            raise UserError(f"{self._data} has too few structures or clusters to hold some out. Give more.")
+        training = listing.sets["train"]
+        if not self._labelled:
+            held = {entry.group for name, entries in listing.sets.items() if name != "train" for entry in entries}
+            training = [*training, *(entry for entry in listing.spare if entry.group not in held)]
+        if self._share < 1:
+            training = take_share([entry._replace(cluster="") for entry in training], self._share, self._seed)[0]
+        return replace(
+            listing, sets={**listing.sets, "train": training}, labels=listing.labels if self._labelled else ()
+        )
 
     def _find(self) -> Listing:
         official = self._official

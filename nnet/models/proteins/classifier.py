@@ -1,5 +1,6 @@
 """Labels of whole proteins: one of several classes, or any number of terms."""
 
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -21,6 +22,8 @@ from nnet.options import earlier_run
 from nnet.training.evaluation import BASELINE
 from nnet.training.sources import describe, open_source
 from nnet.training.task import Collate, Dataset, Ratio, Rows
+
+log = logging.getLogger(__name__)
 
 MOST_COUNTED = 100_000  # samples of a user's own dataset, for the frequencies of labels
 
@@ -132,10 +135,20 @@ class ProteinClassifier(ProteinModel):
         counts = np.bincount([place for each in places for place in each], minlength=len(self.labels))
         if not self.multi_label and np.count_nonzero(counts) < 2:
             raise UserError(f"every protein of {describe(dataset)} has the same label. Give two classes or more.")
+        if not self.multi_label and len(places) >= 20 and (counts == 1).sum() > 0.9 * len(places):
+            raise UserError(
+                f"nearly every protein of {describe(dataset)} has a label of its own. Labels are classes, not "
+                "measurements: put numbers into bins, or name another column with column=."
+            )
+        kind = "labels, any number to a protein" if self.multi_label else "classes, one to a protein"
+        rarest = self.labels[counts.argmin()]
+        log.info("%s %s. The rarest in training is '%s', with %d.", f"{len(counts):,}", kind, rarest, counts.min())
         self.frequencies.copy_(torch.from_numpy(counts / len(places)))
 
     def check(self, dataset: Dataset) -> None:
-        self._all_places(dataset)
+        held, trained = {place for each in self._all_places(dataset) for place in each}, self.frequencies.tolist()
+        if any(trained) and (new := sorted(self.labels[place] for place in held if not trained[place])):
+            log.warning("%s has %d labels that training lacks, such as '%s'.", describe(dataset), len(new), new[0])
 
     def preprocess(self, sample: Any) -> tuple[Protein, list[int]]:
         places, sample = self._places_of(sample), as_sample(sample)

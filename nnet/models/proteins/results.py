@@ -2,6 +2,7 @@
 
 import base64
 import csv
+import re
 import zipfile
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -46,5 +47,6 @@ def write_labels(rows: Iterator[tuple[str, Sequence[str], np.ndarray]], labels: 
 
 
 def _as_text(cell: str) -> str:
-    """A spreadsheet would run these as formulas."""
-    return f"'{cell}" if cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
+    """A spreadsheet would run these as formulas. A sign, alone or before a number, is none."""
+    is_formula = cell.startswith(("=", "+", "-", "@", "\t", "\r")) and not re.fullmatch(r"[+-][\d.]*", cell)
+    return f"'{cell}" if is_formula else cell
