@@ -18,7 +18,8 @@ RECIPES = {  # proteins in a batch, epochs, rate
 batch_size, epochs, lr = RECIPES[size]
 epochs = nnet.option("epochs", epochs)
 lr = nnet.option("lr", lr, help="the peak learning rate")
-lr_ratio = nnet.option("lr_ratio", 0.1 if pretrained else 1.0, help="the encoder's rate over the head's; 0 freezes it")
+lr_ratio = 0.1 if pretrained and size == "paper" else 1.0
+lr_ratio = nnet.option("lr_ratio", lr_ratio, help="the encoder's rate over the head's; 0 freezes it")
 
 proteins = nnet.datasets.Proteins(
     data,
