@@ -31,6 +31,7 @@ CONTEXT.set_forkserver_preload(
         "nnet.models.pretrained",
         "nnet.models.atom_importing",
         "nnet.models.proteins.importing",
+        "nnet.models.scenes.view_synthesis",
         "nnet.simulation.report",
         "torch._dynamo",
         "nnet.training.events",
@@ -123,13 +124,15 @@ def assert_same_run(first, second):
     """Assert equal weights, averages, optimiser moments and logs, bit for bit."""
     checkpoints = last_checkpoint(first), last_checkpoint(second)
     parts = [(each["weights"], each["ema"]["weights"], each["training"]["optimizer"]) for each in checkpoints]
+    plain = [[weights.pop(name) for name in list(weights) if name.endswith("_extra_state")] for weights, _, _ in parts]
+    assert plain[0] == plain[1]
     torch.testing.assert_close(*parts, rtol=0, atol=0)
     assert metrics(first) == metrics(second)
 
 
 def assert_close_logs(first, second, tolerance=1e-4):
     for ours, theirs in zip(metrics(first), metrics(second), strict=True):
-        assert ours.pop("split") == theirs.pop("split")
+        assert all(ours.pop(name, None) == theirs.pop(name, None) for name in ("split", "checkpoint"))
         assert ours == pytest.approx(theirs, rel=tolerance, abs=1e-6)
 
 

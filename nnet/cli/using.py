@@ -132,6 +132,8 @@ def inputs_of(plan: Plan, config: Config) -> Mapping[str, Dataset]:
     """Return what `--input` names, read as the config reads its own data, or else the config's set for this mode."""
     names = ["relaxation_dataset"] * (plan.mode == "relaxation") + ["test_dataset"]
     if "input" not in plan.flags:
+        if plan.mode == "prediction" and (own := config.model.default_inputs()):
+            return own
         for name in names:
             if datasets := name_datasets(config.get(name), "input" if name == "relaxation_dataset" else "test"):
                 return datasets

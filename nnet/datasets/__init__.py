@@ -9,6 +9,7 @@ _HOMES = {
     "QM9": "qm9",
     "MD17": "md17",
     "Proteins": "proteins.sets",
+    "Scene": "scenes.scene",
     "read_protein": "proteins.files",
 }
 __all__ = list(_HOMES)

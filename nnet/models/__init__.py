@@ -10,6 +10,7 @@ _HOMES = {
     "MultiviewContrast": "proteins.multiview",
     "ProteinClassifier": "proteins.classifier",
     "SelfPrediction": "proteins.self_prediction",
+    "ViewSynthesis": "scenes.view_synthesis",
     "RelaxedEnergy": "relaxed_energy",
     "RelaxedPositions": "relaxed_positions",
 }

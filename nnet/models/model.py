@@ -87,6 +87,13 @@ class Model(nn.Module):
     def check(self, dataset: Dataset) -> None:
         """Raise `nnet.UserError` if an evaluation set cannot be scored. Called before any time is spent."""
 
+    def before_step(self) -> bool:
+        """Change with `progress`, alike on every process. Return whether parameters were replaced."""
+        return False
+
+    def take_shapes(self, weights: Mapping[str, Any]) -> None:
+        """Give parameters that grow, or that the data size, the shapes of these saved ones, which are loaded next."""
+
     def preprocess(self, sample: Any) -> Any:
         """Do the slow work on one sample, in a loader worker. A `nnet.UserError` from here skips a training step."""
         return sample
@@ -98,6 +105,10 @@ class Model(nn.Module):
     def collate(self, samples: list[Any], collate_fn: Collate | None) -> Any:
         """Make a batch of preprocessed samples. `collate_fn` is the dataset's own, if it has one."""
         return (collate_fn or default_collate)(samples)
+
+    def pictures(self, dataset: Dataset) -> Mapping[str, np.ndarray]:
+        """Return pictures of a validation set, by name, as [height, width, 3] of bytes."""
+        return {}
 
     def predictions(self, inputs: list[Any]) -> list[dict[str, Any]]:
         """Predict for one batch of inputs. By default `forward(batch)` returns a row per input, or a dict of such."""
@@ -120,6 +131,10 @@ class Model(nn.Module):
     def start_from(self, trained: "Model", weights: Mapping[str, Tensor], source: str, refit: bool) -> None:
         """Take from `weights`, which are those of `trained`, what fine-tuning keeps."""
         self.load_state_dict({name: x for name, x in weights.items() if name.startswith("network.")}, strict=False)
+
+    def default_inputs(self) -> Mapping[str, Dataset]:
+        """Return what to predict without `--input`, if that is not the config's test set."""
+        return {}
 
     def inputs_at(self, path: str | Path) -> Mapping[str, Dataset]:
         raise UserError(f"{type(self).__name__} cannot open --input {path}. Give the config a test_dataset instead.")

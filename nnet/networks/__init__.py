@@ -9,6 +9,8 @@ _HOMES = {
     "GauntNet": "gaunt.network",
     "GearNet": "gearnet.network",
     "GearNetIEConv": "gearnet.network",
+    "NeRF": "radiance.nerf",
+    "RadianceGrid": "radiance.grid",
     "SchNet": "schnet.network",
     "CGCNN": "cgcnn.network",
     "DOGSS": "dogss.network",

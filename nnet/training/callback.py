@@ -5,6 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from nnet.training.trainer import Trainer
 
 
@@ -22,6 +24,9 @@ class Callback:
 
     def on_log(self, run: Trainer, record: dict[str, Any]) -> None:
         """Called with each line of `metrics.jsonl`: a logged step or a validation."""
+
+    def on_picture(self, run: Trainer, name: str, picture: np.ndarray) -> None:
+        """Called with each picture of a validation, on the main process."""
 
     def on_end(self, run: Trainer) -> None:
         """Called after the last step of this start, also when a signal stops it."""

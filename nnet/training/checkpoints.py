@@ -80,12 +80,13 @@ def read_checkpoint(path: Path) -> Checkpoint:
 
 def restore_weights(model: Task, checkpoint: Checkpoint, path: Path, strict: bool = True) -> bool:
     """Load the weights and their average. Return whether all fitted; with `strict`, a misfit changes nothing."""
+    if not (causes := list(differences(checkpoint["architecture"], model.blueprint()))):
+        model.take_shapes(checkpoint["weights"])
     saved, current = checkpoint["weights"], model.state_dict()
     fitting = {
         name: value for name, value in saved.items() if name in current and _shape(value) == _shape(current[name])
     }
     misfits = sorted((saved.keys() | current.keys()) - fitting.keys())
-    causes = list(differences(checkpoint["architecture"], model.blueprint()))
     causes = causes or [_misfit(name, saved, current) for name in misfits]
     if strict:
         if causes:

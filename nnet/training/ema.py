@@ -44,6 +44,11 @@ class EMA:
             with torch.no_grad():
                 torch._foreach_copy_(current, raw)
 
+    def follow(self, parameters: NamedTensors) -> None:
+        """Forget the averages of parameters that are gone or have another shape, so that those start again."""
+        shapes = {name: parameter.shape for name, parameter in parameters}
+        self.weights = {name: average for name, average in self.weights.items() if shapes.get(name) == average.shape}
+
     def _pair(self, parameters: NamedTensors) -> tuple[list[Tensor], list[Tensor]]:
         """List the parameters and their averages, which follow them to other devices and types."""
         current = dict(parameters)

@@ -25,6 +25,10 @@ class Events:
     def add(self, step: int, scalars: Mapping[str, float]) -> None:
         self._write(step=step, summary={"value": [{"tag": tag, "simple_value": x} for tag, x in scalars.items()]})
 
+    def add_picture(self, step: int, tag: str, png: bytes, height: int, width: int) -> None:
+        image = {"height": height, "width": width, "colorspace": 3, "encoded_image_string": png}
+        self._write(step=step, summary={"value": [{"tag": tag, "image": image}]})
+
     def _write(self, **fields: Any) -> None:
         with self.path.open("ab") as file:
             RecordWriter(file).write(Event(wall_time=time.time(), **fields).SerializeToString())

@@ -118,6 +118,7 @@ def _prepare(run: Trainer, loaders: Mapping[str, EvaluationLoader]) -> None:
     if not run.step:
         model.ema = model.ema and EMA(model.ema.decay)  # loaded weights bring an average past its warm-up
         model.prepare(run.loader.source.dataset)
+        run.follow_parameters()
     for loader in loaders.values():
         model.check(loader.scored)
     run.compiled = compilation.decide(run.settings.compile, model, run.position.total_steps, run.compiled)

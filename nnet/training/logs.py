@@ -1,5 +1,6 @@
 """The callbacks that report: the console, `log.txt`, `metrics.jsonl`, TensorBoard and the curves."""
 
+import io
 import json
 import logging
 import math
@@ -10,7 +11,10 @@ from logging.handlers import MemoryHandler
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from nnet.console import Progress
+from nnet.files import atomic_write
 from nnet.training.callback import Callback
 from nnet.training.curves import BOOKKEEPING, plot_curves
 from nnet.training.run_folder import RunFolder
@@ -112,6 +116,15 @@ class Records(Callback):
         self.events.add(run.step, scalars_of(plain))
         if time.monotonic() - self.last_plot > SECONDS_BETWEEN_PLOTS:
             self._plot(run)
+
+    def on_picture(self, run: Trainer, name: str, picture: np.ndarray) -> None:
+        from PIL import Image
+
+        Image.fromarray(picture).save(encoded := io.BytesIO(), "PNG")
+        (folder := self.folder.results / "pictures").mkdir(parents=True, exist_ok=True)
+        with atomic_write(folder / f"{name.replace('/', '_')}_step_{run.step:07d}.png") as file:
+            file.write(encoded.getvalue())
+        self.events.add_picture(run.step, name, encoded.getvalue(), *picture.shape[:2])
 
     def on_end(self, run: Trainer) -> None:
         self._plot(run)

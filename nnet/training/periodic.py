@@ -14,7 +14,7 @@ from nnet.errors import UserError
 from nnet.files import sync
 from nnet.training.callback import Callback
 from nnet.training.checkpoints import checkpoint_of, write_checkpoint
-from nnet.training.evaluation import score
+from nnet.training.evaluation import evaluating, score
 from nnet.training.loaders import EvaluationLoader
 from nnet.training.provenance import Provenance
 from nnet.training.run_folder import RunFolder
@@ -113,6 +113,11 @@ class Validation(Callback):
         }
         for name, scores in run.scores.items():
             run.log(name, scores.as_dict())
+            if run.is_main:
+                with evaluating(run.model):
+                    pictures = run.model.pictures(self.loaders[name].scored)
+                for title, picture in pictures.items():
+                    run.show(f"{name}{'_generated' * scores.generated}/{title}", picture)
         metrics, main = next(iter(run.scores.values())).metrics, run.model.main_metric
         if main not in metrics:
             raise UserError(

@@ -7,12 +7,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from nnet.errors import UserError
 from nnet.signals import Stopped
 from nnet.training.callback import Callback
 from nnet.training.evaluation import Scores, with_total
+from nnet.training.flat_gradient import FlatGradient
 from nnet.training.gradients import Gradient, Gradients
 from nnet.training.loaders import Loader
 from nnet.training.position import Position
@@ -98,6 +100,8 @@ class Trainer:
         # Statistics such as batch norm's must not keep what a bad batch did to them.
         buffers = [(buffer, buffer.clone()) for buffer in self.model.buffers()] if self.model.samples_interact else []
         self.model.progress = self.step / self.position.total_steps
+        if self.model.before_step():
+            self.follow_parameters()
         gradient = self.gradients.compute(self.step)
         rate = self.model.optimizer.lr * self.model.schedule.factor(self.position)
         self.position.step += 1
@@ -112,6 +116,19 @@ class Trainer:
         losses = self.processes.add_up({f"loss_{name}": float(loss) for name, loss in gradient.losses.items()})
         rates = {f"lr_{group['part']}": group["lr"] for group in self.optimizer.param_groups if group["part"]}
         return self._labelled(with_total(losses) | {"lr": rate, **rates, "grad_norm": gradient.norm})
+
+    def follow_parameters(self) -> None:
+        """Train the parameters that the model has now. One of a new shape starts without the optimiser's moments."""
+        before, self.parameters = dict(self.parameters), list(self.model.named_parameters())
+        if [id(parameter) for parameter in before.values()] == [id(parameter) for _, parameter in self.parameters]:
+            return
+        kept = [name for name, parameter in self.parameters if name in before and before[name].shape == parameter.shape]
+        moments = {name: state for name in kept if (state := self.optimizer.state.get(before[name]))}
+        self.optimizer = self.model.optimizer.build(self.parameters, self.model.lr_ratios)
+        self._load_moments(moments)
+        self.gradients.flat = FlatGradient(self.model.parameters())
+        if self.model.ema is not None:
+            self.model.ema.follow(self.parameters)
 
     def _update(self, gradient: Gradient, rate: float) -> None:
         for group in self.optimizer.param_groups:
@@ -147,6 +164,11 @@ class Trainer:
         record |= {name: value.item() if hasattr(value, "item") else value for name, value in values.items()}
         for callback in self.callbacks:
             callback.on_log(self, record)
+
+    def show(self, name: str, picture: np.ndarray) -> None:
+        """Put [height, width, 3] bytes into TensorBoard and `results/pictures/`."""
+        for callback in self.callbacks:
+            callback.on_picture(self, name, picture)
 
     def diverged(self, symptom: str) -> UserError:
         return UserError(
@@ -190,10 +212,12 @@ class Trainer:
         self.model.schedule.load_state_dict(state["schedule"])
         self.gradients.scale.load_state_dict(state["scaler"])
         self.loader.budget.load_state_dict(state["budget"])
-        # Only the moments are restored. Rates and decays stay as the config has them now.
+        self.follow_parameters()
+        self._load_moments(state["optimizer"])
+
+    def _load_moments(self, moments: Mapping[str, Any]) -> None:
+        """Rates and decays stay as the config has them now."""
         names = self._parameter_names()
         ordered = [names[parameter] for group in self.optimizer.param_groups for parameter in group["params"]]
-        moments = {
-            number: state["optimizer"][name] for number, name in enumerate(ordered) if name in state["optimizer"]
-        }
-        self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": moments})
+        numbered = {number: moments[name] for number, name in enumerate(ordered) if name in moments}
+        self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": numbered})

@@ -1,0 +1,1 @@
+"""Posed photographs: a module per layout, read into one convention."""

@@ -1,0 +1,91 @@
+"""What a layout lists, before any image is decoded."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from nnet.errors import UserError, first_line
+from nnet.geometry.cameras import Camera
+
+HELD_OUT_EVERY = 8  # as LLFF's authors do
+MOST_BYTES = 2**31  # of a list of cameras
+BLACK, WHITE = (0.0, 0.0, 0.0), (1.0, 1.0, 1.0)
+
+
+class DepthFile(NamedTuple):
+    path: Path
+    encoding: Literal["co3d", "blender"]
+    scale: float = 1.0
+
+
+@dataclass(frozen=True, eq=False)
+class Frame:
+    name: str
+    image: Path
+    camera: Camera  # the file may hold a smaller or larger copy of its image
+    sequence: str = ""
+    mask: Path | None = None
+    depth: DepthFile | None = None
+
+
+@dataclass(frozen=True)
+class Capture:
+    source: Path  # the file that lists the frames
+    sets: dict[str, list[Frame]]  # "train", and any of "val" and "test"
+    background: tuple[float, float, float] = WHITE
+    depths: tuple[float, float] | None = None  # the least and greatest z that is seen
+    notes: Sequence[str] = field(default_factory=list)
+
+
+def read_bytes(path: Path) -> bytes:
+    try:
+        if path.stat().st_size > MOST_BYTES:
+            raise UserError(f"{path} is over 2 GiB, the most that is read. Split the scene.")
+        return path.read_bytes()
+    except OSError as error:
+        raise UserError(f"{path} cannot be read ({error.strerror}). Check the path.") from None
+
+
+def parse_json(content: bytes, path: Path) -> Any:
+    try:
+        return json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not valid JSON ({first_line(error)}). Correct it, or export it again.") from None
+
+
+@contextmanager
+def faults_at(place: str) -> Iterator[None]:
+    """Name the place of a record that lacks a field, or has one of the wrong kind."""
+    try:
+        yield
+    except UserError:
+        raise
+    except KeyError as error:
+        raise UserError(f"{place} has no {error}. Add it, or export the scene again.") from None
+    except (TypeError, ValueError, IndexError, AttributeError, ArithmeticError) as error:
+        raise UserError(f"{place} is malformed ({first_line(error)}). Correct it, or export the scene again.") from None
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[Image.Image]:
+    try:
+        with Image.open(path) as image:
+            yield image
+    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
+        raise UserError(f"{path} cannot be read as an image ({first_line(error)}). Replace or remove it.") from None
+
+
+def checked(camera: Camera, place: str) -> Camera:
+    if not np.isfinite(camera.row()).all():
+        raise UserError(f"{place}: its camera has a number that is not finite. Remove the frame, or estimate it again.")
+    if min(*camera.focal, *camera.size) <= 0:
+        raise UserError(f"{place}: its focal length and size must be positive. Correct them.")
+    if not np.allclose(camera.rotation @ camera.rotation.T, np.eye(3), atol=0.01) or np.linalg.det(camera.rotation) < 0:
+        raise UserError(f"{place}: its pose is not a rotation. Give right-handed axes of one length.")
+    return camera

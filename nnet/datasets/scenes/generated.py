@@ -1,0 +1,81 @@
+"""A small scene to try things on: painted balls on a chequered disc, ray-traced into Blender's layout."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from nnet.files import cache_entry, cache_folder, write_json
+from nnet.geometry.cameras import Camera, looking_at
+
+SIDE, FINER, ANGLE = 96, 2, 0.6  # pixels, rays along each pixel's side, and the field of view
+VIEWS = {"train": 48, "val": 4, "test": 8}
+LIGHT = np.array([0.48, -0.36, 0.8])
+BALLS = [  # the centre over the disc, the radius, and the two colours of its stripes
+    ((-0.25, 0.3), 0.45, (0.9, 0.25, 0.2), (1.0, 0.85, 0.6)),
+    ((0.5, -0.05), 0.3, (0.15, 0.4, 0.85), (0.7, 0.9, 1.0)),
+    ((-0.1, -0.55), 0.22, (0.2, 0.65, 0.3), (0.95, 0.9, 0.3)),
+]
+
+
+def generated_scene() -> Path:
+    folder = cache_folder() / "scenes" / "generated_1"
+    with cache_entry(folder) as missing:
+        if missing:
+            partial = folder.with_name(f".{folder.name}.writing")
+            shutil.rmtree(partial, ignore_errors=True)
+            write_scene(partial, VIEWS, SIDE)
+            partial.rename(folder)
+    return folder
+
+
+def write_scene(folder: Path, views: dict[str, int], side: int) -> None:
+    generator, size = np.random.default_rng(0), side * FINER
+    for split, count in views.items():
+        (folder / split).mkdir(parents=True)
+        frames = []
+        for number in range(count):
+            turn, rise = 2 * np.pi * (number + generator.random()) / count, generator.uniform(0.15, 1.1)
+            position = 3.8 * np.array([np.cos(turn) * np.cos(rise), np.sin(turn) * np.cos(rise), np.sin(rise)])
+            rotation = looking_at(np.array([0, 0, 0.2]), position, np.array([0, 0, 1]))
+            camera = Camera(
+                rotation, position, np.full(2, size / 2 / np.tan(ANGLE / 2)), np.full(2, size / 2), (size, size)
+            )
+            rgba = (255 * _trace(*camera.rays())).round().astype(np.uint8).reshape(size, size, 4)
+            Image.fromarray(rgba).reduce(FINER).save(folder / split / f"{number}.png")
+            to_world = np.column_stack([rotation.T * [1, -1, -1], position])
+            frames.append({"file_path": f"{split}/{number}", "transform_matrix": [*to_world.tolist(), [0, 0, 0, 1]]})
+        write_json(folder / f"transforms_{split}.json", {"camera_angle_x": ANGLE, "frames": frames})
+
+
+def _to_balls(origins: np.ndarray, directions: np.ndarray) -> np.ndarray:
+    """Return the distance along each ray to each ball, [balls, rays], or infinity."""
+    distances = []
+    for (x, y), radius, *_ in BALLS:
+        offset = origins - [x, y, radius]
+        along = (offset * directions).sum(axis=1)
+        square = along**2 - (offset**2).sum(axis=1) + radius**2
+        distance = -along - np.sqrt(np.maximum(square, 0))
+        distances.append(np.where((square > 0) & (distance > 1e-6), distance, np.inf))
+    return np.stack(distances)
+
+
+def _trace(origins: np.ndarray, directions: np.ndarray) -> np.ndarray:
+    to_disc = -origins[:, 2] / np.minimum(directions[:, 2], -1e-9)
+    on_disc = np.linalg.norm(origins + to_disc[:, None] * directions, axis=1) < 1
+    distances = np.vstack([_to_balls(origins, directions), np.where(on_disc, to_disc, np.inf)])
+    met, hit = distances.argmin(axis=0), np.isfinite(distances.min(axis=0))
+    points = origins + np.where(hit, distances.min(axis=0), 0)[:, None] * directions
+    colours = np.where(np.floor(4 * points[:, :2]).sum(axis=1, keepdims=True) % 2, (0.9, 0.9, 0.85), (0.4, 0.42, 0.5))
+    normals = np.tile([0.0, 0.0, 1.0], (len(points), 1))
+    for number, ((x, y), radius, *paints) in enumerate(BALLS):
+        normals[met == number] = own = (points[met == number] - [x, y, radius]) / radius
+        colours[met == number] = np.where(np.sin(9 * own @ np.roll([0.8, 0, 0.6], number))[:, None] > 0, *paints)
+    lit = np.isinf(_to_balls(points, LIGHT).min(axis=0))
+    gleam = (2 * (normals @ LIGHT) * (normals * -directions).sum(axis=1) + directions @ LIGHT).clip(0, 1) ** 20
+    shaded = (
+        colours * (0.45 + 0.55 * lit * (normals @ LIGHT).clip(0))[:, None]
+        + (0.4 * lit * gleam * (met < len(BALLS)))[:, None]
+    )
+    return np.column_stack([shaded.clip(0, 1), hit])

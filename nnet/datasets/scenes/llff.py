@@ -1,0 +1,43 @@
+"""`poses_bounds.npy` of Local Light Field Fusion (Mildenhall et al. 2019), scaled and centred as NeRF's authors do."""
+
+import io
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from nnet.datasets.scenes.capture import Capture, Frame, checked, faults_at, read_bytes
+from nnet.datasets.scenes.image_folders import image_folder, images_in
+from nnet.errors import UserError
+from nnet.geometry.cameras import Camera, from_opengl, looking_at
+
+
+def read_llff(folder: Path) -> Capture:
+    path, images = folder / "poses_bounds.npy", images_in(image_folder(folder))
+    with faults_at(str(path)):
+        table = np.lib.format.read_array(io.BytesIO(read_bytes(path))).astype(float)
+    if table.shape != (len(images), 17):
+        raise UserError(
+            f"{path} holds {' x '.join(map(str, table.shape))} numbers, and {image_folder(folder)} has {len(images)} "
+            "images. It needs a row of 17 for each, in the order of their names. Restore them, or pose them again."
+        )
+    cameras = []
+    for image, row in zip(images, table, strict=True):
+        with faults_at(place := f"{path}, the row of {image.name}"):
+            down, right, backward, position, (height, width, focal) = row[:15].reshape(3, 5).T
+            pose, size = from_opengl(np.column_stack([right, -down, backward, position])), (round(width), round(height))
+            cameras.append(checked(Camera(*pose, np.array([focal, focal]), np.array([width, height]) / 2, size), place))
+        if not 0 < row[15] < row[16] < np.inf:
+            raise UserError(f"{place}: its depths run from {row[15]} to {row[16]}. Give a positive near and far.")
+    scale, middle = float(1 / (0.75 * table[:, 15].min())), np.mean([camera.position for camera in cameras], axis=0)
+    _, down, forward = np.mean([camera.rotation for camera in cameras], axis=0)
+    to_mean = looking_at(forward, np.zeros(3), -down) * [[1], [-1], [-1]]
+    frames = [
+        Frame(
+            image.name,
+            image,
+            replace(x, rotation=x.rotation @ to_mean.T, position=scale * to_mean @ (x.position - middle)),
+        )
+        for image, x in zip(images, cameras, strict=True)
+    ]
+    return Capture(path, {"train": frames}, depths=(scale * table[:, 15].min(), scale * table[:, 16].max()))

@@ -1,0 +1,105 @@
+"""A frame's image, mask and depth, decoded and at the size that is asked for."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+from torch.nn import functional
+
+from nnet.datasets.scenes.capture import DepthFile, Frame, opened
+from nnet.errors import UserError
+from nnet.geometry.cameras import Camera
+
+IN_BOX, IN_MASK, CONTEXT = 0.4, 0.5, 0.3  # Implicitron's thresholds on a mask, and how much it widens the box
+
+
+class Sizing(NamedTuple):
+    downscale: float = 1.0
+    crop: int = 0  # if not 0, the side of a square that the box around the mask is scaled to fit
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    name: str
+    camera: Camera
+    sequence: str = ""
+    rgba: np.ndarray | None = None  # [height, width, 4] of bytes; the colour is not multiplied by alpha
+    depth: np.ndarray | None = None  # [height, width]: z, or 0 where it is unknown
+    nearest: "View | None" = None  # of the training views
+
+    @property
+    def origin(self) -> str:
+        return self.name
+
+
+def load_view(frame: Frame, sizing: Sizing, with_depth: bool = True) -> View:
+    with opened(frame.image) as file:
+        deep = file.mode.startswith("I")  # converting 16 bits of grey would clip them
+        rgba = np.array((Image.fromarray((np.asarray(file) >> 8).astype(np.uint8)) if deep else file).convert("RGBA"))
+    (height, width), (stated_width, stated_height) = rgba.shape[:2], frame.camera.size
+    if abs(width * stated_height - height * stated_width) > stated_width + stated_height:  # more than rounding
+        raise UserError(
+            f"{frame.image} has {width} x {height} pixels, and its camera {stated_width} x {stated_height}. "
+            "Give the image that was posed, or a scaled copy: not one that is cropped or turned."
+        )
+    view = View(frame.name, frame.camera.resized((width, height)), frame.sequence, rgba)
+    if with_depth and frame.depth and frame.depth.path.is_file():
+        view = replace(view, depth=_depth(frame.depth, view.camera))
+    mask = _plane(frame.mask, view.camera, "L") if frame.mask else rgba[:, :, 3].copy()
+    if frame.mask:
+        rgba[:, :, 3] = 255 * (mask >= 255 * IN_MASK)
+    if sizing.crop:
+        view = _cropped(view, mask > 255 * IN_BOX, sizing.crop)
+    return view if sizing.downscale == 1 else resized(view, shrunk(view.camera.size, sizing.downscale))
+
+
+def shrunk(size: tuple[int, int], downscale: float) -> tuple[int, int]:
+    return max(round(size[0] / downscale), 1), max(round(size[1] / downscale), 1)
+
+
+def resized(view: View, size: tuple[int, int]) -> View:
+    """Pillow weighs colours by alpha when it averages them."""
+    rgba = None if view.rgba is None else np.array(Image.fromarray(view.rgba).resize(size, Image.Resampling.BOX))
+    depth = None if view.depth is None else np.array(Image.fromarray(view.depth).resize(size, Image.Resampling.NEAREST))
+    return replace(view, camera=view.camera.resized(size), rgba=rgba, depth=depth)
+
+
+def _plane(path: Path, camera: Camera, mode: str | None = None) -> np.ndarray:
+    with opened(path) as file:
+        return np.array((file.convert(mode) if mode else file).resize(camera.size, Image.Resampling.NEAREST))
+
+
+def _depth(file: DepthFile, camera: Camera) -> np.ndarray:
+    if file.encoding == "blender":  # eight bits of the distance along the ray
+        values = _plane(file.path, camera, "RGB")[:, :, 0]
+        depth = 8 * (1 - values / 255) * (values > 0) * (camera.rays()[1] @ camera.forward).reshape(values.shape)
+    else:  # the sixteen bits of a pixel are a float's
+        if (bits := _plane(file.path, camera)).ndim != 2 or bits.dtype == np.uint8:
+            raise UserError(f"{file.path} is not a 16-bit grey PNG, as CO3D's depths are. Download it again.")
+        depth = np.nan_to_num(bits.astype(np.uint16).view(np.float16).astype(float), posinf=0, neginf=0) * file.scale
+    return depth.astype(np.float32)
+
+
+def _cropped(view: View, inside: np.ndarray, side: int) -> View:
+    """As Implicitron loads CO3D, except that nothing is padded."""
+    assert view.rgba is not None
+    filled = [np.flatnonzero(inside.any(axis=axis) | ~inside.any()) for axis in (0, 1)]
+    low, high = np.array([[each[0], each[-1] + 1] for each in filled], dtype=np.float32).T
+    margin = (high - low) * np.float32(CONTEXT / 2)
+    low, high = (np.clip(each, 0, view.camera.size).round().astype(int) for each in (low - margin, high + margin))
+    scale = side / (high - low).max()
+    width, height = np.maximum((high - low) * side // (high - low).max(), 1).tolist()
+
+    def fitted(planes: np.ndarray, mode: str) -> np.ndarray:
+        cut = torch.from_numpy(planes[low[1] : high[1], low[0] : high[0]]).float().permute(2, 0, 1)
+        return functional.interpolate(cut[None], (height, width), mode=mode)[0].permute(1, 2, 0).numpy()
+
+    rgba = np.dstack([fitted(view.rgba[:, :, :3], "bilinear"), fitted(view.rgba[:, :, 3:], "nearest")])
+    camera = replace(
+        view.camera, focal=view.camera.focal * scale, centre=(view.camera.centre - low) * scale, size=(width, height)
+    )
+    depth = None if view.depth is None else fitted(view.depth[:, :, None], "nearest")[:, :, 0]
+    return replace(view, camera=camera, rgba=rgba.round().astype(np.uint8), depth=depth)

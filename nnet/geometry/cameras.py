@@ -1,0 +1,81 @@
+"""Cameras in OpenCV's convention: x is right, y down and z forward, and a pixel's centre is at (column, row) + 0.5."""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+ROW = 23  # numbers, in a camera as one row
+UNDISTORTING_STEPS = 20
+
+
+@dataclass(frozen=True, eq=False)
+class Camera:
+    rotation: np.ndarray  # [3, 3], from the world to the camera
+    position: np.ndarray  # [3], in the world
+    focal: np.ndarray  # x and y, in pixels
+    centre: np.ndarray  # the principal point, likewise
+    size: tuple[int, int]  # width and height
+    distortion: np.ndarray = field(default_factory=lambda: np.zeros(5))  # k1, k2, p1, p2, k3
+
+    @property
+    def forward(self) -> np.ndarray:
+        return self.rotation[2]
+
+    def row(self) -> np.ndarray:
+        return np.concatenate(
+            [self.rotation.ravel(), self.position, self.focal, self.centre, self.size, self.distortion]
+        )
+
+    @classmethod
+    def of_row(cls, row: np.ndarray) -> "Camera":
+        rotation, position, focal, centre, (width, height), distortion = np.split(
+            row.astype(float), [9, 12, 14, 16, 18]
+        )
+        return cls(rotation.reshape(3, 3), position, focal, centre, (int(width), int(height)), distortion)
+
+    def resized(self, size: tuple[int, int]) -> "Camera":
+        scale = np.divide(size, self.size)
+        return replace(self, focal=self.focal * scale, centre=self.centre * scale, size=size)
+
+    def rays(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return the origins and directions of all pixels, row by row."""
+        return rays_through(self.row()[None], np.arange(self.size[0] * self.size[1]))
+
+    def project(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return each point's place in the image, without distortion, and its z."""
+        local = (points - self.position) @ self.rotation.T
+        return local[:, :2] / np.maximum(local[:, 2:], 1e-12) * self.focal + self.centre, local[:, 2]
+
+
+def from_opengl(to_world: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the rotation and position of a camera-to-world matrix whose y is up and whose z is backward."""
+    return (to_world[:3, :3] / np.linalg.norm(to_world[:3, :3], axis=0) * [1, -1, -1]).T, to_world[:3, 3]
+
+
+def looking_at(target: np.ndarray, position: np.ndarray, up: np.ndarray) -> np.ndarray:
+    """Return the rotation of an upright camera."""
+    right = np.cross(target - position, up)
+    axes = np.stack([right, np.cross(target - position, right), target - position])
+    return axes / np.linalg.norm(axes, axis=1, keepdims=True)
+
+
+def rays_through(rows: np.ndarray, pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return origins and unit directions. `rows` has one camera, or one per pixel; pixels are counted row by row."""
+    down, across = np.divmod(pixels, rows[:, 16])
+    x, y = (across + 0.5 - rows[:, 14]) / rows[:, 12], (down + 0.5 - rows[:, 15]) / rows[:, 13]
+    if rows[:, 18:].any():
+        x, y = _undistorted(x, y, *rows[:, 18:].T.copy())
+    directions = x[:, None] * rows[:, 0:3] + y[:, None] * rows[:, 3:6] + rows[:, 6:9]
+    return np.broadcast_to(rows[:, 9:12], directions.shape), directions / np.linalg.norm(directions, axis=1)[:, None]
+
+
+def _undistorted(seen_x: np.ndarray, seen_y: np.ndarray, *terms: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    (k1, k2, p1, p2, k3), x, y = terms, seen_x, seen_y
+    for _ in range(UNDISTORTING_STEPS):
+        square, mixed = x * x + y * y, 2 * x * y
+        gain = 1 + square * (k1 + square * (k2 + square * k3))
+        x, y = (
+            (seen_x - p1 * mixed - p2 * (square + 2 * x * x)) / gain,
+            (seen_y - p2 * mixed - p1 * (square + 2 * y * y)) / gain,
+        )
+    return x, y

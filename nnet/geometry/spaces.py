@@ -1,0 +1,112 @@
+"""Where a scene is: a map from the world to the cube ±1, and where along a ray to look."""
+
+import math
+from dataclasses import asdict, dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+SHELL = 0.25  # of a contracted cube's half-width, for all that is outside its core
+FARTHEST = 30.0  # cores' half-widths
+
+
+@dataclass(frozen=True)
+class Space:
+    """Local coordinates are `axes @ (world - origin)`. `pixels` counts a view's along each of the sides."""
+
+    DESCRIPTION: ClassVar[str]
+    origin: list[float]
+    axes: list[list[float]]
+    pixels: list[float]
+
+    def distances(self, origins: Tensor, directions: Tensor, fractions: Tensor) -> Tensor:
+        """Return [rays, fractions] in the world's unit. Even fractions from 0 to 1 are about even in the cube."""
+        raise NotImplementedError
+
+    def samples_across(self, resolution: list[int]) -> float:
+        """Return about how many of a grid's cells the longest rays cross."""
+        raise NotImplementedError
+
+    def _warped(self, local: Tensor) -> Tensor:
+        return local
+
+    def _local(self, origins: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
+        axes = origins.new_tensor(self.axes).T
+        return (origins - origins.new_tensor(self.origin)) @ axes, directions @ axes
+
+    def points(self, origins: Tensor, directions: Tensor, distances: Tensor) -> Tensor:
+        """Return [3, rays, distances], in the cube."""
+        start, step = (each.T[:, :, None] for each in self._local(origins, directions))
+        return self._warped(torch.addcmul(start, step, distances))
+
+    def state(self) -> dict[str, Any]:
+        return {"kind": next(name for name, kind in KINDS.items() if type(self) is kind), **asdict(self)}
+
+    @staticmethod
+    def of_state(state: dict[str, Any]) -> "Space":
+        return KINDS[state["kind"]](**{name: value for name, value in state.items() if name != "kind"})
+
+
+@dataclass(frozen=True)
+class Box(Space):
+    """An object, with nothing around it."""
+
+    DESCRIPTION = "an object on a blank background"
+
+    def distances(self, origins: Tensor, directions: Tensor, fractions: Tensor) -> Tensor:
+        start, step = self._local(origins, directions)
+        step = torch.where(step == 0, 1e-12, step)
+        first = ((-step.sign() - start) / step).amax(dim=1, keepdim=True).clamp(0, 1e9)
+        last = ((step.sign() - start) / step).amin(dim=1, keepdim=True)
+        return first + (last - first).clamp(min=0) * fractions
+
+    def samples_across(self, resolution: list[int]) -> float:
+        return math.hypot(*resolution)
+
+
+@dataclass(frozen=True)
+class Frustum(Space):
+    """What cameras that face one way see. The cube holds x/z, y/z and 1/z, from z = 1 to `far`."""
+
+    DESCRIPTION = "photographed from one side"
+    far: float
+
+    def distances(self, origins: Tensor, directions: Tensor, fractions: Tensor) -> Tensor:
+        start, step = (each[:, 2:] for each in self._local(origins, directions))
+        z = 1 / (1 + fractions * (1 / self.far - 1))
+        return ((z - start) / step.clamp(min=1e-6)).clamp(min=0) * (step > 0)
+
+    def samples_across(self, resolution: list[int]) -> float:
+        return 1.5 * resolution[2]
+
+    def _warped(self, local: Tensor) -> Tensor:
+        inverse = 1 / local[2:].clamp(min=1e-3)
+        return torch.cat([local[:2] * inverse, 2 * (1 - inverse) / (1 - 1 / self.far) - 1])
+
+
+@dataclass(frozen=True)
+class Contracted(Space):
+    """A core, and around it all the rest, drawn in as in mip-NeRF 360 (Barron et al. 2022) but to a cube."""
+
+    DESCRIPTION = "photographed from several sides, with its surroundings"
+    near: float  # in the world's unit
+
+    def distances(self, origins: Tensor, directions: Tensor, fractions: Tensor) -> Tensor:
+        # With the tangent of an even angle, steps are even through the core and even in 1 / distance far from it.
+        start, step = self._local(origins, directions)
+        unit = 1 / step.norm(dim=1, keepdim=True)
+        closest = -(start * step).sum(dim=1, keepdim=True) * unit**2
+        reach = unit * (start + closest.clamp(min=0) * step).norm(dim=1, keepdim=True).clamp(min=1)
+        first, last = ((self.near - closest) / reach).atan(), math.atan(FARTHEST)
+        return closest + reach * (first + (last - first) * fractions).tan()
+
+    def samples_across(self, resolution: list[int]) -> float:
+        return 1.2 * max(resolution)
+
+    def _warped(self, local: Tensor) -> Tensor:
+        inverse = 1 / local.abs().amax(dim=0, keepdim=True).clamp(min=1)
+        return local * (inverse * (1 - SHELL * inverse))
+
+
+KINDS: dict[str, type[Space]] = {"box": Box, "frustum": Frustum, "contracted": Contracted}  # as checkpoints name them

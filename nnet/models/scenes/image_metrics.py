@@ -1,0 +1,32 @@
+"""Scores of one rendered image, [height, width, 3] from 0 to 1, as Implicitron defines them."""
+
+import numpy as np
+from scipy.ndimage import gaussian_filter
+
+DEPTH_BORDER = 5  # pixels
+SSIM_RADIUS = 5
+
+
+def psnr(image: np.ndarray, truth: np.ndarray) -> float:
+    return float(-10 * np.log10(np.maximum(np.square(image.clip(0, 1) - truth).mean(), 1e-10)))
+
+
+def ssim(image: np.ndarray, truth: np.ndarray) -> float:
+    """Wang et al. (2004): a Gaussian window of 11 x 11 and deviation 1.5, wherever it fits, over each colour."""
+    x, y = image.clip(0, 1).astype(float), truth.astype(float)
+    blurred = gaussian_filter(np.stack([x, y, x * x + y * y, x * y]), 1.5, radius=SSIM_RADIUS, axes=(1, 2))
+    x, y, squares, product = blurred[:, SSIM_RADIUS:-SSIM_RADIUS, SSIM_RADIUS:-SSIM_RADIUS]
+    brightness = (2 * x * y + 0.01**2) / (x * x + y * y + 0.01**2)
+    return float((brightness * (2 * (product - x * y) + 0.03**2) / (squares - x * x - y * y + 0.03**2)).mean())
+
+
+def iou(mask: np.ndarray, truth: np.ndarray) -> float:
+    return float((mask * truth).sum() / ((mask + truth - mask * truth).sum() + 1e-4))
+
+
+def depth_error(depth: np.ndarray, truth: np.ndarray, foreground: np.ndarray) -> float | None:
+    """The mean absolute error after the best scale, on the foreground where the depth is known."""
+    inner = np.s_[DEPTH_BORDER:-DEPTH_BORDER, DEPTH_BORDER:-DEPTH_BORDER]
+    known = (foreground & (truth > 0))[inner]
+    ours, theirs = depth[inner][known].astype(float), truth[inner][known]
+    return float(np.abs(ours * (ours @ theirs) / max(ours @ ours, 1e-12) - theirs).mean()) if known.any() else None

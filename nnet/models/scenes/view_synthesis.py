@@ -1,0 +1,287 @@
+"""Fitting a radiance field to posed photographs."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from nnet.blueprint import Blueprint
+from nnet.datasets.scenes.camera_path import CameraPath
+from nnet.datasets.scenes.scene import Bundle
+from nnet.datasets.scenes.scene import Rays as RaySet
+from nnet.datasets.scenes.views import View, resized
+from nnet.errors import UserError
+from nnet.files import atomic_write
+from nnet.geometry.camera_rigs import Rig
+from nnet.geometry.cameras import Camera, from_opengl, rays_through
+from nnet.geometry.spaces import Box
+from nnet.models.model import Model
+from nnet.models.scenes import image_metrics
+from nnet.models.scenes.pictures import depth_picture, to_bytes, write_animation
+from nnet.networks.radiance.base import Rays, SceneNetwork
+from nnet.training.evaluation import BASELINE, evaluating
+from nnet.training.precision import autocast
+from nnet.training.task import Collate, Dataset, Ratio, device_of
+from nnet.training.work import Work
+
+log = logging.getLogger(__name__)
+
+FLY_AROUND_FRAMES = 60
+MASK_MARGIN = 0.01  # a predicted mask is kept this far from 0 and 1
+
+
+class RayBatch(NamedTuple):
+    rays: Rays
+    colour: Tensor  # [rays, 3], over black
+    alpha: Tensor
+    background: Tensor  # [rays, 3]
+
+
+class Picture(NamedTuple):
+    colour: np.ndarray  # over black
+    mask: np.ndarray
+    depth: np.ndarray | None  # z
+
+    @classmethod
+    def of(cls, view: View) -> "Picture":
+        assert view.rgba is not None
+        rgba = view.rgba.astype(np.float32) / 255
+        return cls(rgba[:, :, :3] * rgba[:, :, 3:], rgba[:, :, 3], view.depth)
+
+    def over(self, background: Sequence[float]) -> np.ndarray:
+        return self.colour + (1 - self.mask[:, :, None]) * np.array(background, dtype=np.float32)
+
+
+class ViewSynthesis(Model):
+    """The squared error of each pass's colours, and with `mask_weight` the cross-entropy of an object's mask.
+
+    With `random_background`, each ray of an object gets a colour behind it, so that only a right mask matches.
+    """
+
+    main_metric, higher_is_better = "psnr", True
+    units: Mapping[str, str] = {"psnr": "dB", "psnr_masked": "dB", "psnr_fg": "dB"}
+    baseline = "the training view taken nearest"
+
+    def __init__(
+        self, network: SceneNetwork, *, mask_weight: float = 0.0, random_background: bool = False, **training: Any
+    ) -> None:
+        super().__init__(**training)
+        if not isinstance(network, SceneNetwork):
+            raise UserError(
+                f"the network is a {type(network).__name__}, which is not for scenes. Give a RadianceGrid or a NeRF."
+            )
+        self.network, self.mask_weight, self.random_background = network, float(mask_weight), bool(random_background)
+        self.lr_ratios = {f"network.{part}": ratio for part, ratio in network.lr_ratios.items()}
+        self._scene: dict[str, Any] = {"sequences": [], "background": [1.0] * 3, "fly_around": []}
+
+    @property
+    def _is_object(self) -> bool:
+        return isinstance(self.network.space, Box)
+
+    def get_extra_state(self) -> dict[str, Any]:
+        return self._scene
+
+    def set_extra_state(self, state: Any) -> None:
+        self._scene = state
+
+    def take_shapes(self, weights: Mapping[str, Any]) -> None:
+        for name, parameter in list(self.named_parameters()):
+            if name in weights and weights[name].shape != parameter.shape:
+                owner, _, own_name = name.rpartition(".")
+                setattr(self.get_submodule(owner), own_name, nn.Parameter(parameter.new_zeros(weights[name].shape)))
+
+    def blueprint(self) -> Blueprint:
+        built_in = type(self) is ViewSynthesis
+        return Blueprint(
+            name="view_synthesis" if built_in else type(self).__name__,
+            built_in=built_in,
+            arguments={},
+            settings={"mask_weight": self.mask_weight, "random_background": self.random_background},
+            parts={"network": self.network.blueprint()},
+        )
+
+    def hot_blocks(self) -> Sequence[nn.Module]:
+        return self.network.hot_blocks()
+
+    # Training.
+
+    def prepare(self, dataset: Dataset) -> None:
+        if not isinstance(dataset, RaySet):
+            raise UserError(f"the training set is a {type(dataset).__name__}. Give nnet.datasets.Scene(data).training.")
+        if self._scene["sequences"]:  # loaded weights only make sense in their own space
+            return
+        space, sequences, background, cameras = dataset.survey()
+        if len(sequences) > 1 and not self.network.serves_sequences:
+            raise UserError(
+                f"{dataset} has {len(sequences)} sequences, and this network learns one. "
+                f"Choose it, as in sequence={sequences[0]}, or train configs/scenes/nerf.py with code_width=256."
+            )
+        self.network.set_up(space, len(sequences))
+        path = [camera.row().tolist() for camera in Rig(cameras).fly_around(space, FLY_AROUND_FRAMES)]
+        self._scene = {"sequences": sequences, "background": list(background), "fly_around": path}
+        log.info("The scene is %s.", space.DESCRIPTION)
+
+    def before_step(self) -> bool:
+        return self.network.advance(self.progress)
+
+    def preprocess(self, sample: Bundle | View) -> Any:
+        # Drawn with the sample, a ray's random numbers are the same on whichever process it lands.
+        return (
+            sample
+            if isinstance(sample, View)
+            else (*sample, torch.rand(len(sample.pixels), 3 + self.network.draws).numpy())
+        )
+
+    def collate(self, samples: list[Any], collate_fn: Collate | None) -> RayBatch | list[View]:
+        if isinstance(samples[0], View):
+            return samples
+        cameras, pixels, colours, sequences, drawn = map(np.concatenate, zip(*samples, strict=True))
+        dtype = next(self.parameters()).dtype
+        origins, directions, rgba, draws = (
+            torch.tensor(x, dtype=dtype) for x in (*rays_through(cameras, pixels), colours / 255, drawn)
+        )
+        background = (
+            draws[:, :3] if self.random_background and self._is_object else rgba.new_tensor([self._scene["background"]])
+        )
+        rays = Rays(origins, directions, torch.from_numpy(sequences), draws[:, 3:])
+        return RayBatch(rays, rgba[:, :3] * rgba[:, 3:], rgba[:, 3], background)
+
+    def counts(self, batch: RayBatch | list[View]) -> dict[str, float]:
+        if not isinstance(batch, RayBatch):
+            return {}
+        rays, inside = len(batch.alpha), int((batch.alpha >= 0.5).sum())
+        return {"colour": rays, "penalties": rays, "inside": inside, "outside": rays - inside}
+
+    def losses(self, batch: RayBatch) -> dict[str, Tensor]:
+        renders, truth = self.network(batch.rays), batch.colour + (1 - batch.alpha[:, None]) * batch.background
+        images = torch.stack([each.colour + (1 - each.mask[:, None]) * batch.background for each in renders])
+        losses = {"colour": (images - truth).square().sum() / 3}
+        if self.mask_weight and self._is_object:
+            losses |= {
+                name: self.mask_weight * x
+                for name, x in mask_losses(torch.stack([x.mask for x in renders]), batch.alpha >= 0.5).items()
+            }
+        if penalties := self.network.penalties():
+            losses["penalties"] = len(truth) * torch.stack(list(penalties.values())).sum()
+        return losses
+
+    # Whole images.
+
+    def _render(self, view: View) -> Picture:
+        sequences, like = self._scene["sequences"], next(self.parameters())
+        if view.sequence and view.sequence not in sequences:
+            raise UserError(
+                f"{view.name} is of the sequence {view.sequence}, which the model does not know. Train on it."
+            )
+        origins, directions = view.camera.rays()
+        place, parts = sequences.index(view.sequence) if view.sequence else 0, []
+        for chunk in torch.tensor(np.hstack([origins, directions])).to(like).split(self.network.rays_at_once):
+            rays = Rays(chunk[:, :3], chunk[:, 3:], torch.full([len(chunk)], place, device=like.device))
+            parts.append(torch.column_stack(self.network(rays)[-1]))
+        planes = torch.cat(parts).numpy(force=True).reshape(*view.camera.size[::-1], 5)
+        depth = planes[:, :, 4] * (directions @ view.camera.forward).reshape(planes.shape[:2]).astype(planes.dtype)
+        ours = Picture(planes[:, :, :3], planes[:, :, 3].clip(0, 1), depth)
+        if self._is_object:
+            return ours
+        return Picture(ours.over(self._scene["background"]), np.ones_like(depth), depth / np.maximum(ours.mask, 1e-6))
+
+    def _scores(self, ours: Picture, truth: Picture) -> dict[str, float | None]:
+        image, true_image, inside = (
+            ours.over(self._scene["background"]),
+            truth.over(self._scene["background"]),
+            truth.mask >= 0.5,
+        )
+        scores: dict[str, float | None] = {"psnr": image_metrics.psnr(image, true_image)}
+        scores["ssim"] = (
+            image_metrics.ssim(image, true_image) if min(inside.shape) > 2 * image_metrics.SSIM_RADIUS else None
+        )
+        if self._is_object:
+            scores["psnr_masked"] = image_metrics.psnr(ours.colour, truth.colour)
+            scores["psnr_fg"] = image_metrics.psnr(image[inside], true_image[inside]) if inside.any() else None
+            scores["iou"] = image_metrics.iou(ours.mask, inside)
+        if ours.depth is not None and truth.depth is not None:
+            scores["depth_abs_fg"] = image_metrics.depth_error(ours.depth, truth.depth, inside)
+        return scores
+
+    def metrics(self, batch: list[View]) -> dict[str, Ratio]:
+        if isinstance(batch, RayBatch):
+            raise UserError("whole views are scored, and these are rays. Give the scene's validation or test.")
+        scores: dict[str, list[float]] = {}
+        for view in batch:
+            truth = Picture.of(view)
+            own = self._scores(self._render(view), truth)
+            own["loss_colour"] = 10 ** (-(own["psnr"] or 0) / 10)
+            if view.nearest is not None:
+                trivial = self._scores(Picture.of(resized(view.nearest, view.camera.size)), truth)
+                own |= {BASELINE + name: value for name, value in trivial.items()}
+            for name, value in own.items():
+                scores.setdefault(name, []).extend([] if value is None else [value])
+        return {name: (sum(values), len(values)) for name, values in scores.items()}
+
+    def pictures(self, dataset: Dataset) -> dict[str, np.ndarray]:
+        sample = dataset[0]
+        ours, background = self._render(sample), self._scene["background"]
+        assert ours.depth is not None
+        panels = [to_bytes(each.over(background)) for each in (ours, Picture.of(sample))]
+        return {"render_truth_depth": np.hstack([*panels, depth_picture(ours.depth, ours.mask)])}
+
+    # Predicting.
+
+    def _own_cameras(self) -> list[Camera]:
+        if not self._scene["fly_around"]:
+            raise UserError("this model has not seen a scene. Train it first, or load a checkpoint.")
+        return [Camera.of_row(np.array(row)) for row in self._scene["fly_around"]]
+
+    def predictions(self, inputs: list[Any]) -> list[dict[str, Any]]:
+        """An input is a view of a `Scene`, or a camera-to-world matrix as in transforms.json, for the scene's lens."""
+        rows = []
+        for given in inputs:
+            if not isinstance(given, View):
+                if np.shape(given) not in ((3, 4), (4, 4)):
+                    raise UserError("give a list of views of a Scene, or of 4 x 4 camera-to-world matrices.")
+                rotation, position = from_opengl(np.asarray(given, dtype=float))
+                given = View("", replace(self._own_cameras()[0], rotation=rotation, position=position))
+            picture = self._render(given)
+            rows.append(
+                {
+                    "image": picture.over(self._scene["background"]).clip(0, 1),
+                    "mask": picture.mask,
+                    "depth": picture.depth,
+                }
+            )
+        return rows
+
+    def default_inputs(self) -> Mapping[str, Dataset]:
+        return {"fly_around": CameraPath("a path around the scene", self._own_cameras)}
+
+    def inputs_at(self, path: str | Path) -> Mapping[str, Dataset]:
+        return {"input": CameraPath.at(Path(path).expanduser())}
+
+    def write_predictions(self, work: Work) -> None:
+        folder = work.staging("prediction") / "frames"
+
+        def render(views: Iterator[tuple[int, Any]], batch_size: int) -> Iterator[tuple[int, Any]]:
+            folder.mkdir(exist_ok=True)
+            for number, view in views:
+                with autocast(device_of(self), work.settings.precision):
+                    (row,) = self.predictions([view])
+                with atomic_write(folder / f"{number:04d}.png") as file:
+                    Image.fromarray(to_bytes(row["image"])).save(file, "PNG")
+                yield number, f"{number:04d}.png"
+
+        with evaluating(self), work.through("prediction", render, ["frames", "fly_around.gif"]) as finished:
+            if finished:
+                files = [folder / file for name in work.datasets for file in finished.records(name)]
+                write_animation(files, finished.folder / "fly_around.gif")
+
+
+def mask_losses(masks: Tensor, inside: Tensor) -> dict[str, Tensor]:
+    """Each has a count of its own, so the object weighs as much as its surroundings."""
+    masks = masks.clamp(MASK_MARGIN, 1 - MASK_MARGIN)
+    return {"inside": -(masks.log() * inside).sum() / 2, "outside": -((1 - masks).log() * ~inside).sum() / 2}

@@ -1,0 +1,114 @@
+"""Voxel grids, whole or as sums of products (Chen et al. 2022). ±1 are the centres of the outer cells; beyond is 0."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+# The axes that each factor of each product spans.
+FACTORISATIONS = {"vm": [["xy", "z"], ["xz", "y"], ["yz", "x"]], "cp": [["x", "y", "z"]], "full": [["xyz"]]}
+FIRST_SPREAD = 0.01  # of a product
+
+
+class _Interpolated(torch.autograd.Function):
+    """Weighted sums of a table's rows. On a CPU, `grid_sample` takes several times as long over many channels."""
+
+    @staticmethod
+    def forward(context: Any, table: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
+        context.save_for_backward(rows, weights)
+        context.shape = table.shape
+        return functional.embedding_bag(rows.T, table.detach(), per_sample_weights=weights.T, mode="sum")
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        rows, weights = context.saved_tensors
+        sorted_rows, order = rows.flatten().sort(stable=True)
+        counts = torch.bincount(sorted_rows, minlength=context.shape[0])
+        points, starts = order % rows.shape[1], counts.cumsum(dim=0) - counts
+        weights = weights.flatten().index_select(0, order)
+        return (
+            functional.embedding_bag(points, gradient.contiguous(), starts, per_sample_weights=weights, mode="sum"),
+            None,
+            None,
+        )
+
+
+class VoxelGrid(nn.Module):
+    """Each factor is a parameter named for its axes, with its components last."""
+
+    def __init__(self, factorisation: str, components: int) -> None:
+        super().__init__()
+        self.factorisation, self.products = factorisation, FACTORISATIONS[factorisation]
+        self.channels = components * len(self.products)
+        names = (name for product in self.products for name in product)
+        self.factors = nn.ParameterDict({name: torch.randn(*[2] * len(name), components) for name in names})
+
+    @torch.no_grad()
+    def draw(self, resolution: Sequence[int]) -> None:
+        """Start from small random values. They follow from the present ones, and so from the run's seed."""
+        for name, factor in self.factors.items():
+            generator = torch.Generator().manual_seed(int(factor.flatten()[0].abs() * 1e9))
+            values = torch.randn(*(resolution["xyz".index(x)] for x in name), factor.shape[-1], generator=generator)
+            self.factors[name] = nn.Parameter(values.to(factor) * FIRST_SPREAD ** (1 / len(self.products[0])))
+
+    @property
+    def resolution(self) -> list[int]:
+        sizes = {axis: size for name, x in self.factors.items() for axis, size in zip(name, x.shape, strict=False)}
+        return [sizes[axis] for axis in "xyz"]
+
+    @torch.no_grad()
+    def resize(self, resolution: Sequence[int]) -> None:
+        for name, factor in self.factors.items():
+            size, mode = (
+                [resolution["xyz".index(axis)] for axis in name],
+                ("linear", "bilinear", "trilinear")[len(name) - 1],
+            )
+            resized = functional.interpolate(factor.movedim(-1, 0)[None], size, mode=mode, align_corners=True)
+            self.factors[name] = nn.Parameter(resized[0].movedim(0, -1).contiguous())
+
+    def forward(self, points: Tensor) -> Tensor:
+        """Map [3, points] to [points, channels]."""
+        sizes = points.new_tensor(self.resolution)[:, None]
+        places = (points + 1) * ((sizes - 1) / 2)
+        corners = places.floor()[:, None] + points.new_tensor([[0], [1]])  # [axes, 2, points]
+        inside = corners.clamp(min=0).minimum(sizes[:, None] - 1)
+        weights, corners = (1 - (places[:, None] - corners).abs()) * (inside == corners), inside.long()
+
+        def factor_at(name: str) -> Tensor:
+            first, *others = map("xyz".index, name)
+            rows, shares, factor = corners[first], weights[first], self.factors[name]
+            for size, axis in zip(factor.shape[1:], others, strict=False):
+                rows = (rows[:, None] * size + corners[axis]).flatten(0, 1)
+                shares = (shares[:, None] * weights[axis]).flatten(0, 1)
+            return _Interpolated.apply(factor.flatten(0, -2), rows, shares)
+
+        products = []
+        for first, *others in self.products:
+            products.append(factor_at(first))
+            for name in others:
+                products[-1] = products[-1] * factor_at(name)
+        return torch.cat(products, dim=1)
+
+    def summed(self) -> Tensor:
+        """Return the sum of the channels in every cell, [x, y, z]."""
+        f = self.factors
+        if self.factorisation != "vm":
+            (names,) = self.products
+            return torch.einsum(",".join(f"{name}c" for name in names) + "->xyz", *(f[name] for name in names))
+        # In this layout each term is one product that adds to the last, and the volume is never transposed.
+        total = torch.bmm(f["y"].expand(len(f["x"]), -1, -1), f["xz"].mT)
+        total = total.flatten(1).addmm(f["x"], f["yz"].flatten(0, 1).T)
+        return total.view(-1, len(f["z"])).addmm(f["xy"].flatten(0, 1), f["z"].T).view(self.resolution)
+
+    def roughness(self) -> Tensor:
+        """The mean squared difference between neighbours, in the factors that span the most axes."""
+        widest = max(map(len, self.factors))
+        squares = [
+            functional.mse_loss(x.narrow(axis, 1, x.shape[axis] - 1), x.narrow(axis, 0, x.shape[axis] - 1))
+            for name, x in self.factors.items()
+            if len(name) == widest
+            for axis in range(widest)
+        ]
+        return torch.stack(squares).mean()
