@@ -9,11 +9,11 @@ NETWORKS = {
     "small": {"voxels": 128**3, "density_components": 8, "colour_components": 16, "width": 32},
     "large": {"voxels": 300**3, "density_components": 16, "colour_components": 48, "width": 128},
 }
-RECIPES = {  # rays in a batch, epochs of 250 steps
-    "small": (4096, 6 if data else 3),
-    "large": (8192, 60),
+RECIPES = {  # rays in a batch, epochs of 250 steps, an image's longest side
+    "small": (4096, 6 if data else 3, 400),
+    "large": (8192, 60, 1600),
 }
-batch_size, epochs = RECIPES[size]
+batch_size, epochs, max_side = RECIPES[size]
 epochs = nnet.option("epochs", epochs, help="of 250 steps")
 steps_per_epoch = 250
 eval_steps = 1  # during training, 8 of the validation views
@@ -22,7 +22,8 @@ ema_tau = 0.98
 scene = nnet.datasets.Scene(
     data,
     batch_size=nnet.option("batch_size", batch_size, help="rays, a multiple of 128"),
-    downscale=nnet.option("downscale", 1.0, help="divides each side of the images"),
+    downscale=nnet.option("downscale", 0.0, help=f"divides each side of the images; 0 brings them within {max_side}"),
+    max_side=max_side,
     crop=nnet.option("crop", 0, help="cut each view to its mask, and fit it into a square of this side"),
     subset=nnet.option("subset", None, help="of CO3D; by default the first many-view one"),
     sequence=nnet.option("sequence", None, help="of CO3D"),

@@ -25,12 +25,14 @@ SCHEDULES = {
     "paper": nnet.WarmupExponential(warmup_epochs=epochs / 30, warmup_factor=0.1, decay=0.1 ** (2 / max(epochs, 1))),
     "co3d": nnet.WarmupSteps(milestones=[epochs / 2, 3 * epochs / 4]),
 }
+max_side = 200 if size == "small" else 1600
 eval_steps = 1  # during training, 8 of the validation views
 
 scene = nnet.datasets.Scene(
     data,
     batch_size=nnet.option("batch_size", batch_size, help="rays, a multiple of 128"),
-    downscale=nnet.option("downscale", 1.0, help="divides each side of the images"),
+    downscale=nnet.option("downscale", 0.0, help=f"divides each side of the images; 0 brings them within {max_side}"),
+    max_side=max_side,
     crop=nnet.option(
         "crop", 800 * (size == "co3d"), help="cut each view to its mask, and fit it into a square of this side"
     ),

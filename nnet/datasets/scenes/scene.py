@@ -1,5 +1,7 @@
 """A scene as random rays to train on, and whole views to score."""
 
+import logging
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -10,7 +12,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from nnet.datasets.scenes.capture import Capture, Frame
+from nnet.datasets.scenes.capture import Capture, Frame, opened
 from nnet.datasets.scenes.generated import generated_scene
 from nnet.datasets.scenes.layouts import read_capture, with_splits
 from nnet.datasets.scenes.pixels import PixelStore
@@ -20,6 +22,8 @@ from nnet.geometry.camera_rigs import Rig
 from nnet.geometry.cameras import Camera
 from nnet.geometry.spaces import Box, Space
 from nnet.geometry.visual_hull import hull_bounds
+
+log = logging.getLogger(__name__)
 
 BUNDLE = 128  # rays in a sample. Processes divide a batch by samples
 VIEWS_AT_ONCE = 8
@@ -50,7 +54,8 @@ class Survey(NamedTuple):
 class Scene:
     """`data` as the sets `training`, `validation` and `test`. The layout is told from the folder; None is generated.
 
-    `batch_size` counts rays. `crop` cuts each view to its mask and scales it to fit a square of that side, as
+    `batch_size` counts rays. `downscale` divides the sides of each image; 0 takes the least whole number that brings
+    them within `max_side`. `crop` cuts each view to its mask and scales it to fit a square of that side, as
     Implicitron does. `subset` and `sequence` choose from a category of CO3D.
     """
 
@@ -59,17 +64,20 @@ class Scene:
         data: str | Path | None = None,
         *,
         batch_size: int = 4096,
-        downscale: float = 1.0,
+        downscale: float = 0.0,
+        max_side: int = 1600,
         crop: int = 0,
         subset: str | None = None,
         sequence: str | None = None,
     ) -> None:
         if batch_size < BUNDLE or batch_size % BUNDLE:
             raise UserError(f"batch_size is {batch_size}. It counts rays: give a multiple of {BUNDLE}.")
-        if not downscale >= 1 or crop < 0:
-            raise UserError("downscale must be at least 1 (2 halves each side), and crop must not be negative.")
-        self.sizing, self.generated = Sizing(float(downscale), crop), not data
-        self.title = str(data or "the generated scene")
+        if downscale and not 1 <= downscale < math.inf:
+            raise UserError(f"downscale is {downscale}. It divides each side: give 2 to halve them, or 1 to keep them.")
+        if crop < 0 or max_side < 1:
+            raise UserError("crop and max_side count pixels. Give positive numbers.")
+        self._sizing, self._max_side = Sizing(float(downscale), crop), max_side
+        self.title, self.generated = str(data or "the generated scene"), not data
         self._find: Callable[[], Capture] = lambda: read_capture(
             Path(data).expanduser() if data else generated_scene(), subset, sequence
         )
@@ -78,6 +86,16 @@ class Scene:
     @cached_property
     def capture(self) -> Capture:
         return with_splits(self._find())
+
+    @cached_property
+    def sizing(self) -> Sizing:
+        if self._sizing.downscale:
+            return self._sizing
+        with opened(self.capture.sets["train"][0].image) as image:
+            side = self._sizing.crop or max(image.size)
+        if (downscale := math.ceil(side / self._max_side)) > 1:
+            log.info("Images of %d pixels a side get downscale=%d. downscale=1 keeps them whole.", side, downscale)
+        return self._sizing._replace(downscale=float(downscale))
 
 
 class Rays(Dataset[Bundle]):

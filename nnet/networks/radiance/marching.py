@@ -20,7 +20,7 @@ from nnet.networks.radiance.grid_field import Density, GridField
 PER_SEGMENT = 4  # samples, each about a cell long or less
 BLOCK = 2  # cells along the side of a block of the occupancy grid
 HIDDEN = -math.log(2e-3)  # the thickness behind which nothing counts
-COLOURS_IN_TRAINING, COLOURS = 8, 64  # the most samples of a ray that get one
+COLOURS_IN_TRAINING, COLOURS = 8, 32  # the most samples of a ray that get one
 FAINTEST = 0.3  # of the least density of a block: fainter samples beside a surface still count, so that it can move
 THIN = 0.25  # a ray with less opacity gets fewer colours
 
