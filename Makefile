@@ -29,7 +29,7 @@ lint: setup ## check style, types and the direction of imports
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-benchmark: setup ## measure speed and memory; the last three need NNET_TEST_DATA
+benchmark: setup ## measure speed and memory; the last four need NNET_TEST_DATA
 	$(BIN)/python benchmarks/loop.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/large_dataset.py
@@ -39,10 +39,12 @@ benchmark: setup ## measure speed and memory; the last three need NNET_TEST_DATA
 	$(BIN)/python benchmarks/equiformer_step.py
 	$(BIN)/python benchmarks/loader.py
 	$(BIN)/python benchmarks/proteins.py
+	$(BIN)/python benchmarks/scenes.py
 
-cuda: setup ## run the GPU tests, then time a step on the GPU, which needs NNET_TEST_DATA
+cuda: setup ## run the GPU tests, then time training on the GPU, which needs NNET_TEST_DATA
 	$(BIN)/python -m pytest --cuda tests/cuda
 	$(BIN)/python benchmarks/equiformer_step.py --device cuda
+	$(BIN)/python benchmarks/scenes.py --device cuda
 
 chaos: setup ## kill runs at random, and compare them with uninterrupted ones
 	$(BIN)/python benchmarks/chaos.py

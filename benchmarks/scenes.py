@@ -35,7 +35,16 @@ def rays_a_second(config: str, rays: int, steps: int, device: str) -> float:
     with tempfile.TemporaryDirectory() as folder:
         words = [Path(__file__).parents[1] / "main.py", "-c", f"configs/scenes/{config}.py", "--callback_path", folder]
         words += [f"data={outside_data('data/scenes/lego')}", f"batch_size={rays}", "epochs=2", "--compile", "off"]
-        words += ["--steps_per_epoch", steps // 2, "--max_steps", steps - 1, "--step_log_period", 1, "--eval_period_epoch", 0]
+        words += [
+            "--steps_per_epoch",
+            steps // 2,
+            "--max_steps",
+            steps - 1,
+            "--step_log_period",
+            1,
+            "--eval_period_epoch",
+            0,
+        ]
         words += ["--cpu"] if device == "cpu" else ["--world_size", 1]
         subprocess.run([sys.executable, *map(str, words)], stdout=subprocess.DEVNULL, check=True)
         lines = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())

@@ -101,9 +101,8 @@ class Rig:
                 covered = 2 * np.pi - gaps.max()
                 turns = angles[gaps.argmax()] - covered / 2 + 0.4 * covered * np.sin(turns)
             slope = np.clip(np.median(np.arctan2(down, np.hypot(x, z))), -1.2, 1.2)
-            ways = (
-                np.column_stack([np.cos(turns), np.full(frames, np.tan(slope)), np.sin(turns)]) @ level * np.cos(slope)
-            )
+            ways = np.column_stack([np.cos(turns), np.full(frames, np.tan(slope)), np.sin(turns)])
+            ways = ways @ level * np.cos(slope)
             positions = centre + ways * (self.distance(centre) if self.looks_inward else 0.3 * self.spread)
             targets = [centre] * frames if self.looks_inward else positions + ways
             rotations = [looking_at(*pair, self.up) for pair in zip(targets, positions, strict=True)]

@@ -173,6 +173,22 @@ def test_poses_in_another_convention_are_noticed(balls):
         Scene(balls.parent).training.survey()
 
 
+@pytest.mark.parametrize(
+    ("arguments", "side"),
+    [
+        ({}, 16),
+        ({"max_side": 16}, 16),
+        ({"max_side": 15}, 8),
+        ({"max_side": 5}, 4),
+        ({"max_side": 5, "downscale": 1}, 16),
+    ],
+)
+def test_large_images_shrink_by_a_whole_factor_unless_one_is_given(balls, arguments, side):
+    scene = Scene(balls, **arguments)
+    assert scene.test[0].rgba.shape == (side, side, 4)
+    assert {camera.size for camera in scene.training.survey().cameras} == {(side, side)}
+
+
 def test_an_edited_image_is_read_again(balls):
     before = Scene(balls.parent).training._store.rgba.copy()
     Image.new("RGB", (16, 16), "red").save(balls.parent / "train/1.png")

@@ -49,10 +49,8 @@ def test_a_grid_learns_shows_its_pictures_and_flies_around_without_its_data(cli,
     cli(*GRID, "--mode", "prediction", "--input", "path.json").succeeded()
     assert (np.array(Image.open(folder / "results/frames/0000.png")) == picture[:, :32]).all()
     (row,) = nnet.load(folder).predict([poses["frames"][0]["transform_matrix"]])
-    assert (
-        np.abs(255 * row["image"] - picture[:, :32]).max() <= 1
-        and 2.5 < np.median(row["depth"][row["mask"] > 0.9]) < 4.5
-    )
+    assert np.abs(255 * row["image"] - picture[:, :32]).max() <= 1
+    assert 2.5 < np.median(row["depth"][row["mask"] > 0.9]) < 4.5
 
 
 def test_a_grid_resumes_bit_for_bit_across_upsamplings_and_two_processes_follow_one(cli, balls, tmp_path):
@@ -76,26 +74,19 @@ def test_nerf_learns_and_resumes_bit_for_bit(cli, balls, tmp_path):
     cli(*words, "--callback_path", "cut", "--load_last").succeeded()
     assert metrics(tmp_path / "whole") == metrics(tmp_path / "cut")
     test = scored(tmp_path / "whole")["test"]
-    assert (
-        test["psnr"] > test["baseline_psnr"] and {"loss_inside", "loss_outside"} < metrics(tmp_path / "cut")[0].keys()
-    )
+    assert test["psnr"] > test["baseline_psnr"]
+    assert {"loss_inside", "loss_outside"} < metrics(tmp_path / "cut")[0].keys()
 
 
 def test_codes_let_one_nerf_learn_several_sequences(cli, outside, tmp_path):
-    words = (
-        f"data={outside / 'data/scenes/co3d_layout'}",
-        "subset=fewview_dev",
-        "downscale=2",
-        "epochs=1",
-        "--steps_per_epoch",
-        3,
-    )
+    data = outside / "data/scenes/co3d_layout"
+    words = f"data={data}", "subset=fewview_dev", "downscale=2", "epochs=1", "--steps_per_epoch", 3
     cli(*GRID, *words).refused("has 2 sequences", "sequence=1_100_1000")
     result = cli(*NERF, *words, "size=small", "code_width=4").succeeded()
     assert "such as 3_300_3000, have no training view" in result.err
     folder = tmp_path / "callbacks/scenes/nerf"
     assert scored(folder)["test"]["depth_abs_fg"] > 0 and metrics(folder)[0]["loss_penalties"] > 0
-    model, view = nnet.load(folder), nnet.datasets.Scene(words[0][5:], sequence="2_200_2000", downscale=4).test[0]
+    model, view = nnet.load(folder), nnet.datasets.Scene(data, sequence="2_200_2000", downscale=4).test[0]
     images = [model.predict([view])[0]["image"]]
     for row in (0, 1):  # only its own code counts
         model.network.codes.data[row] += 1

@@ -49,10 +49,8 @@ def read_colmap(scene: Path) -> Capture:
         scene = next((x for x in [scene, *scene.absolute().parents][:4] if any(x.glob("images*/"))), scene)
     binary = (folder / "cameras.bin").is_file()
     paths = [folder / f"{name}.{'bin' if binary else 'txt'}" for name in ("cameras", "images", "points3D")]
-    lenses, shots = (
-        dict((_binary_lenses if binary else _text_lenses)(paths[0])),
-        (_binary_shots if binary else _text_shots)(paths[1]),
-    )
+    lenses = dict(_binary_lenses(paths[0]) if binary else _text_lenses(paths[0]))
+    shots = _binary_shots(paths[1]) if binary else _text_shots(paths[1])
     frames, images = [], image_folder(scene)
     for shot in sorted(shots):
         with faults_at(place := f"{paths[1]}, {shot.name}"):
@@ -62,9 +60,8 @@ def read_colmap(scene: Path) -> Capture:
             rotation = Rotation.from_quat([*xyz, w]).as_matrix()
             focal = np.array([values.get(name, values.get("f")) for name in ("fx", "fy")])
             distortion = np.array([values.get(name, 0.0) for name in ("k1", "k2", "p1", "p2", "k3")])
-            camera = Camera(
-                rotation, -rotation.T @ shot.pose[4:], focal, np.array([values["cx"], values["cy"]]), size, distortion
-            )
+            centre = np.array([values["cx"], values["cy"]])
+            camera = Camera(rotation, -rotation.T @ shot.pose[4:], focal, centre, size, distortion)
             frames.append(Frame(shot.name, images / shot.name.replace("\\", "/"), checked(camera, place)))
     points = np.array(list((_binary_points if binary else _text_points)(paths[2]) if paths[2].is_file() else ()))
     return Capture(paths[1], {"train": frames}, depths=_depths(frames, points.reshape(-1, 3)))

@@ -74,8 +74,6 @@ def _trace(origins: np.ndarray, directions: np.ndarray) -> np.ndarray:
         colours[met == number] = np.where(np.sin(9 * own @ np.roll([0.8, 0, 0.6], number))[:, None] > 0, *paints)
     lit = np.isinf(_to_balls(points, LIGHT).min(axis=0))
     gleam = (2 * (normals @ LIGHT) * (normals * -directions).sum(axis=1) + directions @ LIGHT).clip(0, 1) ** 20
-    shaded = (
-        colours * (0.45 + 0.55 * lit * (normals @ LIGHT).clip(0))[:, None]
-        + (0.4 * lit * gleam * (met < len(BALLS)))[:, None]
-    )
+    diffuse, specular = 0.45 + 0.55 * lit * (normals @ LIGHT).clip(0), 0.4 * lit * gleam * (met < len(BALLS))
+    shaded = colours * diffuse[:, None] + specular[:, None]
     return np.column_stack([shaded.clip(0, 1), hit])

@@ -21,12 +21,8 @@ def read_capture(path: Path, subset: str | None = None, sequence: str | None = N
         raise UserError(f"{path}: no such file or folder. Check the path.")
     if path.is_dir() and categories_in(path):
         return read_co3d(path, subset, sequence)
-    if (
-        path.is_dir()
-        and (path / "images").is_dir()
-        and categories_in(path.absolute().parent) == [path.absolute().parent]
-    ):
-        return read_co3d(path.absolute().parent, subset, path.name)
+    if (path / "images").is_dir() and categories_in(parent := path.absolute().parent) == [parent]:
+        return read_co3d(parent, subset, path.name)
     if subset or sequence:
         raise UserError(f"subset= and sequence= are for CO3D, and {path} has no frame_annotations.jgz. Leave them out.")
     if path.suffix.lower() == ".json" and path.is_file():

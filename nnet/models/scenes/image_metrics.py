@@ -1,7 +1,11 @@
 """Scores of one rendered image, [height, width, 3] from 0 to 1, as Implicitron defines them."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from scipy.ndimage import gaussian_filter
+
+from nnet.models.scenes.pictures import Picture
 
 DEPTH_BORDER = 5  # pixels
 SSIM_RADIUS = 5
@@ -30,3 +34,17 @@ def depth_error(depth: np.ndarray, truth: np.ndarray, foreground: np.ndarray) ->
     known = (foreground & (truth > 0))[inner]
     ours, theirs = depth[inner][known].astype(float), truth[inner][known]
     return float(np.abs(ours * (ours @ theirs) / max(ours @ ours, 1e-12) - theirs).mean()) if known.any() else None
+
+
+def scores_of(ours: Picture, truth: Picture, background: Sequence[float], masked: bool) -> dict[str, float | None]:
+    """None stands where this view has no such score."""
+    image, true_image, inside = ours.over(background), truth.over(background), truth.mask >= 0.5
+    scores: dict[str, float | None] = {"psnr": psnr(image, true_image)}
+    scores["ssim"] = ssim(image, true_image) if min(inside.shape) > 2 * SSIM_RADIUS else None
+    if masked:
+        scores["psnr_masked"] = psnr(ours.colour, truth.colour)
+        scores["psnr_fg"] = psnr(image[inside], true_image[inside]) if inside.any() else None
+        scores["iou"] = iou(ours.mask, inside)
+    if ours.depth is not None and truth.depth is not None:
+        scores["depth_abs_fg"] = depth_error(ours.depth, truth.depth, inside)
+    return scores

@@ -1,12 +1,30 @@
-"""Renders as pictures to look at, [height, width, 3] of bytes."""
+"""A render or a photograph as planes, and as something to look at: [height, width, 3] of bytes."""
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps
 
+from nnet.datasets.scenes.views import View
+
 MILLISECONDS_A_FRAME, MOST_ANIMATED = 50, 640  # the latter in pixels a side
+
+
+class Picture(NamedTuple):
+    colour: np.ndarray  # over black
+    mask: np.ndarray
+    depth: np.ndarray | None  # z
+
+    @classmethod
+    def of(cls, view: View) -> "Picture":
+        assert view.rgba is not None
+        rgba = view.rgba.astype(np.float32) / 255
+        return cls(rgba[:, :, :3] * rgba[:, :, 3:], rgba[:, :, 3], view.depth)
+
+    def over(self, background: Sequence[float]) -> np.ndarray:
+        return self.colour + (1 - self.mask[:, :, None]) * np.array(background, dtype=np.float32)
 
 
 def to_bytes(image: np.ndarray) -> np.ndarray:

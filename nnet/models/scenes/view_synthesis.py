@@ -22,8 +22,8 @@ from nnet.geometry.camera_rigs import Rig
 from nnet.geometry.cameras import Camera, from_opengl, rays_through
 from nnet.geometry.spaces import Box
 from nnet.models.model import Model
-from nnet.models.scenes import image_metrics
-from nnet.models.scenes.pictures import depth_picture, to_bytes, write_animation
+from nnet.models.scenes.image_metrics import scores_of
+from nnet.models.scenes.pictures import Picture, depth_picture, to_bytes, write_animation
 from nnet.networks.radiance.base import Rays, SceneNetwork
 from nnet.training.evaluation import BASELINE, evaluating
 from nnet.training.precision import autocast
@@ -41,21 +41,6 @@ class RayBatch(NamedTuple):
     colour: Tensor  # [rays, 3], over black
     alpha: Tensor
     background: Tensor  # [rays, 3]
-
-
-class Picture(NamedTuple):
-    colour: np.ndarray  # over black
-    mask: np.ndarray
-    depth: np.ndarray | None  # z
-
-    @classmethod
-    def of(cls, view: View) -> "Picture":
-        assert view.rgba is not None
-        rgba = view.rgba.astype(np.float32) / 255
-        return cls(rgba[:, :, :3] * rgba[:, :, 3:], rgba[:, :, 3], view.depth)
-
-    def over(self, background: Sequence[float]) -> np.ndarray:
-        return self.colour + (1 - self.mask[:, :, None]) * np.array(background, dtype=np.float32)
 
 
 class ViewSynthesis(Model):
@@ -131,24 +116,20 @@ class ViewSynthesis(Model):
         return self.network.advance(self.progress)
 
     def preprocess(self, sample: Bundle | View) -> Any:
+        if isinstance(sample, View):
+            return sample
         # Drawn with the sample, a ray's random numbers are the same on whichever process it lands.
-        return (
-            sample
-            if isinstance(sample, View)
-            else (*sample, torch.rand(len(sample.pixels), 3 + self.network.draws).numpy())
-        )
+        return *sample, torch.rand(len(sample.pixels), 3 + self.network.draws).numpy()
 
     def collate(self, samples: list[Any], collate_fn: Collate | None) -> RayBatch | list[View]:
         if isinstance(samples[0], View):
             return samples
         cameras, pixels, colours, sequences, drawn = map(np.concatenate, zip(*samples, strict=True))
         dtype = next(self.parameters()).dtype
-        origins, directions, rgba, draws = (
-            torch.tensor(x, dtype=dtype) for x in (*rays_through(cameras, pixels), colours / 255, drawn)
-        )
-        background = (
-            draws[:, :3] if self.random_background and self._is_object else rgba.new_tensor([self._scene["background"]])
-        )
+        origins, directions = (torch.tensor(each, dtype=dtype) for each in rays_through(cameras, pixels))
+        rgba, draws = torch.tensor(colours / 255, dtype=dtype), torch.tensor(drawn, dtype=dtype)
+        is_random = self.random_background and self._is_object
+        background = draws[:, :3] if is_random else rgba.new_tensor([self._scene["background"]])
         rays = Rays(origins, directions, torch.from_numpy(sequences), draws[:, 3:])
         return RayBatch(rays, rgba[:, :3] * rgba[:, 3:], rgba[:, 3], background)
 
@@ -163,10 +144,8 @@ class ViewSynthesis(Model):
         images = torch.stack([each.colour + (1 - each.mask[:, None]) * batch.background for each in renders])
         losses = {"colour": (images - truth).square().sum() / 3}
         if self.mask_weight and self._is_object:
-            losses |= {
-                name: self.mask_weight * x
-                for name, x in mask_losses(torch.stack([x.mask for x in renders]), batch.alpha >= 0.5).items()
-            }
+            terms = mask_losses(torch.stack([each.mask for each in renders]), batch.alpha >= 0.5)
+            losses |= {name: self.mask_weight * term for name, term in terms.items()}
         if penalties := self.network.penalties():
             losses["penalties"] = len(truth) * torch.stack(list(penalties.values())).sum()
         return losses
@@ -191,34 +170,16 @@ class ViewSynthesis(Model):
             return ours
         return Picture(ours.over(self._scene["background"]), np.ones_like(depth), depth / np.maximum(ours.mask, 1e-6))
 
-    def _scores(self, ours: Picture, truth: Picture) -> dict[str, float | None]:
-        image, true_image, inside = (
-            ours.over(self._scene["background"]),
-            truth.over(self._scene["background"]),
-            truth.mask >= 0.5,
-        )
-        scores: dict[str, float | None] = {"psnr": image_metrics.psnr(image, true_image)}
-        scores["ssim"] = (
-            image_metrics.ssim(image, true_image) if min(inside.shape) > 2 * image_metrics.SSIM_RADIUS else None
-        )
-        if self._is_object:
-            scores["psnr_masked"] = image_metrics.psnr(ours.colour, truth.colour)
-            scores["psnr_fg"] = image_metrics.psnr(image[inside], true_image[inside]) if inside.any() else None
-            scores["iou"] = image_metrics.iou(ours.mask, inside)
-        if ours.depth is not None and truth.depth is not None:
-            scores["depth_abs_fg"] = image_metrics.depth_error(ours.depth, truth.depth, inside)
-        return scores
-
     def metrics(self, batch: list[View]) -> dict[str, Ratio]:
         if isinstance(batch, RayBatch):
             raise UserError("whole views are scored, and these are rays. Give the scene's validation or test.")
         scores: dict[str, list[float]] = {}
         for view in batch:
-            truth = Picture.of(view)
-            own = self._scores(self._render(view), truth)
+            against = Picture.of(view), self._scene["background"], self._is_object
+            own = scores_of(self._render(view), *against)
             own["loss_colour"] = 10 ** (-(own["psnr"] or 0) / 10)
             if view.nearest is not None:
-                trivial = self._scores(Picture.of(resized(view.nearest, view.camera.size)), truth)
+                trivial = scores_of(Picture.of(resized(view.nearest, view.camera.size)), *against)
                 own |= {BASELINE + name: value for name, value in trivial.items()}
             for name, value in own.items():
                 scores.setdefault(name, []).extend([] if value is None else [value])
@@ -248,13 +209,8 @@ class ViewSynthesis(Model):
                 rotation, position = from_opengl(np.asarray(given, dtype=float))
                 given = View("", replace(self._own_cameras()[0], rotation=rotation, position=position))
             picture = self._render(given)
-            rows.append(
-                {
-                    "image": picture.over(self._scene["background"]).clip(0, 1),
-                    "mask": picture.mask,
-                    "depth": picture.depth,
-                }
-            )
+            image = picture.over(self._scene["background"]).clip(0, 1)
+            rows.append({"image": image, "mask": picture.mask, "depth": picture.depth})
         return rows
 
     def default_inputs(self) -> Mapping[str, Dataset]:

@@ -43,9 +43,8 @@ def occupancy(density: Density, least: float) -> Tensor:
     for axis in range(3):
         size = occupied.shape[axis]
         last = occupied.narrow(axis, size - 1, 1)
-        first, second = (
-            torch.cat([occupied, *[last] * (size % BLOCK)], dim=axis).unflatten(axis, (-1, BLOCK)).unbind(axis + 1)
-        )
+        padded = torch.cat([occupied, *[last] * (size % BLOCK)], dim=axis)
+        first, second = padded.unflatten(axis, (-1, BLOCK)).unbind(axis + 1)
         blocks = first | second
         occupied, inner = blocks.clone(), blocks.shape[axis] - 1
         occupied.narrow(axis, 1, inner).bitwise_or_(blocks.narrow(axis, 0, inner))
@@ -68,9 +67,8 @@ def _candidates(space: Space, rays: Rays, density: Density, least: float) -> Sam
     start = knots.gather(1, first.expand(4, -1))
     step = (knots.gather(1, (first + 1).expand(4, -1)) - start) / PER_SEGMENT
     jitter = like.new_full([1], 0.5) if rays.draws is None else rays.draws[:, 0].index_select(0, ray)
-    places = torch.stack([torch.addcmul(start, step, jitter + number) for number in range(PER_SEGMENT)], dim=2).flatten(
-        1
-    )
+    steps = [torch.addcmul(start, step, jitter + number) for number in range(PER_SEGMENT)]
+    places = torch.stack(steps, dim=2).flatten(1)
     lengths = step[:3].square().sum(dim=0).sqrt()
     ray, lengths = (each[:, None].expand(-1, PER_SEGMENT).flatten() for each in (ray, lengths))
     return Samples(ray, places[:3], lengths, places[3])

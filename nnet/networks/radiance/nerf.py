@@ -25,10 +25,8 @@ class MLPField(nn.Module):
         widths = [inputs, *(width + inputs * (number == self.skip) for number in range(1, layers))]
         self.layers = nn.ModuleList(nn.Linear(each, width) for each in widths)
         self.density, self.features = nn.Linear(width, 1), nn.Linear(width, width)
-        self.hidden, self.colour = (
-            nn.Linear(width + embedded_width(direction_octaves), width // 2),
-            nn.Linear(width // 2, 3),
-        )
+        self.hidden = nn.Linear(width + embedded_width(direction_octaves), width // 2)
+        self.colour = nn.Linear(width // 2, 3)
         for name, parameter in self.named_parameters():
             if name.endswith("weight") and not name.startswith(("hidden", "colour")):
                 nn.init.xavier_uniform_(parameter)

@@ -28,11 +28,8 @@ class _Interpolated(torch.autograd.Function):
         counts = torch.bincount(sorted_rows, minlength=context.shape[0])
         points, starts = order % rows.shape[1], counts.cumsum(dim=0) - counts
         weights = weights.flatten().index_select(0, order)
-        return (
-            functional.embedding_bag(points, gradient.contiguous(), starts, per_sample_weights=weights, mode="sum"),
-            None,
-            None,
-        )
+        sums = functional.embedding_bag(points, gradient.contiguous(), starts, per_sample_weights=weights, mode="sum")
+        return sums, None, None
 
 
 class VoxelGrid(nn.Module):
@@ -61,10 +58,8 @@ class VoxelGrid(nn.Module):
     @torch.no_grad()
     def resize(self, resolution: Sequence[int]) -> None:
         for name, factor in self.factors.items():
-            size, mode = (
-                [resolution["xyz".index(axis)] for axis in name],
-                ("linear", "bilinear", "trilinear")[len(name) - 1],
-            )
+            size = [resolution["xyz".index(axis)] for axis in name]
+            mode = ("linear", "bilinear", "trilinear")[len(name) - 1]
             resized = functional.interpolate(factor.movedim(-1, 0)[None], size, mode=mode, align_corners=True)
             self.factors[name] = nn.Parameter(resized[0].movedim(0, -1).contiguous())
 
