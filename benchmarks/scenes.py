@@ -21,7 +21,7 @@ AUTHORS_RATE, AUTHORS_RAYS = 72, 50  # GFLOP/s, and rays a second
 MATRIX = 2048
 RUNS = {  # the config, rays in a step, steps
     "NeRF": ("nerf", 128, 20),
-    "grid": ("grid", 4096, 1500),
+    "grid": ("grid", 4096, 1000),
 }
 
 

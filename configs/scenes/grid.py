@@ -10,7 +10,7 @@ NETWORKS = {
     "large": {"voxels": 300**3, "density_components": 16, "colour_components": 48, "width": 128},
 }
 RECIPES = {  # rays in a batch, epochs of 250 steps, an image's longest side
-    "small": (4096, 6 if data else 3, 400),
+    "small": (4096, 4 if data else 2, 400),
     "large": (8192, 60, 1600),
 }
 batch_size, epochs, max_side = RECIPES[size]

@@ -25,7 +25,7 @@ class Density(NamedTuple):
     def at(self, points: Tensor, parts: int = 1) -> Tensor:
         """Map [3, points] to [points]. A CPU gives each of `parts`, which must divide the points, its own thread."""
         places = points.flip(0).T.unflatten(0, (parts, 1, 1, points.shape[1] // parts))  # the last axis comes first
-        cells = self.cells.expand(parts, 1, -1, -1, -1)
+        cells = self.cells[None, None].expand(parts, -1, -1, -1, -1)
         values = functional.grid_sample(cells, places, padding_mode="border", align_corners=True).flatten()
         values = values + FIRST_LOG_DENSITY
         return (values - (values.detach() - MOST_LOG_DENSITY).relu()).exp()  # a clamp would stop the gradient

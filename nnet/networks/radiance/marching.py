@@ -57,11 +57,11 @@ def _candidates(space: Space, rays: Rays, density: Density, least: float) -> Sam
     segments = math.ceil(space.samples_across(resolution) / PER_SEGMENT)
     distances = space.distances(like, rays.directions, torch.linspace(0, 1, segments + 1).to(like))
     knots = space.points(like, rays.directions, distances)
-    middles, occupied = (knots[:, :, 1:] + knots[:, :, :-1]) / 2, occupancy(density, least)
-    cells = like.new_tensor(resolution)[:, None, None] - 1
-    x, y, z = ((middles.clamp(-1, 1) + 1) * (cells / 2 / BLOCK) + 0.5 / BLOCK).int()
-    blocks = (x * occupied.shape[1] + y) * occupied.shape[2] + z
-    found = occupied.flatten().index_select(0, blocks.flatten()).view(blocks.shape) & (middles.abs().amax(dim=0) < 1)
+    middles, occupied = knots[:, :, 1:].lerp(knots[:, :, :-1], 0.5), occupancy(density, least)
+    found, half = middles.abs().amax(dim=0) < 1, (like.new_tensor(resolution)[:, None, None] - 1) / 2 / BLOCK
+    x, y, z = middles.clamp_(-1, 1).mul_(half).add_(half + 0.5 / BLOCK).int()
+    blocks = z.add(y, alpha=occupied.shape[2]).add_(x, alpha=occupied[0].numel())
+    found &= occupied.flatten().index_select(0, blocks.flatten()).view(blocks.shape)
     ray, segment = found.nonzero().T
     knots, first = torch.cat([knots, distances[None]]).flatten(1), ray * (segments + 1) + segment
     start = knots.gather(1, first.expand(4, -1))

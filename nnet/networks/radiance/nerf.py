@@ -34,17 +34,23 @@ class MLPField(nn.Module):
 
     def forward(self, points: Tensor, directions: Tensor, codes: Tensor | None) -> tuple[Tensor, Tensor]:
         """Return the density before its ReLU, and the colour. `points` are [rays, samples, 3], the rest per ray."""
-        x = inputs = embedded(points, self.octaves)
+        inputs = embedded(points, self.octaves)
         if codes is not None:
-            x = inputs = torch.cat([inputs, codes[:, None].expand(-1, points.shape[1], -1)], dim=2)
+            inputs = torch.cat([inputs, codes[:, None].expand(-1, points.shape[1], -1)], dim=2)
+        x = inputs = inputs.flatten(0, 1)  # on more axes a layer gives a view, which is slow to change in place
         for number, layer in enumerate(self.layers):
-            x = layer(torch.cat([x, inputs], dim=2) if number == self.skip else x).relu()
+            if number == self.skip:
+                of_x, of_inputs = layer.weight.tensor_split([x.shape[1]], dim=1)
+                x = functional.linear(inputs, of_inputs, layer.bias).addmm(x, of_x.T).relu_()
+            else:
+                x = layer(x).relu_()
         # No activation parts `features` from `hidden`, so their product is one layer. A direction's share is per ray.
-        of_features, of_direction = self.hidden.weight.tensor_split([x.shape[2]], dim=1)
+        of_features, of_direction = self.hidden.weight.tensor_split([x.shape[1]], dim=1)
         bias = torch.addmv(self.hidden.bias, of_features, self.features.bias)
         per_ray = functional.linear(embedded(directions, self.direction_octaves), of_direction, bias)
-        hidden = functional.linear(x, of_features @ self.features.weight) + per_ray[:, None]
-        return self.density(x)[:, :, 0].to(points.dtype), self.colour(hidden.relu()).to(points.dtype).sigmoid()
+        hidden = functional.linear(x, of_features @ self.features.weight).unflatten(0, points.shape[:2])
+        colours = self.colour((hidden + per_ray[:, None]).relu_())
+        return self.density(x).view(points.shape[:2]).to(points.dtype), colours.to(points.dtype).sigmoid()
 
 
 class NeRF(SceneNetwork):

@@ -1,5 +1,6 @@
 """Voxel grids, whole or as sums of products (Chen et al. 2022). ±1 are the centres of the outer cells; beyond is 0."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,16 +18,17 @@ class _Interpolated(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, table: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
+        rows, weights = rows.T.contiguous(), weights.T.contiguous()  # [points, corners]
         context.save_for_backward(rows, weights)
         context.shape = table.shape
-        return functional.embedding_bag(rows.T, table.detach(), per_sample_weights=weights.T, mode="sum")
+        return functional.embedding_bag(rows, table.detach(), per_sample_weights=weights, mode="sum")
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         rows, weights = context.saved_tensors
         sorted_rows, order = rows.flatten().sort(stable=True)
         counts = torch.bincount(sorted_rows, minlength=context.shape[0])
-        points, starts = order % rows.shape[1], counts.cumsum(dim=0) - counts
+        points, starts = order >> int(math.log2(rows.shape[1])), counts.cumsum(dim=0) - counts
         weights = weights.flatten().index_select(0, order)
         sums = functional.embedding_bag(points, gradient.contiguous(), starts, per_sample_weights=weights, mode="sum")
         return sums, None, None
@@ -69,7 +71,7 @@ class VoxelGrid(nn.Module):
         places = (points + 1) * ((sizes - 1) / 2)
         corners = places.floor()[:, None] + points.new_tensor([[0], [1]])  # [axes, 2, points]
         inside = corners.clamp(min=0).minimum(sizes[:, None] - 1)
-        weights, corners = (1 - (places[:, None] - corners).abs()) * (inside == corners), inside.long()
+        weights, corners = (1 - (places[:, None] - corners).abs()) * (inside == corners), inside.int()
 
         def factor_at(name: str) -> Tensor:
             first, *others = map("xyz".index, name)
@@ -92,10 +94,10 @@ class VoxelGrid(nn.Module):
         if self.factorisation != "vm":
             (names,) = self.products
             return torch.einsum(",".join(f"{name}c" for name in names) + "->xyz", *(f[name] for name in names))
-        # In this layout each term is one product that adds to the last, and the volume is never transposed.
-        total = torch.bmm(f["y"].expand(len(f["x"]), -1, -1), f["xz"].mT)
-        total = total.flatten(1).addmm(f["x"], f["yz"].flatten(0, 1).T)
-        return total.view(-1, len(f["z"])).addmm(f["xy"].flatten(0, 1), f["z"].T).view(self.resolution)
+        # At each x, two of the terms are one matrix product. In this layout the volume is never transposed.
+        along_y = torch.cat([f["y"].expand_as(f["xy"]), f["xy"]], dim=2)
+        along_z = torch.cat([f["xz"], f["z"].expand_as(f["xz"])], dim=2)
+        return torch.bmm(along_y, along_z.mT).flatten(1).addmm(f["x"], f["yz"].flatten(0, 1).T).view(self.resolution)
 
     def roughness(self) -> Tensor:
         """The mean squared difference between neighbours, in the factors that span the most axes."""
