@@ -1,11 +1,13 @@
 """Cameras in OpenCV's convention: x is right, y down and z forward, and a pixel's centre is at (column, row) + 0.5."""
 
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 
 import numpy as np
 
 ROW = 23  # numbers, in a camera as one row
 UNDISTORTING_STEPS = 20
+LEAST_GAIN = 0.4  # keeps rays finite in corners, where a fitted distortion may fold back
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +38,17 @@ class Camera:
     def resized(self, size: tuple[int, int]) -> "Camera":
         scale = np.divide(size, self.size)
         return replace(self, focal=self.focal * scale, centre=self.centre * scale, size=size)
+
+    def turned(self, quarters: int) -> "Camera":
+        """Return the camera of the image that `np.rot90` turns so many times."""
+        if not quarters % 4:
+            return self
+        (right, down, forward), (x, y), (k1, k2, p1, p2, k3) = self.rotation, self.centre, self.distortion
+        rotation, centre = np.stack([down, -right, forward]), np.array([y, self.size[0] - x])
+        distortion = np.array([k1, k2, -p2, p1, k3])
+        return Camera(rotation, self.position, self.focal[::-1], centre, self.size[::-1], distortion).turned(
+            quarters - 1
+        )
 
     def rays(self) -> tuple[np.ndarray, np.ndarray]:
         """Return the origins and directions of all pixels, row by row."""
@@ -69,11 +82,24 @@ def rays_through(rows: np.ndarray, pixels: np.ndarray) -> tuple[np.ndarray, np.n
     return np.broadcast_to(rows[:, 9:12], directions.shape), directions / np.linalg.norm(directions, axis=1)[:, None]
 
 
+@lru_cache(maxsize=64)
+def share_without_rays(lens: tuple[float, ...]) -> float:
+    """Return the share of the pixels that no ray is bent to. `lens` is a camera's row from its focal lengths on."""
+    (focal, centre, size), (k1, k2, p1, p2, k3) = np.reshape(lens[:6], (3, 2, 1)), lens[6:]
+    seen = ((np.indices([32, 32]).reshape(2, -1) + 0.5) / 32 * size - centre) / focal
+    with np.errstate(all="ignore"):
+        x, y = _undistorted(seen[0], seen[1], *np.array(lens[6:])[:, None])
+        square = x * x + y * y
+        gain = 1 + square * (k1 + square * (k2 + square * k3)) + 2 * (p1 * y + p2 * x)
+        errors = (np.stack([x * gain + p2 * square, y * gain + p1 * square]) - seen) * focal / size.max()
+    return 1 - float((np.hypot(*errors) < 0.002).mean())
+
+
 def _undistorted(seen_x: np.ndarray, seen_y: np.ndarray, *terms: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     (k1, k2, p1, p2, k3), x, y = terms, seen_x, seen_y
     for _ in range(UNDISTORTING_STEPS):
         square, mixed = x * x + y * y, 2 * x * y
-        gain = 1 + square * (k1 + square * (k2 + square * k3))
+        gain = np.maximum(1 + square * (k1 + square * (k2 + square * k3)), LEAST_GAIN)
         x, y = (
             (seen_x - p1 * mixed - p2 * (square + 2 * x * x)) / gain,
             (seen_y - p2 * mixed - p1 * (square + 2 * y * y)) / gain,

@@ -57,9 +57,9 @@ class Box(Space):
     def distances(self, origins: Tensor, directions: Tensor, fractions: Tensor) -> Tensor:
         start, step = self._local(origins, directions)
         step = torch.where(step == 0, 1e-12, step)
-        first = ((-step.sign() - start) / step).amax(dim=1, keepdim=True).clamp(0, 1e9)
+        first = ((-step.sign() - start) / step).amax(dim=1, keepdim=True).clamp(min=0)
         last = ((step.sign() - start) / step).amin(dim=1, keepdim=True)
-        return first + (last - first).clamp(min=0) * fractions
+        return torch.where(first < last, first + (last - first) * fractions, 0)  # a miss stays at its camera
 
     def samples_across(self, resolution: list[int]) -> float:
         return math.hypot(*resolution)

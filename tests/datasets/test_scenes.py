@@ -5,10 +5,12 @@ import shutil
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import ExifTags, Image, ImageOps
 
 from nnet import UserError
 from nnet.datasets import Scene
+from nnet.datasets.scenes.camera_path import CameraPath
+from nnet.datasets.scenes.capture import Frame
 from nnet.datasets.scenes.co3d import camera_of
 from nnet.datasets.scenes.generated import write_scene
 from nnet.datasets.scenes.layouts import read_capture
@@ -152,6 +154,7 @@ def test_transforms_as_other_programs_write_them_give_the_same_views(balls):
         ),
         ({"camera_angle_x": 40}, "frame 3: camera_angle_x is 40. Give it in radians"),
         ({"camera_model": "OPENCV_FISHEYE"}, "frame 3 has a camera of the kind OPENCV_FISHEYE"),
+        ({"k1": -2}, "frame 3: its distortion cannot be undone in [0-9]+% of the image"),
         ({"w": 32, "h": 16}, r"3\.png has 16 x 16 pixels, and its camera 32 x 16"),
         ({"file_path": "transforms.json"}, "transforms.json cannot be read as an image"),
     ],
@@ -162,6 +165,72 @@ def test_a_faulty_frame_is_named(balls, change, message):
     balls.write_text(json.dumps(content))
     with pytest.raises(UserError, match=message):
         len(Scene(balls.parent).training)
+
+
+@pytest.mark.parametrize(("colour", "kind"), [((255, 255, 255), "PNG"), ((0, 0, 0), "JPEG"), ((0, 177, 64), "JPEG")])
+def test_an_object_on_a_plain_colour_is_found_without_masks(tmp_path, colour, kind):
+    write_scene(tmp_path, {"train": 12}, 64)
+    with_masks = Scene(tmp_path).training.survey()
+    for path in tmp_path.glob("train/*.png"):
+        Image.alpha_composite(Image.new("RGBA", (64, 64), colour), Image.open(path)).convert("RGB").save(
+            path, kind, quality=95
+        )
+    survey = Scene(tmp_path).training.survey()
+    assert with_masks.masked and not survey.masked and isinstance(survey.space, Box)
+    assert np.multiply(survey.background, 255) == pytest.approx(colour, abs=2)
+    assert survey.space.pixels == pytest.approx(with_masks.space.pixels, rel=0.4)
+
+
+@pytest.mark.parametrize(("orientation", "quarters", "posed"), [(6, 1, 1), (8, 3, 3), (3, 2, 2), (6, 1, 0)])
+def test_a_photograph_stored_sideways_is_turned_upright_with_its_camera(tmp_path, orientation, quarters, posed):
+    pixels = np.random.default_rng(0).integers(256, size=(6, 10, 3), dtype=np.uint8)
+    lens = np.array([9.0, 11]), np.array([4.5, 3.2]), (10, 6), np.array([0.1, 0.02, 0.01, -0.03, 0])
+    camera = Camera(looking_at(np.zeros(3), np.ones(3), np.eye(3)[2]), np.ones(3), *lens)
+    directions = camera.rays()[1].reshape(6, 10, 3)
+    np.testing.assert_allclose(camera.turned(quarters).rays()[1], np.rot90(directions, quarters).reshape(-1, 3))
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation
+    Image.fromarray(np.rot90(pixels, quarters)).save(tmp_path / "a.png", exif=exif)
+    assert (np.array(ImageOps.exif_transpose(Image.open(tmp_path / "a.png"))) == pixels).all()
+    view = load_view(Frame("a", tmp_path / "a.png", camera.turned(posed)), Sizing())
+    assert (view.rgba[:, :, :3] == pixels).all()
+    np.testing.assert_allclose(view.camera.row(), camera.row())
+
+
+def test_faint_alpha_around_an_object_does_not_widen_its_box(balls):
+    clean = Scene(balls).training.survey().space
+    for path in balls.parent.glob("train/*.png"):
+        Image.fromarray(np.maximum(Image.open(path), np.uint8([0, 0, 0, 3]))).save(path)
+    assert Scene(balls).training.survey().space == clean
+
+
+def test_held_out_images_that_are_trained_on_are_named(balls, messages):
+    shutil.copy(balls, balls.with_name("transforms_train.json"))
+    balls.rename(balls.with_name("transforms_test.json"))
+    assert len(Scene(balls.parent).validation) == 9
+    assert "9 held-out images, such as" in messages.text and "The same 9 held-out views pick" in messages.text
+
+
+def test_a_path_keeps_cameras_that_share_a_file_name(balls):
+    content = json.loads(balls.read_text())
+    frames = [frame | {"file_path": "none", "w": 8, "h": 8} for frame in content["frames"]]
+    balls.write_text(json.dumps(content | {"frames": frames}))
+    assert len({tuple(view.camera.position) for view in CameraPath.at(balls)}) == 9
+
+
+def test_colmaps_other_reconstructions_are_named(scenes, tmp_path):
+    (tmp_path / "images").symlink_to(scenes / "fox_colmap/images")
+    for number in "01":
+        shutil.copytree(scenes / "fox_colmap/sparse/0", tmp_path / "sparse" / number)
+    (note,) = read_capture(tmp_path).notes
+    assert note.endswith(f"data={tmp_path / 'sparse/1'}") and not read_capture(tmp_path / "sparse/0").notes
+
+
+def test_a_black_frame_around_photographs_is_no_background(balls):
+    for path in balls.parent.glob("train/*.png"):
+        noise = np.random.default_rng(0).integers(256, size=(15, 15, 3), dtype=np.uint8)
+        Image.fromarray(np.pad(noise.repeat(2, 0).repeat(2, 1), [(1, 1), (1, 1), (0, 0)])).save(path)
+    assert isinstance(Scene(balls).training.survey().space, Contracted)
 
 
 def test_poses_in_another_convention_are_noticed(balls):

@@ -6,12 +6,14 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 from harness import ROOT, assert_close_logs, assert_same_run, last_checkpoint, metrics, run_ranks
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import nnet
 from nnet.datasets.scenes.generated import write_scene
+from nnet.networks.radiance.base import Rays
 
 GRID, NERF = (("-c", f"configs/scenes/{name}.py") for name in ("grid", "nerf"))
 
@@ -62,9 +64,42 @@ def test_a_grid_resumes_bit_for_bit_across_upsamplings_and_two_processes_follow_
         shapes.append(last_checkpoint(tmp_path / "cut")["ema"]["weights"]["network.field.colour.factors.xy"].shape)
     assert shapes == sorted(set(shapes))
     assert_same_run(tmp_path / "whole", tmp_path / "cut")
+    assert scored(tmp_path / "whole")["test"]["iou"] > 0.5  # blank fields would agree too
+    cli(*words, "batch_size=256", "--callback_path", "cut", "--load_last").refused("batch_size=384, not 256")
     for result in run_ranks(2, *words, "--callback_path", "two", cwd=tmp_path):
         result.succeeded()
     assert_close_logs(tmp_path / "whole", tmp_path / "two", tolerance=1e-2)
+
+
+def fitted(folder):
+    torch.manual_seed(0)
+    scene, network = nnet.datasets.Scene(folder, batch_size=512), nnet.networks.RadianceGrid(voxels=16**3)
+    model = nnet.models.ViewSynthesis(network, random_background=True, optimizer=nnet.AdamW(lr=0.03))
+    return model.fit(scene.training, scene.test, steps_per_epoch=40)["val"]
+
+
+def test_a_scene_on_a_map_is_learned_as_well_as_at_the_origin(balls, tmp_path):
+    for path in shutil.copytree(balls, tmp_path / "map").glob("*.json"):
+        content = json.loads(path.read_text())
+        for frame in content["frames"]:
+            for row, shift in zip(frame["transform_matrix"], (5e5, 5e6, 300), strict=False):
+                row[3] += shift
+        path.write_text(json.dumps(content))
+    near, far = fitted(balls), fitted(tmp_path / "map")
+    assert far["psnr"] == pytest.approx(near["psnr"], abs=0.05) and near["iou"] > 0.5
+
+
+def test_a_grid_of_another_size_starts_its_own_cells(cli, balls, tmp_path):
+    words = *GRID, f"data={balls}", "epochs=1", "batch_size=256", "--steps_per_epoch", 3, "--callback_path", "run"
+    cli(*words, "-i", ROOT / "tests/models/formats/1/scene_grid.ckpt", "--no_strict").succeeded()
+    assert min(nnet.load(tmp_path / "run").network.field.density.resolution) > 16
+
+
+def test_nerf_is_finite_in_half_precision_on_a_ray_along_the_side_of_its_box():
+    rays = Rays(torch.tensor([[3.0, 3, 4]]), torch.tensor([[-1e-7, 0, -1]]), torch.zeros(1, dtype=torch.long))
+    with torch.autocast("cpu", torch.float16):
+        render = nnet.networks.NeRF(layers=1, width=4)(rays)[-1]
+    assert render.mask == 0 and (render.colour == 0).all()
 
 
 def test_nerf_learns_and_resumes_bit_for_bit(cli, balls, tmp_path):

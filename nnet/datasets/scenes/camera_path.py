@@ -6,11 +6,10 @@ from pathlib import Path
 
 from torch.utils.data import Dataset
 
-from nnet.datasets.scenes.capture import opened
+from nnet.datasets.scenes.capture import Frame, opened
 from nnet.datasets.scenes.layouts import read_capture
-from nnet.datasets.scenes.views import View
+from nnet.datasets.scenes.views import View, upright
 from nnet.errors import UserError
-from nnet.geometry.cameras import Camera
 
 
 class CameraPath(Dataset[View]):
@@ -18,36 +17,40 @@ class CameraPath(Dataset[View]):
 
     batch_size = 1
 
-    def __init__(self, title: str, cameras: Callable[[], Sequence[Camera]]) -> None:
-        self._title, self._find = title, cameras
+    def __init__(self, title: str, views: Callable[[], Sequence[View]]) -> None:
+        self._title, self._find = title, views
 
     @classmethod
     def at(cls, path: Path) -> "CameraPath":
         """Return every camera that a layout lists, at the size of its image if that is there."""
 
-        def cameras() -> list[Camera]:
-            found = []
-            for frame in {x.name: x for frames in read_capture(path).sets.values() for x in frames}.values():
-                if frame.image.is_file():
-                    with opened(frame.image) as image:
-                        found.append(frame.camera.resized(image.size))
-                elif frame.camera.size == (1, 1):
-                    raise UserError(f"{path}: {frame.name} has neither an image nor a size. Give w and h.")
-                else:
-                    found.append(frame.camera)
+        def views() -> list[View]:
+            found: list[View] = []
+            for frames in read_capture(path).sets.values():
+                earlier = {view.name for view in found}  # two splits may list one frame
+                found += [_view_of(frame, path) for frame in frames if frame.name not in earlier]
             return found
 
-        return cls(str(path), cameras)
+        return cls(str(path), views)
 
     @cached_property
-    def _cameras(self) -> Sequence[Camera]:
+    def _views(self) -> Sequence[View]:
         return self._find()
 
     def __len__(self) -> int:
-        return len(self._cameras)
+        return len(self._views)
 
     def __getitem__(self, index: int) -> View:
-        return View(f"camera {index}", self._cameras[index])
+        return self._views[index]
 
     def __repr__(self) -> str:
         return self._title
+
+
+def _view_of(frame: Frame, path: Path) -> View:
+    if frame.image.is_file():
+        with opened(frame.image) as image:
+            return View(frame.name, upright(frame, image)[0], frame.sequence)
+    if frame.camera.size == (1, 1):
+        raise UserError(f"{path}: {frame.name} has neither an image nor a size. Give w and h.")
+    return View(frame.name, frame.camera, frame.sequence)

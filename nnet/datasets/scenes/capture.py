@@ -11,10 +11,11 @@ import numpy as np
 from PIL import Image
 
 from nnet.errors import UserError, first_line
-from nnet.geometry.cameras import Camera
+from nnet.geometry.cameras import Camera, share_without_rays
 
 HELD_OUT_EVERY = 8  # as LLFF's authors do
 MOST_BYTES = 2**31  # of a list of cameras
+MOST_WITHOUT_RAYS = 0.02  # of an image: its very corners
 BLACK, WHITE = (0.0, 0.0, 0.0), (1.0, 1.0, 1.0)
 
 
@@ -88,4 +89,9 @@ def checked(camera: Camera, place: str) -> Camera:
         raise UserError(f"{place}: its focal length and size must be positive. Correct them.")
     if not np.allclose(camera.rotation @ camera.rotation.T, np.eye(3), atol=0.01) or np.linalg.det(camera.rotation) < 0:
         raise UserError(f"{place}: its pose is not a rotation. Give right-handed axes of one length.")
+    if camera.distortion.any() and (share := share_without_rays(tuple(camera.row()[12:]))) > MOST_WITHOUT_RAYS:
+        raise UserError(
+            f"{place}: its distortion cannot be undone in {share:.0%} of the image. "
+            "Check k1 to k3, p1 and p2, or undistort the images first."
+        )
     return camera

@@ -37,14 +37,22 @@ class Shot(NamedTuple):
 
 
 def model_folder(scene: Path) -> Path | None:
-    """Of several reconstructions, COLMAP's first is taken."""
     places = [scene, scene / "sparse/0", scene / "sparse", scene / "colmap/sparse/0", *sorted(scene.glob("sparse*/*"))]
-    return next((x for x in places if (x / "cameras.bin").is_file() or (x / "cameras.txt").is_file()), None)
+    return next(filter(_is_model, places), None)
+
+
+def _is_model(folder: Path) -> bool:
+    return (folder / "cameras.bin").is_file() or (folder / "cameras.txt").is_file()
 
 
 def read_colmap(scene: Path) -> Capture:
     folder = model_folder(scene)
     assert folder is not None
+    others = (
+        sorted(x for x in folder.parent.glob("[1-9]*") if _is_model(x))
+        if scene != folder.parent / "0" == folder
+        else []
+    )
     if folder == scene:  # the model was named, and the images are beside it or above
         scene = next((x for x in [scene, *scene.absolute().parents][:4] if any(x.glob("images*/"))), scene)
     binary = (folder / "cameras.bin").is_file()
@@ -64,7 +72,8 @@ def read_colmap(scene: Path) -> Capture:
             camera = Camera(rotation, -rotation.T @ shot.pose[4:], focal, centre, size, distortion)
             frames.append(Frame(shot.name, images / shot.name.replace("\\", "/"), checked(camera, place)))
     points = np.array(list((_binary_points if binary else _text_points)(paths[2]) if paths[2].is_file() else ()))
-    return Capture(paths[1], {"train": frames}, depths=_depths(frames, points.reshape(-1, 3)))
+    notes = [f"{folder} poses {len(frames)} images. For COLMAP's other reconstruction, give data={x}" for x in others]
+    return Capture(paths[1], {"train": frames}, depths=_depths(frames, points.reshape(-1, 3)), notes=notes)
 
 
 def _depths(frames: Sequence[Frame], points: np.ndarray) -> tuple[float, float] | None:

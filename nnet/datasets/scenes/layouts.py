@@ -68,6 +68,10 @@ def with_splits(capture: Capture) -> Capture:
         train, val = _every_eighth(train)
     if len(train) < 2 or not (val or test):
         raise UserError(f"{capture.source} has {len(sets['train'])} usable training images. Give at least three.")
+    if not (val and test):
+        log.info("The same %d held-out views pick the best checkpoint and test it.", len(val or test))
+    if seen := sorted({frame.image for frame in train} & {frame.image for frame in val + test}):
+        log.warning("%d held-out images, such as %s, are also trained on, so scores are too high.", len(seen), seen[0])
     return replace(capture, sets={"train": train, "val": val or test, "test": test or val})
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import ExifTags, Image
 from torch.nn import functional
 
 from nnet.datasets.scenes.capture import DepthFile, Frame, opened
@@ -14,6 +14,7 @@ from nnet.errors import UserError
 from nnet.geometry.cameras import Camera
 
 IN_BOX, IN_MASK, CONTEXT = 0.4, 0.5, 0.3  # Implicitron's thresholds on a mask, and how much it widens the box
+QUARTERS = {8: 1, 3: 2, 6: 3}  # anticlockwise, by EXIF's orientation
 
 
 class Sizing(NamedTuple):
@@ -39,21 +40,32 @@ def load_view(frame: Frame, sizing: Sizing, with_depth: bool = True) -> View:
     with opened(frame.image) as file:
         deep = file.mode.startswith("I")  # converting 16 bits of grey would clip them
         rgba = np.array((Image.fromarray((np.asarray(file) >> 8).astype(np.uint8)) if deep else file).convert("RGBA"))
-    (height, width), (stated_width, stated_height) = rgba.shape[:2], frame.camera.size
-    if abs(width * stated_height - height * stated_width) > stated_width + stated_height:  # more than rounding
-        raise UserError(
-            f"{frame.image} has {width} x {height} pixels, and its camera {stated_width} x {stated_height}. "
-            "Give the image that was posed, or a scaled copy: not one that is cropped or turned."
-        )
-    view = View(frame.name, frame.camera.resized((width, height)), frame.sequence, rgba)
+        camera, quarters = upright(frame, file)
+    stored, rgba = camera.turned(-quarters), np.rot90(rgba, quarters).copy()
+    view = View(frame.name, camera, frame.sequence, rgba)
     if with_depth and frame.depth and frame.depth.path.is_file():
-        view = replace(view, depth=_depth(frame.depth, view.camera))
-    mask = _plane(frame.mask, view.camera, "L") if frame.mask else rgba[:, :, 3].copy()
+        view = replace(view, depth=np.rot90(_depth(frame.depth, stored), quarters).copy())
+    mask = np.rot90(_plane(frame.mask, stored, "L"), quarters) if frame.mask else rgba[:, :, 3].copy()
     if frame.mask:
         rgba[:, :, 3] = 255 * (mask >= 255 * IN_MASK)
     if sizing.crop:
         view = _cropped(view, mask > 255 * IN_BOX, sizing.crop)
     return view if sizing.downscale == 1 else resized(view, shrunk(view.camera.size, sizing.downscale))
+
+
+def upright(frame: Frame, image: Image.Image) -> tuple[Camera, int]:
+    """Return the camera of the image as a viewer shows it, and the quarter turns that bring the stored pixels there.
+
+    A pose is taken to be of the stored pixels, as COLMAP's are, unless its size only fits the turned ones.
+    """
+    quarters, (width, height) = QUARTERS.get(image.getexif().get(ExifTags.Base.Orientation, 1), 0), image.size
+    for camera in frame.camera, frame.camera.turned(-quarters):
+        if abs(width * camera.size[1] - height * camera.size[0]) <= sum(camera.size):  # no more than rounding
+            return camera.resized(image.size).turned(quarters), quarters
+    raise UserError(
+        f"{frame.image} has {width} x {height} pixels, and its camera {frame.camera.size[0]} x {frame.camera.size[1]}. "
+        "Give the image that was posed, or a scaled copy: not one that is cropped or turned."
+    )
 
 
 def shrunk(size: tuple[int, int], downscale: float) -> tuple[int, int]:

@@ -46,7 +46,7 @@ class RayBatch(NamedTuple):
 class ViewSynthesis(Model):
     """The squared error of each pass's colours, and with `mask_weight` the cross-entropy of an object's mask.
 
-    With `random_background`, each ray of an object gets a colour behind it, so that only a right mask matches.
+    With `random_background`, each ray of a masked object gets a colour behind it, so that only a right mask matches.
     """
 
     main_metric, higher_is_better = "psnr", True
@@ -63,11 +63,8 @@ class ViewSynthesis(Model):
             )
         self.network, self.mask_weight, self.random_background = network, float(mask_weight), bool(random_background)
         self.lr_ratios = {f"network.{part}": ratio for part, ratio in network.lr_ratios.items()}
-        self._scene: dict[str, Any] = {"sequences": [], "background": [1.0] * 3, "fly_around": []}
-
-    @property
-    def _is_object(self) -> bool:
-        return isinstance(self.network.space, Box)
+        self._scene: dict[str, Any] = {"sequences": [], "origin": [0.0] * 3, "fly_around": []}
+        self._scene |= {"background": [1.0] * 3, "masked": True}
 
     def get_extra_state(self) -> dict[str, Any]:
         return self._scene
@@ -99,17 +96,25 @@ class ViewSynthesis(Model):
     def prepare(self, dataset: Dataset) -> None:
         if not isinstance(dataset, RaySet):
             raise UserError(f"the training set is a {type(dataset).__name__}. Give nnet.datasets.Scene(data).training.")
-        if self._scene["sequences"]:  # loaded weights only make sense in their own space
+        known, sequences = self._scene["sequences"], dataset.sequences
+        if known and self.network.is_set_up(len(known)):  # loaded weights only make sense in their own space
+            if known != sequences and len(known + sequences) > 2:
+                raise UserError(
+                    f"{dataset} has other sequences than the loaded weights were trained on. "
+                    "Give the same ones, or start without those weights."
+                )
             return
-        space, sequences, background, cameras = dataset.survey()
         if len(sequences) > 1 and not self.network.serves_sequences:
             raise UserError(
                 f"{dataset} has {len(sequences)} sequences, and this network learns one. "
                 f"Choose it, as in sequence={sequences[0]}, or train configs/scenes/nerf.py with code_width=256."
             )
-        self.network.set_up(space, len(sequences))
+        space, background, masked, cameras = dataset.survey()
+        # The network's world is centred on the scene: float32 cannot hold the coordinates of a map.
+        self.network.set_up(replace(space, origin=[0.0] * 3), len(sequences))
         path = [camera.row().tolist() for camera in Rig(cameras).fly_around(space, FLY_AROUND_FRAMES)]
-        self._scene = {"sequences": sequences, "background": list(background), "fly_around": path}
+        self._scene = {"sequences": sequences, "origin": space.origin, "fly_around": path}
+        self._scene |= {"background": list(background), "masked": masked}
         log.info("The scene is %s.", space.DESCRIPTION)
 
     def before_step(self) -> bool:
@@ -126,12 +131,15 @@ class ViewSynthesis(Model):
             return samples
         cameras, pixels, colours, sequences, drawn = map(np.concatenate, zip(*samples, strict=True))
         dtype = next(self.parameters()).dtype
-        origins, directions = (torch.tensor(each, dtype=dtype) for each in rays_through(cameras, pixels))
+        origins, directions = self._centred(*rays_through(cameras, pixels)).to(dtype).chunk(2, dim=1)
         rgba, draws = torch.tensor(colours / 255, dtype=dtype), torch.tensor(drawn, dtype=dtype)
-        is_random = self.random_background and self._is_object
+        is_random = self.random_background and self._scene["masked"]
         background = draws[:, :3] if is_random else rgba.new_tensor([self._scene["background"]])
         rays = Rays(origins, directions, torch.from_numpy(sequences), draws[:, 3:])
         return RayBatch(rays, rgba[:, :3] * rgba[:, 3:], rgba[:, 3], background)
+
+    def _centred(self, origins: np.ndarray, directions: np.ndarray) -> Tensor:
+        return torch.from_numpy(np.hstack([origins - self._scene["origin"], directions]))
 
     def counts(self, batch: RayBatch | list[View]) -> dict[str, float]:
         if not isinstance(batch, RayBatch):
@@ -143,7 +151,7 @@ class ViewSynthesis(Model):
         renders, truth = self.network(batch.rays), batch.colour + (1 - batch.alpha[:, None]) * batch.background
         images = torch.stack([each.colour + (1 - each.mask[:, None]) * batch.background for each in renders])
         losses = {"colour": (images - truth).square().sum() / 3}
-        if self.mask_weight and self._is_object:
+        if self.mask_weight and self._scene["masked"]:
             terms = mask_losses(torch.stack([each.mask for each in renders]), batch.alpha >= 0.5)
             losses |= {name: self.mask_weight * term for name, term in terms.items()}
         if penalties := self.network.penalties():
@@ -160,13 +168,13 @@ class ViewSynthesis(Model):
             )
         origins, directions = view.camera.rays()
         place, parts = sequences.index(view.sequence) if view.sequence else 0, []
-        for chunk in torch.tensor(np.hstack([origins, directions])).to(like).split(self.network.rays_at_once):
+        for chunk in self._centred(origins, directions).to(like).split(self.network.rays_at_once):
             rays = Rays(chunk[:, :3], chunk[:, 3:], torch.full([len(chunk)], place, device=like.device))
             parts.append(torch.column_stack(self.network(rays)[-1]))
         planes = torch.cat(parts).numpy(force=True).reshape(*view.camera.size[::-1], 5)
         depth = planes[:, :, 4] * (directions @ view.camera.forward).reshape(planes.shape[:2]).astype(planes.dtype)
         ours = Picture(planes[:, :, :3], planes[:, :, 3].clip(0, 1), depth)
-        if self._is_object:
+        if isinstance(self.network.space, Box):
             return ours
         return Picture(ours.over(self._scene["background"]), np.ones_like(depth), depth / np.maximum(ours.mask, 1e-6))
 
@@ -175,7 +183,7 @@ class ViewSynthesis(Model):
             raise UserError("whole views are scored, and these are rays. Give the scene's validation or test.")
         scores: dict[str, list[float]] = {}
         for view in batch:
-            against = Picture.of(view), self._scene["background"], self._is_object
+            against = Picture.of(view), self._scene["background"], self._scene["masked"]
             own = scores_of(self._render(view), *against)
             own["loss_colour"] = 10 ** (-(own["psnr"] or 0) / 10)
             if view.nearest is not None:
@@ -194,10 +202,10 @@ class ViewSynthesis(Model):
 
     # Predicting.
 
-    def _own_cameras(self) -> list[Camera]:
+    def _fly_around(self) -> list[View]:
         if not self._scene["fly_around"]:
             raise UserError("this model has not seen a scene. Train it first, or load a checkpoint.")
-        return [Camera.of_row(np.array(row)) for row in self._scene["fly_around"]]
+        return [View(f"camera {n}", Camera.of_row(np.array(row))) for n, row in enumerate(self._scene["fly_around"])]
 
     def predictions(self, inputs: list[Any]) -> list[dict[str, Any]]:
         """An input is a view of a `Scene`, or a camera-to-world matrix as in transforms.json, for the scene's lens."""
@@ -207,14 +215,14 @@ class ViewSynthesis(Model):
                 if np.shape(given) not in ((3, 4), (4, 4)):
                     raise UserError("give a list of views of a Scene, or of 4 x 4 camera-to-world matrices.")
                 rotation, position = from_opengl(np.asarray(given, dtype=float))
-                given = View("", replace(self._own_cameras()[0], rotation=rotation, position=position))
+                given = View("", replace(self._fly_around()[0].camera, rotation=rotation, position=position))
             picture = self._render(given)
             image = picture.over(self._scene["background"]).clip(0, 1)
             rows.append({"image": image, "mask": picture.mask, "depth": picture.depth})
         return rows
 
     def default_inputs(self) -> Mapping[str, Dataset]:
-        return {"fly_around": CameraPath("a path around the scene", self._own_cameras)}
+        return {"fly_around": CameraPath("a path around the scene", self._fly_around)}
 
     def inputs_at(self, path: str | Path) -> Mapping[str, Dataset]:
         return {"input": CameraPath.at(Path(path).expanduser())}

@@ -43,6 +43,10 @@ class SceneNetwork(nn.Module):
         """Take the measures of a new scene."""
         self.space = space
 
+    def is_set_up(self, sequences: int) -> bool:
+        """Return whether the parameters that a scene sizes were loaded, as those of another network are not."""
+        return True
+
     def advance(self, progress: float) -> bool:
         """Called before each step. Return whether parameters were replaced."""
         return False

@@ -12,7 +12,7 @@ from nnet.networks.radiance.grid_field import GridField
 from nnet.networks.radiance.marching import march
 from nnet.networks.radiance.voxels import FACTORISATIONS
 
-FIRST_VOXELS = 32**3
+FIRST_VOXELS, FEWEST_CELLS = 32**3, 4  # in all, and along a side
 UPSAMPLED_AT = (0.05, 0.1, 0.2, 0.3)  # shares of the run
 CELLS_PER_PIXEL = 1.5  # the most that are worth having
 # The density that counts as something: at first, less than a new grid has everywhere; after one upsampling, more.
@@ -49,13 +49,17 @@ class RadianceGrid(SceneNetwork):
     def _resolution(self) -> list[int]:
         last = min(self.voxels, math.prod(self.space.pixels) * CELLS_PER_PIXEL**3)
         voxels = last * min(FIRST_VOXELS / last, 1) ** (1 - self.stage / len(UPSAMPLED_AT))
-        return [max(round(side * (voxels / math.prod(self.space.pixels)) ** (1 / 3)), 4) for side in self.space.pixels]
+        per_pixel = (voxels / math.prod(self.space.pixels)) ** (1 / 3)
+        return [max(round(side * per_pixel), FEWEST_CELLS) for side in self.space.pixels]
 
     def set_up(self, space: Space, sequences: int) -> None:
         super().set_up(space, sequences)
         self.stage = 0
         for grid in self._grids:
             grid.draw(self._resolution())
+
+    def is_set_up(self, sequences: int) -> bool:
+        return all(min(grid.resolution) >= FEWEST_CELLS for grid in self._grids)
 
     def advance(self, progress: float) -> bool:
         if (stage := sum(progress >= share for share in UPSAMPLED_AT)) <= self.stage:

@@ -20,7 +20,10 @@ class Density(NamedTuple):
     cells: Tensor  # [x, y, z]: the density's logarithm, less its first value
 
     def above(self, least: float) -> Tensor:
-        return self.cells > math.log(least) - FIRST_LOG_DENSITY
+        return self.cells > math.log(least or 1e-30) - FIRST_LOG_DENSITY
+
+    def mean(self) -> float:
+        return float((self.cells.detach()[::3, ::3, ::3] + FIRST_LOG_DENSITY).clamp(max=MOST_LOG_DENSITY).exp().mean())
 
     def at(self, points: Tensor, parts: int = 1) -> Tensor:
         """Map [3, points] to [points]. A CPU gives each of `parts`, which must divide the points, its own thread."""

@@ -79,6 +79,7 @@ def march(field: GridField, space: Space, rays: Rays, least: float) -> Render:
     count = len(rays.origins)
     with full_precision(rays.origins):
         density = field.baked_density()
+        least = min(least, density.mean())  # what is skipped gets no gradient, so a faint field would stay blank
         with torch.no_grad():
             samples = _candidates(space, rays, density, least)
             values = density.at(samples.points, PER_SEGMENT)

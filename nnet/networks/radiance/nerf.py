@@ -94,6 +94,9 @@ class NeRF(SceneNetwork):
             drawn = torch.randn(sequences, self.codes.shape[1], generator=torch.Generator().manual_seed(0))
             self.codes = nn.Parameter(drawn.to(self.codes))
 
+    def is_set_up(self, sequences: int) -> bool:
+        return sequences == (1 if self.codes is None else len(self.codes))
+
     def penalties(self) -> dict[str, Tensor]:
         return {} if self.codes is None else {"codes": self.code_weight * self.codes.square().mean()}
 

@@ -1,0 +1,76 @@
+"""What a model takes from the training views before it starts: where the scene is, and what lies behind it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from nnet.datasets.scenes.capture import Capture
+from nnet.datasets.scenes.pixels import PixelStore
+from nnet.errors import UserError
+from nnet.geometry.camera_rigs import Rig
+from nnet.geometry.cameras import Camera
+from nnet.geometry.spaces import Box, Space
+from nnet.geometry.visual_hull import hull_bounds
+
+MOST_SURVEYED = 48  # views of a sequence, and sequences
+TRANSPARENT = 0.05  # the least share of such pixels, in views of a masked object
+PLAIN_AT_BORDERS, PLAIN = 0.9, 0.25  # the least shares of pixels with the colour of a plain background
+FAINT = 25  # of 255: the alpha that matting leaves around an object
+NOISE = 6  # of 255: what JPEG does to a plain colour
+# Against a colour far from theirs, the quickest gain is a fog just before the cameras, which training never clears.
+BEHIND_PHOTOGRAPHS = (0.5, 0.5, 0.5)
+
+
+class Survey(NamedTuple):
+    space: Space
+    background: Sequence[float]
+    masked: bool  # whether alpha tells an object from its background
+    cameras: list[Camera]  # of the first sequence
+
+
+def survey_of(capture: Capture, store: PixelStore, places: np.ndarray) -> Survey:
+    """`places` numbers each view's sequence."""
+    groups = [_spread(np.flatnonzero(places == place).tolist()) for place in _spread(range(places.max() + 1))]
+    rig, first = Rig([store.cameras[view] for views in groups for view in views]), [store.cameras[x] for x in groups[0]]
+    pixels = store.rgba[:: len(store.rgba) // 100_003 + 1]
+    masked = bool((pixels[:, 3] < 128).mean() >= TRANSPARENT)
+    plain = None if masked else _plain_colour([store.image(view) for view in groups[0]], pixels)
+    hulls = []
+    for views in groups if masked or plain is not None else ():
+        silhouettes = [_silhouette(store.image(view), plain) for view in views]
+        if (hull := hull_bounds([store.cameras[view] for view in views], silhouettes)) is not None:
+            hulls.append(hull)
+    if hulls:
+        low, high = np.min(hulls, axis=(0, 1)), np.max(hulls, axis=(0, 1))
+        sides = (high - low) * rig.focal / rig.distance((low + high) / 2)
+        box = Box(((low + high) / 2).tolist(), np.diag(2 / (high - low)).tolist(), sides.tolist())
+        return Survey(box, capture.background if plain is None else (plain / 255).tolist(), masked, first)
+    if masked:
+        raise UserError(
+            f"{capture.source}: no point lies inside the masks of all views, so the cameras do not fit "
+            "the images. Check the poses' convention (docs/scene-data.md)."
+        )
+    return Survey(rig.space_of_photographs(capture.depths), BEHIND_PHOTOGRAPHS, False, first)
+
+
+def _spread(items: Sequence[int]) -> Sequence[int]:
+    return items[:: -(-len(items) // MOST_SURVEYED)]
+
+
+def _has(colour: np.ndarray, rgba: np.ndarray) -> np.ndarray:
+    return (np.abs(rgba[..., :3] - colour) <= NOISE).all(axis=-1)
+
+
+def _plain_colour(images: Sequence[np.ndarray], pixels: np.ndarray) -> np.ndarray | None:
+    borders = np.concatenate([border for x in images for border in (x[0], x[-1], x[:, 0], x[:, -1])])
+    colour = np.median(borders[:, :3], axis=0).astype(np.int16)
+    return colour if _has(colour, borders).mean() >= PLAIN_AT_BORDERS and _has(colour, pixels).mean() >= PLAIN else None
+
+
+def _silhouette(rgba: np.ndarray, plain: np.ndarray | None) -> np.ndarray:
+    """Parts of an object may have the background's colour, so all between its outermost pixels counts."""
+    if plain is None:
+        return rgba[:, :, 3] > FAINT
+    other = ~_has(plain, rgba)
+    return np.logical_or.accumulate(other, axis=1) & np.logical_or.accumulate(other[:, ::-1], axis=1)[:, ::-1]
