@@ -39,6 +39,7 @@ class MLPField(nn.Module):
             inputs = torch.cat([inputs, codes[:, None].expand(-1, points.shape[1], -1)], dim=2)
         x = inputs = inputs.flatten(0, 1)  # on more axes a layer gives a view, which is slow to change in place
         for number, layer in enumerate(self.layers):
+            assert isinstance(layer, nn.Linear)
             if number == self.skip:
                 of_x, of_inputs = layer.weight.tensor_split([x.shape[1]], dim=1)
                 x = functional.linear(inputs, of_inputs, layer.bias).addmm(x, of_x.T).relu_()
