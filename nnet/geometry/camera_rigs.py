@@ -93,7 +93,7 @@ class Rig:
             target = self.middle + 3 * rotation[2] / np.linalg.norm(space.axes[2])
             rotations = [looking_at(target, position, -rotation[1]) for position in positions]
         else:
-            centre, level = np.array(space.origin), self._level_rotation()
+            centre, level = self.focus if self.looks_inward else self.middle, self._level_rotation()
             x, down, z = level @ ((self.positions - centre) if self.looks_inward else self.axes).T
             angles = np.sort(np.arctan2(z, x))
             gaps = np.diff(angles, append=angles[0] + 2 * np.pi)

@@ -45,6 +45,7 @@ def test_a_grid_learns_shows_its_pictures_and_flies_around_without_its_data(cli,
     frames = np.stack([Image.open(path) for path in sorted((folder / "results/frames").iterdir())])
     assert Image.open(folder / "results/fly_around.gif").n_frames == len(frames) == 60
     assert ((frames < 230).any(axis=3).mean(axis=(1, 2)) > 0.2).all()  # the object is in every frame
+    assert (frames[:, 0] > 230).mean() > 0.9  # and not cut off at the top
 
     poses = json.loads((balls / "transforms_val.json").read_text())
     (tmp_path / "path.json").write_text(json.dumps(poses | {"w": 32, "h": 32}))
