@@ -31,7 +31,8 @@ def decide(choice: str, model: Task, planned_steps: int, earlier: bool | None = 
         compiled, reason = earlier, "auto: as before the resume"
     else:
         compiled = planned_steps >= STEPS_THAT_REPAY.get(device, math.inf)
-        reason = f"auto: {planned_steps:,} steps on {device} {'repay' if compiled else 'would not repay'} it"
+        steps = f"{planned_steps:,} step{'s' * (planned_steps != 1)}"
+        reason = f"auto: {steps} on {device} {'repay' if compiled else 'would not repay'} it"
     if compiled and (obstacle := _missing_compiler(device_of(model))):
         if choice == "on":
             raise UserError(f"cannot compile: {obstacle}. Pass --compile off.")
