@@ -119,7 +119,8 @@ def test_a_fly_around_stays_upright_among_the_cameras_in_any_world(seed):
     arc = np.linspace(0, (1.5, 3, 6)[seed], 12)
     places = shift + 50 * np.column_stack([np.cos(arc), np.sin(arc), 0.4 + 0 * arc]) @ world
     rig = Rig([Camera(looking_at(shift, x, world[2]), x, np.full(2, 90.0), np.full(2, 40.0), (80, 80)) for x in places])
-    for camera in rig.fly_around(rig.space_of_photographs(None), 10):
+    too_deep = Box((shift - 10 * world[2]).tolist(), np.eye(3).tolist(), [1.0] * 3)  # no camera looks from below
+    for camera in rig.fly_around(rig.space_of_photographs(None), 10) + rig.fly_around(too_deep, 10):
         assert np.linalg.norm(places - camera.position, axis=1).min() < 15
         assert camera.project(shift[None])[0][0] == pytest.approx([40, 40], abs=1)
         assert abs(camera.rotation[0] @ world[2]) < 0.05 and camera.rotation[1] @ world[2] < 0

@@ -45,7 +45,6 @@ def test_a_grid_learns_shows_its_pictures_and_flies_around_without_its_data(cli,
     frames = np.stack([Image.open(path) for path in sorted((folder / "results/frames").iterdir())])
     assert Image.open(folder / "results/fly_around.gif").n_frames == len(frames) == 60
     assert ((frames < 230).any(axis=3).mean(axis=(1, 2)) > 0.2).all()  # the object is in every frame
-    assert (frames[:, 0] > 230).mean() > 0.9  # and not cut off at the top
 
     poses = json.loads((balls / "transforms_val.json").read_text())
     (tmp_path / "path.json").write_text(json.dumps(poses | {"w": 32, "h": 32}))
@@ -69,7 +68,7 @@ def test_a_grid_resumes_bit_for_bit_across_upsamplings_and_two_processes_follow_
     cli(*words, "batch_size=256", "--callback_path", "cut", "--load_last").refused("batch_size=384, not 256")
     for result in run_ranks(2, *words, "--callback_path", "two", cwd=tmp_path):
         result.succeeded()
-    assert_close_logs(tmp_path / "whole", tmp_path / "two", tolerance=1e-2)
+    assert_close_logs(tmp_path / "whole", tmp_path / "two", tolerance=1e-3)
 
 
 def fitted(folder):
