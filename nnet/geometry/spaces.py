@@ -13,7 +13,10 @@ FARTHEST = 30.0  # cores' half-widths
 
 @dataclass(frozen=True)
 class Space:
-    """Local coordinates are `axes @ (world - origin)`. `pixels` counts a view's along each of the sides."""
+    """Local coordinates are `axes @ (world - origin)`. `pixels` counts a view's along each of the sides.
+
+    The rays that its methods take are already measured from `origin`.
+    """
 
     DESCRIPTION: ClassVar[str]
     origin: list[float]
@@ -33,7 +36,7 @@ class Space:
 
     def _local(self, origins: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
         axes = origins.new_tensor(self.axes).T
-        return (origins - origins.new_tensor(self.origin)) @ axes, directions @ axes
+        return origins @ axes, directions @ axes
 
     def points(self, origins: Tensor, directions: Tensor, distances: Tensor) -> Tensor:
         """Return [3, rays, distances], in the cube."""

@@ -92,8 +92,9 @@ def _check_same_data(checkpoint: Checkpoint, path: Path, data: Mapping[str, Any]
     cure = "Resume with the earlier value, or start a new run without --load_last or -i."
     if saved["batch_size"] != data["batch_size"]:
         # An option may count in another unit than samples, and it is the one that the user can set.
-        typed = "batch_size" in options and changes(checkpoint["options"], {"batch_size": options["batch_size"]})
-        was, now = (x["batch_size"] for x in ((checkpoint["options"], options) if typed else (saved, data)))
+        was, now = checkpoint["options"].get("batch_size"), options.get("batch_size")
+        if was is None or now is None or was == now:
+            was, now = saved["batch_size"], data["batch_size"]
         raise UserError(f"{path} was trained with batch_size={was}, not {now}. {cure}")
     if same_data(saved, data):
         return

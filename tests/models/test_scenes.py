@@ -122,6 +122,8 @@ def test_codes_let_one_nerf_learn_several_sequences(cli, outside, tmp_path):
     folder = tmp_path / "callbacks/scenes/nerf"
     assert scored(folder)["test"]["depth_abs_fg"] > 0 and metrics(folder)[0]["loss_penalties"] > 0
     model, view = nnet.load(folder), nnet.datasets.Scene(data, sequence="2_200_2000", downscale=4).test[0]
+    with pytest.raises(nnet.UserError, match="other sequences than the loaded weights"):
+        model.fit(nnet.datasets.Scene(data, sequence="2_200_2000", downscale=4).training)
     images = [model.predict([view])[0]["image"]]
     for row in (0, 1):  # only its own code counts
         model.network.codes.data[row] += 1

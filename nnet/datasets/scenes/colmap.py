@@ -48,11 +48,8 @@ def _is_model(folder: Path) -> bool:
 def read_colmap(scene: Path) -> Capture:
     folder = model_folder(scene)
     assert folder is not None
-    others = (
-        sorted(x for x in folder.parent.glob("[1-9]*") if _is_model(x))
-        if scene != folder.parent / "0" == folder
-        else []
-    )
+    is_first_found = folder != scene and folder.name == "0"
+    others = sorted(filter(_is_model, folder.parent.glob("[1-9]*"))) if is_first_found else []
     if folder == scene:  # the model was named, and the images are beside it or above
         scene = next((x for x in [scene, *scene.absolute().parents][:4] if any(x.glob("images*/"))), scene)
     binary = (folder / "cameras.bin").is_file()

@@ -32,19 +32,12 @@ class Survey(NamedTuple):
 def survey_of(capture: Capture, store: PixelStore, places: np.ndarray) -> Survey:
     """`places` numbers each view's sequence."""
     groups = [_spread(np.flatnonzero(places == place).tolist()) for place in _spread(range(places.max() + 1))]
-    rig, first = Rig([store.cameras[view] for views in groups for view in views]), [store.cameras[x] for x in groups[0]]
+    rig = Rig([store.cameras[view] for views in groups for view in views])
+    first = [store.cameras[view] for view in groups[0]]
     pixels = store.rgba[:: len(store.rgba) // 100_003 + 1]
     masked = bool((pixels[:, 3] < 128).mean() >= TRANSPARENT)
     plain = None if masked else _plain_colour([store.image(view) for view in groups[0]], pixels)
-    hulls = []
-    for views in groups if masked or plain is not None else ():
-        silhouettes = [_silhouette(store.image(view), plain) for view in views]
-        if (hull := hull_bounds([store.cameras[view] for view in views], silhouettes)) is not None:
-            hulls.append(hull)
-    if hulls:
-        low, high = np.min(hulls, axis=(0, 1)), np.max(hulls, axis=(0, 1))
-        sides = (high - low) * rig.focal / rig.distance((low + high) / 2)
-        box = Box(((low + high) / 2).tolist(), np.diag(2 / (high - low)).tolist(), sides.tolist())
+    if (masked or plain is not None) and (box := _box(store, groups, rig, plain)):
         return Survey(box, capture.background if plain is None else (plain / 255).tolist(), masked, first)
     if masked:
         raise UserError(
@@ -52,6 +45,19 @@ def survey_of(capture: Capture, store: PixelStore, places: np.ndarray) -> Survey
             "the images. Check the poses' convention (docs/scene-data.md)."
         )
     return Survey(rig.space_of_photographs(capture.depths), BEHIND_PHOTOGRAPHS, False, first)
+
+
+def _box(store: PixelStore, groups: Sequence[Sequence[int]], rig: Rig, plain: np.ndarray | None) -> Box | None:
+    """Return the box around the object of each group of views, or None if the silhouettes allow none."""
+    hulls = [
+        hull_bounds([store.cameras[x] for x in views], [_silhouette(store.image(x), plain) for x in views])
+        for views in groups
+    ]
+    if not (found := [hull for hull in hulls if hull is not None]):
+        return None
+    low, high = np.min(found, axis=(0, 1)), np.max(found, axis=(0, 1))
+    sides = (high - low) * rig.focal / rig.distance((low + high) / 2)
+    return Box(((low + high) / 2).tolist(), np.diag(2 / (high - low)).tolist(), sides.tolist())
 
 
 def _spread(items: Sequence[int]) -> Sequence[int]:

@@ -41,7 +41,7 @@ def load_view(frame: Frame, sizing: Sizing, with_depth: bool = True) -> View:
         deep = file.mode.startswith("I")  # converting 16 bits of grey would clip them
         rgba = np.array((Image.fromarray((np.asarray(file) >> 8).astype(np.uint8)) if deep else file).convert("RGBA"))
         camera, quarters = upright(frame, file)
-    stored, rgba = camera.turned(-quarters), np.rot90(rgba, quarters).copy()
+    stored, rgba = camera.turned(-quarters), np.ascontiguousarray(np.rot90(rgba, quarters))
     view = View(frame.name, camera, frame.sequence, rgba)
     if with_depth and frame.depth and frame.depth.path.is_file():
         view = replace(view, depth=np.rot90(_depth(frame.depth, stored), quarters).copy())

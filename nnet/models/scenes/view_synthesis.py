@@ -63,8 +63,7 @@ class ViewSynthesis(Model):
             )
         self.network, self.mask_weight, self.random_background = network, float(mask_weight), bool(random_background)
         self.lr_ratios = {f"network.{part}": ratio for part, ratio in network.lr_ratios.items()}
-        self._scene: dict[str, Any] = {"sequences": [], "origin": [0.0] * 3, "fly_around": []}
-        self._scene |= {"background": [1.0] * 3, "masked": True}
+        self._scene: dict[str, Any] = {"sequences": [], "background": [1.0] * 3, "masked": True, "fly_around": []}
 
     def get_extra_state(self) -> dict[str, Any]:
         return self._scene
@@ -98,7 +97,7 @@ class ViewSynthesis(Model):
             raise UserError(f"the training set is a {type(dataset).__name__}. Give nnet.datasets.Scene(data).training.")
         known, sequences = self._scene["sequences"], dataset.sequences
         if known and self.network.is_set_up(len(known)):  # loaded weights only make sense in their own space
-            if known != sequences and len(known + sequences) > 2:
+            if known != sequences and max(len(known), len(sequences)) > 1:
                 raise UserError(
                     f"{dataset} has other sequences than the loaded weights were trained on. "
                     "Give the same ones, or start without those weights."
@@ -110,11 +109,9 @@ class ViewSynthesis(Model):
                 f"Choose it, as in sequence={sequences[0]}, or train configs/scenes/nerf.py with code_width=256."
             )
         space, background, masked, cameras = dataset.survey()
-        # The network's world is centred on the scene: float32 cannot hold the coordinates of a map.
-        self.network.set_up(replace(space, origin=[0.0] * 3), len(sequences))
+        self.network.set_up(space, len(sequences))
         path = [camera.row().tolist() for camera in Rig(cameras).fly_around(space, FLY_AROUND_FRAMES)]
-        self._scene = {"sequences": sequences, "origin": space.origin, "fly_around": path}
-        self._scene |= {"background": list(background), "masked": masked}
+        self._scene = {"sequences": sequences, "background": list(background), "masked": masked, "fly_around": path}
         log.info("The scene is %s.", space.DESCRIPTION)
 
     def before_step(self) -> bool:
@@ -139,7 +136,8 @@ class ViewSynthesis(Model):
         return RayBatch(rays, rgba[:, :3] * rgba[:, 3:], rgba[:, 3], background)
 
     def _centred(self, origins: np.ndarray, directions: np.ndarray) -> Tensor:
-        return torch.from_numpy(np.hstack([origins - self._scene["origin"], directions]))
+        """In float64, as float32 cannot hold the coordinates of a map."""
+        return torch.from_numpy(np.hstack([origins - self.network.space.origin, directions]))
 
     def counts(self, batch: RayBatch | list[View]) -> dict[str, float]:
         if not isinstance(batch, RayBatch):

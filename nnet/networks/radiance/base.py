@@ -13,7 +13,7 @@ SPAN = 1.5  # half the longest side of a space, in a field's coordinates: that o
 
 
 class Rays(NamedTuple):
-    origins: Tensor  # [rays, 3]
+    origins: Tensor  # [rays, 3], measured from the space's origin
     directions: Tensor  # [rays, 3], of length 1
     sequences: Tensor  # [rays]
     draws: Tensor | None = None  # in training [rays, `draws`], uniform in [0, 1): all of a ray's randomness
