@@ -1,0 +1,33 @@
+"""Tiny generated data, under the names that the manual gives to its reader's own."""
+
+import ase.io
+from proteins import labelled_folder, write_protein
+from structures import rattled_crystals
+
+from nnet.datasets.scenes.generated import write_scene
+
+
+def crystals(count, seed):
+    return rattled_crystals(count, seed, symbols="AuCu3")
+
+
+def calculations(folder):
+    for run in range(10):
+        (folder / f"run{run}").mkdir(parents=True)
+        ase.io.write(folder / f"run{run}/md.extxyz", crystals(3, seed=run))
+
+
+def unlabelled_proteins(folder):
+    for number, shape in enumerate(["helix", "sheet", "helix"]):
+        write_protein(folder / f"new{number}.pdb", shape, seed=100 + number)
+
+
+STAND_INS = {
+    "my_calculations": calculations,
+    "train.extxyz": lambda path: ase.io.write(path, crystals(24, seed=10)),
+    "val.extxyz": lambda path: ase.io.write(path, crystals(6, seed=11)),
+    "new_structures.extxyz": lambda path: ase.io.write(path, [atoms.copy() for atoms in crystals(3, seed=12)]),
+    "my_proteins": labelled_folder,
+    "new_proteins": unlabelled_proteins,
+    "my_scene": lambda folder: write_scene(folder, {"train": 16, "val": 2, "test": 2}, 32),
+}
