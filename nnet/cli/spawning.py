@@ -18,11 +18,11 @@ from typing import NamedTuple
 import torch
 
 from nnet import signals
-from nnet.children import follow_parent
 from nnet.cli.modes import run_mode
 from nnet.cli.planning import Plan
 from nnet.console import show_logs, silence_logs
 from nnet.errors import UserError
+from nnet.subprocesses import follow_parent
 from nnet.training.processes import LostContact
 
 SECONDS_FOR_THE_CAUSE = 2.0  # after a rank reports broken connections, the one that broke them may still be dying

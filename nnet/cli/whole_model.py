@@ -7,9 +7,9 @@ from nnet.cli.arguments import Command
 from nnet.cli.config import Config
 from nnet.models.catalogue import missing_class
 from nnet.models.importing import architecture_of
+from nnet.safe_load import read_weights_file
 from nnet.training.checkpoints import read_checkpoint
 from nnet.training.run_folder import RunFolder, checkpoint_in
-from nnet.weights_file import read_weights_file
 
 
 def authors_file(command: Command, folder: RunFolder) -> Path | None:

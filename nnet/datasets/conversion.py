@@ -5,12 +5,12 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from nnet.children import in_parallel
 from nnet.console import Progress
 from nnet.datasets import store
 from nnet.datasets.formats import OF_ASE, format_of
 from nnet.datasets.labels import LabelKeys
 from nnet.files import cache_entry, cache_folder
+from nnet.subprocesses import in_parallel
 
 log = logging.getLogger(__name__)
 

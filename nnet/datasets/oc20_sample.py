@@ -14,10 +14,10 @@ from ase.calculators.singlepoint import SinglePointCalculator
 from ase.constraints import FixAtoms
 from ase.optimize import BFGS
 
-from nnet.children import in_parallel
 from nnet.console import Progress
 from nnet.datasets.labels import RELAXED_ENERGY, RELAXED_POSITIONS
 from nnet.files import cache_entry, cache_folder
+from nnet.subprocesses import in_parallel
 
 log = logging.getLogger(__name__)
 

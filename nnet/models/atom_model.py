@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nnet.blueprint import Blueprint
+from nnet.architecture import Blueprint
 from nnet.datasets.calculations import Part
 from nnet.datasets.structures import Structures
 from nnet.errors import UserError

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from nnet.blueprint import Blueprint
+from nnet.architecture import Blueprint
 from nnet.errors import UserError
 from nnet.models.model import Model
 from nnet.training.checkpoints import Checkpoint, read_checkpoint, restore_weights

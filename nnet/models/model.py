@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 from torch import Tensor, nn
 
-from nnet.blueprint import Blueprint, blueprint_of_own_class
+from nnet.architecture import Blueprint, blueprint_of_own_class
 from nnet.console import show_logs, silence_logs, table
 from nnet.errors import UserError
 from nnet.training import checkpoints, evaluation, fitting

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from torch import Tensor, nn
 
-from nnet.blueprint import Blueprint, blueprint_of_own_class
+from nnet.architecture import Blueprint, blueprint_of_own_class
 from nnet.geometry.graph import AtomGraph
 
 ELEMENTS = 119  # atomic numbers 0 to 118

@@ -11,13 +11,13 @@ from typing import Any
 import torch
 
 from nnet import __version__
-from nnet.blueprint import differences
+from nnet.architecture import differences
 from nnet.errors import UserError
 from nnet.files import atomic_write
+from nnet.safe_load import read_weights_file
 from nnet.training.batches import map_tensors
 from nnet.training.ema import EMA
 from nnet.training.task import Task
-from nnet.weights_file import read_weights_file
 
 log = logging.getLogger(__name__)
 

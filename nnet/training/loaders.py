@@ -9,8 +9,8 @@ import torch
 from torch.utils.data import DataLoader
 
 from nnet import signals
-from nnet.children import available_cores, obey_only_parent
 from nnet.errors import UserError
+from nnet.subprocesses import available_cores, obey_only_parent
 from nnet.training.balancing import balance
 from nnet.training.batches import map_tensors, pickle_for_parent
 from nnet.training.budget import Budget, Weight, pack

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from nnet.blueprint import all_settings
+from nnet.architecture import all_settings
 from nnet.errors import UserError
 from nnet.training.checkpoints import Checkpoint, read_checkpoint, restore_weights
 from nnet.training.identity import identify, same_data

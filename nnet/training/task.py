@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nnet.blueprint import Blueprint
+from nnet.architecture import Blueprint
 
 if TYPE_CHECKING:
     from nnet.training.ema import EMA

@@ -12,12 +12,12 @@ from pathlib import Path
 
 import numpy as np
 
-from nnet.children import in_parallel
 from nnet.console import Progress
 from nnet.datasets.proteins.entries import Contents, Entry
 from nnet.datasets.proteins.files import RESIDUE, parse_residues
 from nnet.errors import UserError
 from nnet.files import atomic_write, cache_entry, cache_folder, version_of
+from nnet.subprocesses import in_parallel
 
 log = logging.getLogger(__name__)
 

@@ -7,13 +7,13 @@ from functools import partial
 
 import numpy as np
 
-from nnet.children import in_parallel
 from nnet.console import Progress
 from nnet.datasets.scenes.capture import Frame
 from nnet.datasets.scenes.views import Sizing, load_view
 from nnet.errors import UserError
 from nnet.files import atomic_write, cache_entry, cache_folder, version_of
 from nnet.geometry.cameras import ROW, Camera
+from nnet.subprocesses import in_parallel
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nnet.blueprint import Blueprint
+from nnet.architecture import Blueprint
 from nnet.datasets.proteins.files import read_protein
 from nnet.datasets.proteins.sets import ProteinSet
 from nnet.errors import UserError

@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from nnet.blueprint import Blueprint
+from nnet.architecture import Blueprint
 from nnet.datasets.scenes.camera_path import CameraPath
 from nnet.datasets.scenes.scene import Bundle
 from nnet.datasets.scenes.scene import Rays as RaySet

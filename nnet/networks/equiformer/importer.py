@@ -15,7 +15,7 @@ from nnet.networks.atomistic import ImportedNetwork
 from nnet.networks.equiformer.authors_weights import Translation
 from nnet.networks.equiformer.irreps import degree, parse_irreps
 from nnet.networks.equiformer.network import Equiformer
-from nnet.weights_file import read_weights_file
+from nnet.safe_load import read_weights_file
 
 log = logging.getLogger(__name__)
 

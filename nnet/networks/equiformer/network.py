@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nnet.blueprint import Blueprint
+from nnet.architecture import Blueprint
 from nnet.errors import UserError
 from nnet.geometry.graph import AtomGraph
 from nnet.geometry.rotations import Wigner, edge_frames

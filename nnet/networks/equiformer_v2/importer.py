@@ -8,7 +8,7 @@ from nnet.errors import UserError
 from nnet.networks.atomistic import ImportedNetwork
 from nnet.networks.equiformer_v2.network import EquiformerV2
 from nnet.networks.so2 import authors_files as files
-from nnet.weights_file import read_weights_file
+from nnet.safe_load import read_weights_file
 
 RENAMES = (
     *files.SHARED_RENAMES,

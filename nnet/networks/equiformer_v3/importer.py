@@ -12,7 +12,7 @@ from nnet.errors import UserError
 from nnet.networks.atomistic import ImportedNetwork
 from nnet.networks.equiformer_v3.network import EquiformerV3
 from nnet.networks.so2 import authors_files as files
-from nnet.weights_file import read_weights_file
+from nnet.safe_load import read_weights_file
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from numbers import Integral
 import torch
 from torch import Tensor, nn
 
-from nnet.blueprint import Blueprint
+from nnet.architecture import Blueprint
 from nnet.errors import UserError
 from nnet.geometry.graph import AtomGraph
 from nnet.networks.atomistic import ELEMENTS, AtomisticNetwork, AtomOutputs

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from nnet.errors import UserError, first_line
 from nnet.networks.gearnet.network import GearNet, GearNetIEConv, ProteinNetwork
-from nnet.weights_file import read_weights_file
+from nnet.safe_load import read_weights_file
 
 
 class ImportedEncoder(NamedTuple):

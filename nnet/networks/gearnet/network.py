@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from nnet.blueprint import Blueprint, blueprint_of_network
+from nnet.architecture import Blueprint, blueprint_of_network
 from nnet.errors import UserError, one_of
 from nnet.geometry.residue_graph import MASKED, RELATIONS, TYPES, GraphSettings, ProteinGraph
 from nnet.networks.gearnet import layers

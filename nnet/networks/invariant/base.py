@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nnet.blueprint import Blueprint, blueprint_of_network
+from nnet.architecture import Blueprint, blueprint_of_network
 from nnet.errors import UserError
 from nnet.geometry.graph import AtomGraph
 from nnet.networks.atomistic import AtomisticNetwork

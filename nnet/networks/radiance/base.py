@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from nnet.blueprint import Blueprint, blueprint_of_network
+from nnet.architecture import Blueprint, blueprint_of_network
 from nnet.geometry.spaces import Box, Space
 
 SPAN = 1.5  # half the longest side of a space, in a field's coordinates: that of the box around NeRF's objects

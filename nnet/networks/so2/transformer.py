@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nnet.blueprint import Blueprint, blueprint_of_network
+from nnet.architecture import Blueprint, blueprint_of_network
 from nnet.errors import UserError
 from nnet.geometry.graph import AtomGraph
 from nnet.networks.atomistic import ELEMENTS, AtomisticNetwork
