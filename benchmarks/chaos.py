@@ -20,7 +20,7 @@ import torch
 
 from nnet.console import table
 from nnet.datasets.oc20_sample import generate
-from nnet.training.run_folder import RunFolder
+from nnet.training.checkpointing.run_folder import RunFolder
 
 CONFIG = Path(__file__).absolute().with_name("chaos_config.py")
 # The longest delay, in seconds, between the start of a phase and the kill. That of start-up is measured.

@@ -57,7 +57,7 @@ def training_step(name: str, device: str) -> tuple[Any, Callable[[], None]]:
     from nnet.networks.equiformer import importer as v1
     from nnet.networks.equiformer_v2 import importer as v2
     from nnet.networks.equiformer_v3 import importer as v3
-    from nnet.training.batches import to_device
+    from nnet.training.collate import to_device
 
     builders: dict[str, Callable[..., Any]] = {
         "v1_oc20": partial(v1.build_network, v1.OC20),
@@ -88,8 +88,8 @@ def training_step(name: str, device: str) -> tuple[Any, Callable[[], None]]:
 def measure(name: str, is_compiled: bool, rounds: int, device: str) -> Result | None:
     import torch
 
-    from nnet.training.compilation import compiled
-    from nnet.training.randomness import repeatable_sums
+    from nnet.training.compile.blocks import compiled
+    from nnet.training.seeding import repeatable_sums
 
     if device == "cuda" and not torch.cuda.is_available():
         return None

@@ -12,7 +12,7 @@ from torch_geometric.data import Data
 
 from nnet.console import table
 from nnet.datasets.oc20_sample import generate
-from nnet.training.run_folder import RunFolder
+from nnet.training.checkpointing.run_folder import RunFolder
 
 SIZES = (100, 1_000_000)
 BATCH_SIZE, REPEATS = 4, 3

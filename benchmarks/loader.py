@@ -16,8 +16,8 @@ from nnet.cli.loading import load_model
 from nnet.console import table
 from nnet.datasets.structures import Structures
 from nnet.models.model import Model
-from nnet.training.loaders import training_loader
-from nnet.training.processes import Processes
+from nnet.training.data.loaders import training_loader
+from nnet.training.distributed.context import Processes
 from nnet.training.settings import Settings
 
 FORMATS = {

@@ -16,7 +16,7 @@ from timing import restart_on_one_thread, run_oc20
 from nnet.cli.loading import load_datasets, load_model
 from nnet.console import table
 from nnet.training.callback import Callback
-from nnet.training.run_folder import RunFolder
+from nnet.training.checkpointing.run_folder import RunFolder
 
 CONFIG = "configs/oc20/equiformer.py"
 STEPS, WARM_UP = 400, 10

@@ -18,9 +18,9 @@ from timing import outside_data, restart_on_one_thread, seconds
 import nnet
 from nnet.console import table
 from nnet.datasets.proteins.sets import ProteinSet
-from nnet.training.batches import to_device
-from nnet.training.compilation import compiled
-from nnet.training.randomness import repeatable_sums
+from nnet.training.collate import to_device
+from nnet.training.compile.blocks import compiled
+from nnet.training.seeding import repeatable_sums
 
 AUTHORS_RATE, AUTHORS_CHAINS = 72, 9.2  # GFLOP/s, and chains a second
 AUTHORS_STEP = {"GearNet": 1.22, "GearNet-Edge": 15.3}  # seconds

@@ -8,9 +8,9 @@ import nnet
 from nnet.datasets.frame import frame_from_atoms
 from nnet.datasets.labels import LabelKeys
 from nnet.datasets.sample import to_sample
-from nnet.training.batches import to_device
-from nnet.training.compilation import compiled
-from nnet.training.task import device_of
+from nnet.training.collate import to_device
+from nnet.training.compile.blocks import compiled
+from nnet.training.protocol import device_of
 
 DEGREE_TWO = {"features": "8x0e+4x1e+2x2e", "head_features": "4x0e+2x1e+1x2e", "harmonics": "1x0e+1x1e+1x2e"}
 PARITY = dict.fromkeys(("features", "head_features", "hidden_features", "output_features"), "4x0e+2x0o+2x1e+2x1o")

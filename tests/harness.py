@@ -16,8 +16,8 @@ import torch
 from chaos import live_processes
 
 import nnet.cli
-from nnet.training.placement import get_open_port
-from nnet.training.run_folder import find_last_checkpoint
+from nnet.training.checkpointing.run_folder import find_last_checkpoint
+from nnet.training.distributed.environment import get_open_port
 
 ROOT = Path(__file__).parent.parent
 PARTS = ("id", "ood_ads", "ood_cat", "ood_both")
@@ -34,7 +34,7 @@ CONTEXT.set_forkserver_preload(
         "nnet.models.scenes.view_synthesis",
         "nnet.simulation.report",
         "torch._dynamo",
-        "nnet.training.events",
+        "nnet.training.callbacks.tensorboard",
         "matplotlib.figure",
         "matplotlib.backends.backend_pdf",
     ]

@@ -12,7 +12,7 @@ import nnet
 from nnet.errors import UserError, suggestion
 from nnet.models.model import Model
 from nnet.options import Options, options_typed
-from nnet.training.randomness import seed_everything
+from nnet.training.seeding import seed_everything
 
 MODULE_NAME = "nnet_config"
 

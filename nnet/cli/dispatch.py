@@ -8,7 +8,7 @@ from nnet.cli.resources import Resources
 from nnet.cli.submitting import submit
 from nnet.cli.sweeping import sweep
 from nnet.console import show_logs, silence_logs
-from nnet.training.placement import Placement
+from nnet.training.distributed.environment import Placement
 
 
 def dispatch(command: Command) -> int:

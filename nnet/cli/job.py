@@ -18,10 +18,10 @@ from nnet.cli.sweep_record import SweepRecord
 from nnet.console import show_logs
 from nnet.errors import UserError
 from nnet.files import atomic_write
+from nnet.inference.journal import journal_bytes
 from nnet.signals import Stopped
-from nnet.training.journal import journal_bytes
-from nnet.training.placement import Placement
-from nnet.training.run_folder import RunFolder, find_last_checkpoint
+from nnet.training.checkpointing.run_folder import RunFolder, find_last_checkpoint
+from nnet.training.distributed.environment import Placement
 
 log = logging.getLogger(__name__)
 

@@ -10,8 +10,8 @@ from nnet.cli.modes import run_mode
 from nnet.cli.planning import Plan
 from nnet.cli.spawning import spawn
 from nnet.errors import UserError
-from nnet.training.placement import Placement
-from nnet.training.processes import LostContact
+from nnet.training.distributed.context import LostContact
+from nnet.training.distributed.environment import Placement
 from nnet.training.settings import whole_number
 
 

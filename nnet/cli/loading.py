@@ -8,11 +8,11 @@ from nnet.cli.config import Config, find_config, run_config
 from nnet.cli.planning import kept_for_config, remembered_options
 from nnet.models import catalogue
 from nnet.models.model import Model
-from nnet.training.checkpoints import read_checkpoint
+from nnet.training.checkpointing.checkpoints import read_checkpoint
+from nnet.training.checkpointing.run_folder import checkpoint_in
 from nnet.training.evaluation import name_datasets
-from nnet.training.randomness import generators_restored
-from nnet.training.run_folder import checkpoint_in
-from nnet.training.task import Dataset
+from nnet.training.protocol import Dataset
+from nnet.training.seeding import generators_restored
 
 
 def load(path: str | Path, config: str | Path | None = None) -> Model:

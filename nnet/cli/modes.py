@@ -13,12 +13,12 @@ from nnet.cli.planning import Plan
 from nnet.console import table
 from nnet.errors import UserError
 from nnet.signals import Stopped
+from nnet.training.checkpointing.run_folder import RunFolder
+from nnet.training.data.sources import is_generated, open_source
+from nnet.training.distributed.context import Processes, SharedError, leave_processes
 from nnet.training.evaluation import evaluating, name_datasets
-from nnet.training.fitting import check_arguments, fit
-from nnet.training.processes import Processes, SharedError, leave_processes
-from nnet.training.run_folder import RunFolder
-from nnet.training.sources import is_generated, open_source
-from nnet.training.task import Dataset
+from nnet.training.fit import check_arguments, fit
+from nnet.training.protocol import Dataset
 
 log = logging.getLogger(__name__)
 

@@ -16,9 +16,9 @@ from nnet.cli.whole_model import authors_file, whole_model
 from nnet.errors import UserError
 from nnet.models.importing import open_any
 from nnet.options import Options
-from nnet.training.checkpoints import read_checkpoint
-from nnet.training.provenance import Provenance
-from nnet.training.run_folder import DATE_FORMAT, RunFolder
+from nnet.training.checkpointing.checkpoints import read_checkpoint
+from nnet.training.checkpointing.provenance import Provenance
+from nnet.training.checkpointing.run_folder import DATE_FORMAT, RunFolder
 from nnet.training.settings import Settings, whole_number
 
 log = logging.getLogger(__name__)

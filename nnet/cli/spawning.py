@@ -23,7 +23,7 @@ from nnet.cli.planning import Plan
 from nnet.console import show_logs, silence_logs
 from nnet.errors import UserError
 from nnet.subprocesses import follow_parent
-from nnet.training.processes import LostContact
+from nnet.training.distributed.context import LostContact
 
 SECONDS_FOR_THE_CAUSE = 2.0  # after a rank reports broken connections, the one that broke them may still be dying
 SECONDS_TO_EXIT = 10.0  # for a rank that has done its work

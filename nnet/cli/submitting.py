@@ -21,7 +21,7 @@ from nnet.cli.planning import Plan
 from nnet.cli.resources import Resources
 from nnet.errors import UserError
 from nnet.files import make_folder
-from nnet.training.run_folder import RunFolder
+from nnet.training.checkpointing.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 

@@ -11,8 +11,8 @@ from typing import Any
 from nnet.console import table
 from nnet.errors import UserError
 from nnet.files import atomic_write, write_json
-from nnet.training.checkpoints import read_checkpoint
-from nnet.training.run_folder import RunFolder
+from nnet.training.checkpointing.checkpoints import read_checkpoint
+from nnet.training.checkpointing.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 

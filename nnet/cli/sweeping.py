@@ -20,10 +20,10 @@ from nnet.cli.sweep_record import SweepRecord, progress_of
 from nnet.errors import UserError
 from nnet.files import locked, make_folder
 from nnet.signals import Stopped
-from nnet.training.budget import free_memory
-from nnet.training.placement import Placement
-from nnet.training.randomness import derive_seed
-from nnet.training.resuming import changes
+from nnet.training.data.micro_batches import free_memory
+from nnet.training.distributed.environment import Placement
+from nnet.training.resume import changes
+from nnet.training.seeding import derive_seed
 
 log = logging.getLogger(__name__)
 

@@ -13,16 +13,16 @@ from nnet.cli.planning import Plan
 from nnet.cli.sweep_record import SweepRecord
 from nnet.errors import UserError
 from nnet.files import make_folder, write_json
-from nnet.training import compilation
-from nnet.training.checkpoints import read_checkpoint, restore_weights
+from nnet.inference.runner import Work
+from nnet.training.callbacks.loggers import text_log
+from nnet.training.checkpointing.checkpoints import read_checkpoint, restore_weights
+from nnet.training.checkpointing.run_folder import RunFolder, checkpoint_in
+from nnet.training.compile import blocks
+from nnet.training.distributed.context import Processes
 from nnet.training.evaluation import Scores, evaluate, means_of_parts, name_datasets, scores_table
-from nnet.training.logs import text_log
-from nnet.training.processes import Processes
-from nnet.training.resuming import announce_changes
-from nnet.training.run_folder import RunFolder, checkpoint_in
+from nnet.training.protocol import Dataset
+from nnet.training.resume import announce_changes
 from nnet.training.settings import whole_number
-from nnet.training.task import Dataset
-from nnet.training.work import Work
 
 log = logging.getLogger(__name__)
 
@@ -157,8 +157,8 @@ def _working(plan: Plan, config: Config, passes: int, *recipe: Any) -> Iterator[
         with Processes.current().main_first():
             sized = [each for each in datasets.values() if hasattr(each, "__len__")]
             batches = sum(len(each) // getattr(each, "batch_size", 1) for each in sized) // Processes.current().size
-        worthwhile = compilation.decide(settings.compile, model, batches * passes)
-        with compilation.compiled(model, worthwhile, strict=settings.compile == "on"):
+        worthwhile = blocks.decide(settings.compile, model, batches * passes)
+        with blocks.compiled(model, worthwhile, strict=settings.compile == "on"):
             work = Work(
                 datasets, RunFolder(plan.folder).results, settings, json.dumps([weights, settings.precision, *recipe])
             )

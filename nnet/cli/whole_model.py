@@ -8,8 +8,8 @@ from nnet.cli.config import Config
 from nnet.models.catalogue import missing_class
 from nnet.models.importing import architecture_of
 from nnet.safe_load import read_weights_file
-from nnet.training.checkpoints import read_checkpoint
-from nnet.training.run_folder import RunFolder, checkpoint_in
+from nnet.training.checkpointing.checkpoints import read_checkpoint
+from nnet.training.checkpointing.run_folder import RunFolder, checkpoint_in
 
 
 def authors_file(command: Command, folder: RunFolder) -> Path | None:

@@ -10,7 +10,7 @@ from nnet.networks.atomistic import ELEMENTS
 from nnet.networks.equiformer.importer import import_equiformer
 from nnet.networks.equiformer_v2.importer import import_equiformer_v2
 from nnet.networks.equiformer_v3.importer import import_equiformer_v3
-from nnet.training.optimizers import Optimizer
+from nnet.training.optim.optimizers import Optimizer
 
 IMPORTERS = {
     "equiformer": import_equiformer,

@@ -16,6 +16,7 @@ from nnet.datasets.calculations import Part
 from nnet.datasets.structures import Structures
 from nnet.errors import UserError
 from nnet.geometry.graph import AtomGraph
+from nnet.inference.runner import Work, in_batches
 from nnet.models import atom_results, data_statistics
 from nnet.models.atom_batch import (
     MASKED,
@@ -33,13 +34,12 @@ from nnet.models.model import Model
 from nnet.models.normaliser import Normaliser
 from nnet.models.statistics import MOST_STRUCTURES, Survey, fit_references, robust_rms
 from nnet.networks.atomistic import ELEMENTS, AtomisticNetwork, AtomOutputs
-from nnet.training.batches import to_device
-from nnet.training.budget import Budget, Weight
+from nnet.training.collate import to_device
+from nnet.training.data.micro_batches import Budget, Weight
+from nnet.training.data.sources import DEFAULT_BATCH_SIZE, describe, fixed_subset, open_source
 from nnet.training.evaluation import BASELINE, evaluating
-from nnet.training.precision import autocast
-from nnet.training.sources import DEFAULT_BATCH_SIZE, describe, fixed_subset, open_source
-from nnet.training.task import Collate, Dataset, Ratio, device_of
-from nnet.training.work import Work, in_batches
+from nnet.training.optim.amp import autocast
+from nnet.training.protocol import Collate, Dataset, Ratio, device_of
 
 log = logging.getLogger(__name__)
 

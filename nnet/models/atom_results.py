@@ -12,10 +12,10 @@ from ase.constraints import FixAtoms
 
 from nnet.datasets.labels import RELAXED_POSITIONS
 from nnet.datasets.oc20_submission import Submission
+from nnet.inference.runner import Finished
 from nnet.models.atom_batch import array_of, free_atoms, origin_of, periodicity, required
-from nnet.training.sources import is_generated
-from nnet.training.task import Dataset
-from nnet.training.work import Finished
+from nnet.training.data.sources import is_generated
+from nnet.training.protocol import Dataset
 
 _OF_ASE = ("energy", "forces", "stress")
 

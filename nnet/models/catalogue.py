@@ -9,8 +9,8 @@ import torch
 from nnet.architecture import Blueprint
 from nnet.errors import UserError
 from nnet.models.model import Model
-from nnet.training.checkpoints import Checkpoint, read_checkpoint, restore_weights
-from nnet.training.run_folder import checkpoint_in
+from nnet.training.checkpointing.checkpoints import Checkpoint, read_checkpoint, restore_weights
+from nnet.training.checkpointing.run_folder import checkpoint_in
 
 # A name on the left is written into checkpoints and never changes. The class may move.
 CLASSES = {

@@ -21,7 +21,7 @@ from nnet.models.limits import PhysicalLimits
 from nnet.models.model import Model
 from nnet.models.statistics import Survey, robust_rms
 from nnet.networks.atomistic import ELEMENTS, AtomisticNetwork, AtomOutputs
-from nnet.training.task import Dataset, Ratio
+from nnet.training.protocol import Dataset, Ratio
 
 log = logging.getLogger(__name__)
 

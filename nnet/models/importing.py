@@ -11,8 +11,8 @@ from nnet.errors import UserError, suggestion
 from nnet.models import catalogue
 from nnet.models.model import Model
 from nnet.safe_load import read_weights_file
-from nnet.training.optimizers import AdamW
-from nnet.training.run_folder import checkpoint_in
+from nnet.training.checkpointing.run_folder import checkpoint_in
+from nnet.training.optim.optimizers import AdamW
 
 FINE_TUNING = AdamW(lr=1e-4)
 # Part of the name of a weight that only that architecture has.

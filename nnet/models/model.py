@@ -12,19 +12,21 @@ from torch import Tensor, nn
 from nnet.architecture import Blueprint, blueprint_of_own_class
 from nnet.console import show_logs, silence_logs, table
 from nnet.errors import UserError
-from nnet.training import checkpoints, evaluation, fitting
-from nnet.training.batches import default_collate, map_tensors, to_device
+from nnet.inference.runner import Work, in_batches
+from nnet.training import evaluation
+from nnet.training import fit as fitting
 from nnet.training.callback import Callback
-from nnet.training.ema import EMA
-from nnet.training.optimizers import AdamW, Optimizer
-from nnet.training.processes import Processes, join_processes
-from nnet.training.randomness import generators_restored
-from nnet.training.run_folder import checkpoint_in
-from nnet.training.schedules import Schedule
+from nnet.training.checkpointing import checkpoints
+from nnet.training.checkpointing.run_folder import checkpoint_in
+from nnet.training.collate import default_collate, map_tensors, to_device
+from nnet.training.data.sources import DEFAULT_BATCH_SIZE
+from nnet.training.distributed.context import Processes, join_processes
+from nnet.training.optim.ema import EMA
+from nnet.training.optim.optimizers import AdamW, Optimizer
+from nnet.training.optim.schedules import Schedule
+from nnet.training.protocol import SAMPLES, Collate, Dataset, Ratio, Rows, device_of
+from nnet.training.seeding import generators_restored
 from nnet.training.settings import Settings, whole_number
-from nnet.training.sources import DEFAULT_BATCH_SIZE
-from nnet.training.task import SAMPLES, Collate, Dataset, Ratio, Rows, device_of
-from nnet.training.work import Work, in_batches
 
 log = logging.getLogger(__name__)
 

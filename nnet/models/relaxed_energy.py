@@ -14,7 +14,7 @@ from nnet.models.atom_model import AtomModel, Prediction, per_structure
 from nnet.models.noisy_nodes import NoisyNodes
 from nnet.models.statistics import Survey, robust_rms
 from nnet.networks.atomistic import AtomisticNetwork
-from nnet.training.task import Ratio
+from nnet.training.protocol import Ratio
 
 
 class RelaxedEnergy(AtomModel):

@@ -9,8 +9,8 @@ from torch import Tensor
 from nnet.geometry.neighbours import nearest_image
 from nnet.models.atom_batch import AtomBatch
 from nnet.models.s2ef_metrics import ENERGY_THRESHOLD
-from nnet.training.processes import added
-from nnet.training.task import Ratio
+from nnet.training.distributed.context import added
+from nnet.training.protocol import Ratio
 
 DISTANCE_THRESHOLDS = np.arange(10, 500) / 1000  # Å
 UNITS: Mapping[str, str] = {"energy_mae": "eV", "positions_error": "Å"}

@@ -12,7 +12,7 @@ from nnet.models.atom_batch import AtomBatch, Structure
 from nnet.models.atom_model import AtomModel, Prediction, per_structure
 from nnet.models.statistics import Survey, robust_rms
 from nnet.networks.atomistic import AtomisticNetwork
-from nnet.training.task import Ratio
+from nnet.training.protocol import Ratio
 
 
 class RelaxedPositions(AtomModel):

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from nnet.training.task import Ratio
+from nnet.training.protocol import Ratio
 
 ENERGY_THRESHOLD = 0.02  # eV
 FORCE_THRESHOLD = 0.03  # eV/Å

@@ -22,9 +22,9 @@ from nnet.models.atom_batch import (
     way_to_relaxed,
 )
 from nnet.networks.atomistic import ELEMENTS, AtomisticNetwork
-from nnet.training.processes import Processes
-from nnet.training.sources import Source, fixed_subset, open_source
-from nnet.training.task import Dataset
+from nnet.training.data.sources import Source, fixed_subset, open_source
+from nnet.training.distributed.context import Processes
+from nnet.training.protocol import Dataset
 
 MOST_STRUCTURES = 100_000
 MOST_GRAPHS = 10_000

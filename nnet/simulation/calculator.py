@@ -17,7 +17,7 @@ from nnet.models.catalogue import open_model
 from nnet.models.coverage import warn_of_no_tags
 from nnet.models.force_field import ForceField, force_field
 from nnet.models.model import Model
-from nnet.training.budget import Budget
+from nnet.training.data.micro_batches import Budget
 from nnet.training.evaluation import evaluating
 
 Source = str | Path | Model

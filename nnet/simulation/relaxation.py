@@ -18,7 +18,7 @@ from nnet.models.atom_results import to_atoms
 from nnet.models.force_field import ForceField, force_field
 from nnet.models.model import Model
 from nnet.simulation.lbfgs import LBFGS
-from nnet.training.budget import Budget
+from nnet.training.data.micro_batches import Budget
 from nnet.training.evaluation import BASELINE, evaluating
 from nnet.training.settings import whole_number
 

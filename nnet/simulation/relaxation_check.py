@@ -5,13 +5,13 @@ from typing import Any
 
 from nnet.models.force_field import force_field
 from nnet.simulation.relaxation import Protocol, relaxed
-from nnet.training.budget import Budget
 from nnet.training.callback import Callback
+from nnet.training.data.micro_batches import Budget
+from nnet.training.data.sources import describe, is_generated, open_source
+from nnet.training.distributed.context import added
 from nnet.training.evaluation import BASELINE, Scores, evaluating, means
-from nnet.training.processes import added
+from nnet.training.protocol import Dataset
 from nnet.training.settings import whole_number
-from nnet.training.sources import describe, is_generated, open_source
-from nnet.training.task import Dataset
 from nnet.training.trainer import Trainer
 
 log = logging.getLogger(__name__)

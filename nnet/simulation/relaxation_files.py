@@ -8,16 +8,16 @@ import numpy as np
 
 from nnet import signals
 from nnet.files import write_json
+from nnet.inference.runner import Finished, Work
 from nnet.models import atom_results, relaxed_metrics
 from nnet.models.force_field import ForceField
 from nnet.simulation.relaxation import Protocol, relaxed
-from nnet.training.budget import Budget
+from nnet.training.data.micro_batches import Budget
+from nnet.training.data.sources import describe, is_generated
+from nnet.training.distributed.context import added
 from nnet.training.evaluation import Scores, evaluating, means, means_of_parts, scores_table
-from nnet.training.precision import autocast
-from nnet.training.processes import added
-from nnet.training.sources import describe, is_generated
-from nnet.training.task import device_of
-from nnet.training.work import Finished, Work
+from nnet.training.optim.amp import autocast
+from nnet.training.protocol import device_of
 
 log = logging.getLogger(__name__)
 

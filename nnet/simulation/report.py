@@ -19,9 +19,9 @@ from nnet.simulation import page, report_errors, report_physics
 from nnet.simulation.calculator import Calculator
 from nnet.simulation.page import Section
 from nnet.simulation.report_errors import Compared
-from nnet.training.checkpoints import read_checkpoint
-from nnet.training.sources import describe, open_source
-from nnet.training.task import Dataset, device_of
+from nnet.training.checkpointing.checkpoints import read_checkpoint
+from nnet.training.data.sources import describe, open_source
+from nnet.training.protocol import Dataset, device_of
 
 log = logging.getLogger(__name__)
 

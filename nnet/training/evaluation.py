@@ -10,17 +10,17 @@ import torch
 
 from nnet.console import Progress, table
 from nnet.errors import UserError
-from nnet.training import compilation
-from nnet.training.batches import map_tensors, to_device
-from nnet.training.budget import free_memory, is_out_of_memory
-from nnet.training.gradients import checked_losses
-from nnet.training.loaders import EvaluationLoader, Loader
-from nnet.training.precision import autocast
-from nnet.training.processes import Processes, added
-from nnet.training.randomness import derive_seed, seed_everything
+from nnet.training.backward import checked_losses
+from nnet.training.collate import map_tensors, to_device
+from nnet.training.compile import blocks
+from nnet.training.data.loaders import EvaluationLoader, Loader
+from nnet.training.data.micro_batches import free_memory, is_out_of_memory
+from nnet.training.data.sources import describe, is_generated
+from nnet.training.distributed.context import Processes, added
+from nnet.training.optim.amp import autocast
+from nnet.training.protocol import SAMPLES, Dataset, Ratio, Rows, Task, device_of
+from nnet.training.seeding import derive_seed, seed_everything
 from nnet.training.settings import Settings
-from nnet.training.sources import describe, is_generated
-from nnet.training.task import SAMPLES, Dataset, Ratio, Rows, Task, device_of
 
 BASELINE = "baseline_"  # the prefix of the trivial baseline's value of a metric
 
@@ -155,8 +155,8 @@ def evaluate(model: Task, datasets: Mapping[str, Dataset], settings: Settings) -
         loaders = {name: EvaluationLoader(name, each, model, settings, processes) for name, each in datasets.items()}
     for loader in loaders.values():
         model.check(loader.scored)
-    worthwhile = compilation.decide(settings.compile, model, sum(len(each.sampler) for each in loaders.values()))
-    with compilation.compiled(model, worthwhile, strict=settings.compile == "on"):
+    worthwhile = blocks.decide(settings.compile, model, sum(len(each.sampler) for each in loaders.values()))
+    with blocks.compiled(model, worthwhile, strict=settings.compile == "on"):
         return {name: score(model, name, loader, settings.precision) for name, loader in loaders.items()}
 
 

@@ -12,16 +12,16 @@ import torch
 
 from nnet.errors import UserError
 from nnet.signals import Stopped
+from nnet.training.backward import Gradient, Gradients
 from nnet.training.callback import Callback
+from nnet.training.data.loaders import Loader
+from nnet.training.data.sources import is_generated
+from nnet.training.distributed.context import Processes, SharedError
+from nnet.training.distributed.flat_gradient import FlatGradient
 from nnet.training.evaluation import Scores, with_total
-from nnet.training.flat_gradient import FlatGradient
-from nnet.training.gradients import Gradient, Gradients
-from nnet.training.loaders import Loader
 from nnet.training.position import Position
-from nnet.training.processes import Processes, SharedError
+from nnet.training.protocol import Task
 from nnet.training.settings import Settings
-from nnet.training.sources import is_generated
-from nnet.training.task import Task
 
 log = logging.getLogger(__name__)
 

@@ -18,7 +18,7 @@ from harness import (
     wait_until,
 )
 
-from nnet.training.placement import first_host, get_open_port
+from nnet.training.distributed.environment import first_host, get_open_port
 
 
 def test_two_processes_give_equiformers_losses_and_evaluation_on_uneven_sets(oc20_cli, slabs, tmp_path):

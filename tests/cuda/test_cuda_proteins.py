@@ -9,8 +9,8 @@ from harness import metrics
 from proteins import labelled_folder, write_protein
 
 import nnet
-from nnet.training.batches import to_device
-from nnet.training.compilation import compiled
+from nnet.training.collate import to_device
+from nnet.training.compile.blocks import compiled
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="torch sees no GPU; with one, run `make cuda`")
 

@@ -10,8 +10,8 @@ from PIL import Image
 
 import nnet
 from nnet.datasets.scenes.generated import write_scene
-from nnet.training.batches import to_device
-from nnet.training.compilation import compiled
+from nnet.training.collate import to_device
+from nnet.training.compile.blocks import compiled
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="torch sees no GPU; with one, run `make cuda`")
 

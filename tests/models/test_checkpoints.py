@@ -13,7 +13,7 @@ import nnet
 from nnet import UserError
 from nnet.datasets import Structures
 from nnet.models import ForceField
-from nnet.training.checkpoints import FORMAT
+from nnet.training.checkpointing.checkpoints import FORMAT
 
 FORMATS = Path(__file__).parent / "formats"
 

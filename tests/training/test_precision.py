@@ -8,7 +8,7 @@ from structures import labelled_slabs, tiny_equiformer
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import nnet
-from nnet.training.precision import autocast
+from nnet.training.optim.amp import autocast
 
 
 class FirstGradient(nnet.Callback):

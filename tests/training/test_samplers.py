@@ -4,11 +4,11 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from nnet.training.balancing import trade
-from nnet.training.budget import pack
-from nnet.training.processes import Processes
-from nnet.training.samplers import EvaluationSampler, TrainingSampler, shuffled
-from nnet.training.sources import fixed_subset
+from nnet.training.data.load_balancing import trade
+from nnet.training.data.micro_batches import pack
+from nnet.training.data.samplers import EvaluationSampler, TrainingSampler, shuffled
+from nnet.training.data.sources import fixed_subset
+from nnet.training.distributed.context import Processes
 
 
 def global_batches(samplers):

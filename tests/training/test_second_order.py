@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 import nnet
-from nnet.training.compilation import compiled
-from nnet.training.precision import autocast
-from nnet.training.recomputation import recomputed
+from nnet.training.compile.activation_checkpointing import recomputed
+from nnet.training.compile.blocks import compiled
+from nnet.training.optim.amp import autocast
 
 
 class Block(nn.Module):

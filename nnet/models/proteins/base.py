@@ -14,17 +14,17 @@ from nnet.datasets.proteins.files import read_protein
 from nnet.datasets.proteins.sets import ProteinSet
 from nnet.errors import UserError
 from nnet.geometry.residue_graph import Protein, ProteinGraph, residue_edges
+from nnet.inference.runner import Work, in_batches
 from nnet.models.model import Model
 from nnet.models.proteins import results
 from nnet.networks.gearnet.network import ProteinNetwork
-from nnet.training.batches import to_device
-from nnet.training.budget import Budget, Weight
+from nnet.training.collate import to_device
+from nnet.training.data.micro_batches import Budget, Weight
+from nnet.training.data.sources import DEFAULT_BATCH_SIZE
+from nnet.training.distributed.context import Processes
 from nnet.training.evaluation import evaluating
-from nnet.training.precision import autocast
-from nnet.training.processes import Processes
-from nnet.training.sources import DEFAULT_BATCH_SIZE
-from nnet.training.task import Collate, Dataset, device_of
-from nnet.training.work import Work, in_batches
+from nnet.training.optim.amp import autocast
+from nnet.training.protocol import Collate, Dataset, device_of
 
 log = logging.getLogger(__name__)
 

@@ -19,9 +19,9 @@ from nnet.models.proteins.ranking import aupr, f1_max
 from nnet.networks.gearnet.layers import MLP, BatchNorm
 from nnet.networks.gearnet.network import ProteinNetwork
 from nnet.options import earlier_run
+from nnet.training.data.sources import describe, open_source
 from nnet.training.evaluation import BASELINE
-from nnet.training.sources import describe, open_source
-from nnet.training.task import Collate, Dataset, Ratio, Rows
+from nnet.training.protocol import Collate, Dataset, Ratio, Rows
 
 log = logging.getLogger(__name__)
 

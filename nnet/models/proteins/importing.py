@@ -7,7 +7,7 @@ from typing import Any
 from nnet.models.proteins.base import ProteinModel
 from nnet.models.proteins.classifier import ProteinClassifier
 from nnet.networks.gearnet.importer import import_gearnet
-from nnet.training.optimizers import Optimizer
+from nnet.training.optim.optimizers import Optimizer
 
 
 def import_protein_model(path: Path, arguments: Mapping[str, Any], optimizer: Optimizer) -> ProteinModel:

@@ -14,7 +14,7 @@ from nnet.networks.gearnet.layers import MLP
 from nnet.networks.gearnet.network import ProteinNetwork
 from nnet.networks.precision import full_precision
 from nnet.training.evaluation import BASELINE
-from nnet.training.task import Collate, Ratio
+from nnet.training.protocol import Collate, Ratio
 
 STRETCH = 50  # residues
 RADIUS, FEWEST_IN_BALL = 15.0, 15  # Å, and residues

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from nnet.training.work import Finished
+from nnet.inference.runner import Finished
 
 EMBEDDINGS, LABELS = OUTPUTS = "embeddings.npz", "predictions.csv"
 

@@ -13,9 +13,9 @@ from nnet.models.proteins.base import ProteinModel, as_sample, window
 from nnet.models.proteins.questions import TARGETS, Questions
 from nnet.networks.gearnet.layers import MLP
 from nnet.networks.gearnet.network import ProteinNetwork
+from nnet.training.data.sources import open_source
 from nnet.training.evaluation import BASELINE
-from nnet.training.sources import open_source
-from nnet.training.task import Collate, Dataset, Ratio
+from nnet.training.protocol import Collate, Dataset, Ratio
 
 WINDOW = 100  # residues
 MOST_SURVEYED = 500  # proteins, for the trivial prediction

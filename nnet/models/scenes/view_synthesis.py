@@ -21,14 +21,14 @@ from nnet.files import atomic_write
 from nnet.geometry.camera_rigs import Rig
 from nnet.geometry.cameras import Camera, from_opengl, rays_through
 from nnet.geometry.spaces import Box
+from nnet.inference.runner import Work
 from nnet.models.model import Model
 from nnet.models.scenes.image_metrics import scores_of
 from nnet.models.scenes.pictures import Picture, depth_picture, to_bytes, write_animation
 from nnet.networks.radiance.base import Rays, SceneNetwork
 from nnet.training.evaluation import BASELINE, evaluating
-from nnet.training.precision import autocast
-from nnet.training.task import Collate, Dataset, Ratio, device_of
-from nnet.training.work import Work
+from nnet.training.optim.amp import autocast
+from nnet.training.protocol import Collate, Dataset, Ratio, device_of
 
 log = logging.getLogger(__name__)
 

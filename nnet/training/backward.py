@@ -13,15 +13,15 @@ import torch
 from torch import Tensor
 
 from nnet.errors import UserError
-from nnet.training.batches import to_device
-from nnet.training.budget import Weight, free_memory, is_out_of_memory
-from nnet.training.flat_gradient import FlatGradient
-from nnet.training.loaders import BadSample, Loaded, Loader, Piece
-from nnet.training.precision import LossScale, autocast
-from nnet.training.processes import Processes, SharedError, added
-from nnet.training.randomness import derive_seed, seed_everything
+from nnet.training.collate import to_device
+from nnet.training.data.loaders import BadSample, Loaded, Loader, Piece
+from nnet.training.data.micro_batches import Weight, free_memory, is_out_of_memory
+from nnet.training.distributed.context import Processes, SharedError, added
+from nnet.training.distributed.flat_gradient import FlatGradient
+from nnet.training.optim.amp import LossScale, autocast
+from nnet.training.protocol import SAMPLES, Task, device_of
+from nnet.training.seeding import derive_seed, seed_everything
 from nnet.training.settings import Settings
-from nnet.training.task import SAMPLES, Task, device_of
 
 MOST_NAMED = 64  # samples, in the message about a skipped step
 

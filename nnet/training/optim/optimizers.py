@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from nnet.errors import UserError
-from nnet.training.muon import MuonWithAdamW
+from nnet.training.optim.muon import MuonWithAdamW
 
 Groups = list[dict[str, Any]]
 

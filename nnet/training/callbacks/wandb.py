@@ -11,8 +11,8 @@ from typing import Any
 from nnet.errors import UserError, first_line
 from nnet.files import atomic_write
 from nnet.training.callback import Callback
-from nnet.training.logs import scalars_of
-from nnet.training.run_folder import RunFolder
+from nnet.training.callbacks.loggers import scalars_of
+from nnet.training.checkpointing.run_folder import RunFolder
 from nnet.training.trainer import Trainer
 
 log = logging.getLogger(__name__)

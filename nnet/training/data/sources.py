@@ -9,9 +9,9 @@ import torch
 from torch.utils.data import IterableDataset
 
 from nnet.errors import UserError
-from nnet.training.randomness import derive_seed, seed_host
+from nnet.training.protocol import Dataset
+from nnet.training.seeding import derive_seed, seed_host
 from nnet.training.settings import whole_number
-from nnet.training.task import Dataset
 
 log = logging.getLogger(__name__)
 

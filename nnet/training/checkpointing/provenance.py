@@ -13,7 +13,7 @@ import torch
 
 from nnet import __version__
 from nnet.files import atomic_write, write_json
-from nnet.training.run_folder import RunFolder
+from nnet.training.checkpointing.run_folder import RunFolder
 
 LIBRARIES = ["torch", "torch-geometric", "numpy", "ase"]
 

@@ -15,9 +15,9 @@ from nnet.architecture import differences
 from nnet.errors import UserError
 from nnet.files import atomic_write
 from nnet.safe_load import read_weights_file
-from nnet.training.batches import map_tensors
-from nnet.training.ema import EMA
-from nnet.training.task import Task
+from nnet.training.collate import map_tensors
+from nnet.training.optim.ema import EMA
+from nnet.training.protocol import Task
 
 log = logging.getLogger(__name__)
 

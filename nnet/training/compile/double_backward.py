@@ -15,7 +15,7 @@ from torch.autograd import Function
 from torch.autograd.function import once_differentiable
 from torch.autograd.graph import saved_tensors_hooks
 
-from nnet.training.phases import Phase, Roles, trace_phases
+from nnet.training.compile.double_backward_trace import Phase, Roles, trace_phases
 
 FORWARD, GRADIENT, TANGENT, BACKWARD = range(4)
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from nnet.training.compilation import replaced
-from nnet.training.task import Task
+from nnet.training.compile.blocks import replaced
+from nnet.training.protocol import Task
 
 
 def _recomputing(forward: Callable[..., Any], *arguments: Any, **named: Any) -> Any:

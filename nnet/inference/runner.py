@@ -16,13 +16,13 @@ from nnet import signals
 from nnet.console import Progress
 from nnet.errors import UserError
 from nnet.files import full_disk_explained, locked, make_folder, sync
-from nnet.training.identity import identify
-from nnet.training.journal import Journal
-from nnet.training.processes import Processes
-from nnet.training.run_folder import move_aside
+from nnet.inference.journal import Journal
+from nnet.training.checkpointing.run_folder import move_aside
+from nnet.training.data.fingerprint import identify
+from nnet.training.data.sources import Source, open_source
+from nnet.training.distributed.context import Processes
+from nnet.training.protocol import Dataset
 from nnet.training.settings import Settings
-from nnet.training.sources import Source, open_source
-from nnet.training.task import Dataset
 
 log = logging.getLogger(__name__)
 

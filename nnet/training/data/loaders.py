@@ -11,15 +11,15 @@ from torch.utils.data import DataLoader
 from nnet import signals
 from nnet.errors import UserError
 from nnet.subprocesses import available_cores, obey_only_parent
-from nnet.training.balancing import balance
-from nnet.training.batches import map_tensors, pickle_for_parent
-from nnet.training.budget import Budget, Weight, pack
-from nnet.training.processes import Processes
-from nnet.training.randomness import derive_seed, seed_host
-from nnet.training.samplers import EvaluationSampler, Share, ShareSampler, TrainingSampler
+from nnet.training.collate import map_tensors, pickle_for_parent
+from nnet.training.data.load_balancing import balance
+from nnet.training.data.micro_batches import Budget, Weight, pack
+from nnet.training.data.samplers import EvaluationSampler, Share, ShareSampler, TrainingSampler
+from nnet.training.data.sources import Source, Subset, open_source
+from nnet.training.distributed.context import Processes
+from nnet.training.protocol import SAMPLES, Dataset, Task, device_of
+from nnet.training.seeding import derive_seed, seed_host
 from nnet.training.settings import Settings, whole_number
-from nnet.training.sources import Source, Subset, open_source
-from nnet.training.task import SAMPLES, Dataset, Task, device_of
 
 
 class BadSample(UserError):

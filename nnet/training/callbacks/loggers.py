@@ -16,8 +16,8 @@ import numpy as np
 from nnet.console import Progress
 from nnet.files import atomic_write
 from nnet.training.callback import Callback
-from nnet.training.curves import BOOKKEEPING, plot_curves
-from nnet.training.run_folder import RunFolder
+from nnet.training.callbacks.plots import BOOKKEEPING, plot_curves
+from nnet.training.checkpointing.run_folder import RunFolder
 from nnet.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -99,7 +99,7 @@ class Records(Callback):
 
     def __init__(self, folder: RunFolder, step: int, history: Sequence[dict[str, Any]]) -> None:
         """Continue from `history`, the lines up to `step`. Whatever else was logged from that step on is dropped."""
-        from nnet.training.events import Events  # imports tensorboard
+        from nnet.training.callbacks.tensorboard import Events  # imports tensorboard
 
         self.folder, self.last_plot = folder, time.monotonic()
         folder.write_metrics(history)

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from nnet.architecture import Blueprint
 
 if TYPE_CHECKING:
-    from nnet.training.ema import EMA
-    from nnet.training.optimizers import Optimizer
-    from nnet.training.schedules import Schedule
+    from nnet.training.optim.ema import EMA
+    from nnet.training.optim.optimizers import Optimizer
+    from nnet.training.optim.schedules import Schedule
 
 SAMPLES = "samples"  # what a loss is divided by, and what a batch costs, unless the model says otherwise
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import product
 from typing import TypeVar
 
-from nnet.training.processes import Processes
+from nnet.training.distributed.context import Processes
 
 T = TypeVar("T")
 

@@ -7,12 +7,12 @@ from typing import Any
 
 from nnet.architecture import all_settings
 from nnet.errors import UserError
-from nnet.training.checkpoints import Checkpoint, read_checkpoint, restore_weights
-from nnet.training.identity import identify, same_data
-from nnet.training.loaders import EvaluationLoader
-from nnet.training.run_folder import RunFolder
+from nnet.training.checkpointing.checkpoints import Checkpoint, read_checkpoint, restore_weights
+from nnet.training.checkpointing.run_folder import RunFolder
+from nnet.training.data.fingerprint import identify, same_data
+from nnet.training.data.loaders import EvaluationLoader
+from nnet.training.data.sources import amount, is_stream, open_source
 from nnet.training.settings import Settings
-from nnet.training.sources import amount, is_stream, open_source
 from nnet.training.trainer import Trainer
 
 log = logging.getLogger(__name__)

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from nnet.errors import UserError, first_line
-from nnet.training.placement import Placement
+from nnet.training.distributed.environment import Placement
 
 T = TypeVar("T")
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from nnet.errors import UserError
 from nnet.files import atomic_write, locked, make_folder
-from nnet.training.checkpoints import is_damaged
+from nnet.training.checkpointing.checkpoints import is_damaged
 
 log = logging.getLogger(__name__)
 

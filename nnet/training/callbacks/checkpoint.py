@@ -13,11 +13,11 @@ from nnet import signals
 from nnet.errors import UserError
 from nnet.files import sync
 from nnet.training.callback import Callback
-from nnet.training.checkpoints import checkpoint_of, write_checkpoint
+from nnet.training.checkpointing.checkpoints import checkpoint_of, write_checkpoint
+from nnet.training.checkpointing.provenance import Provenance
+from nnet.training.checkpointing.run_folder import RunFolder
+from nnet.training.data.loaders import EvaluationLoader
 from nnet.training.evaluation import evaluating, score
-from nnet.training.loaders import EvaluationLoader
-from nnet.training.provenance import Provenance
-from nnet.training.run_folder import RunFolder
 from nnet.training.trainer import Trainer
 
 log = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from nnet.training.sources import Source, describe
+from nnet.training.data.sources import Source, describe
 
 FINGERPRINT_SAMPLES = 256
 

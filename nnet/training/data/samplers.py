@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch.utils.data import DistributedSampler
 
-from nnet.training.processes import Processes
-from nnet.training.randomness import derive_seed
+from nnet.training.distributed.context import Processes
+from nnet.training.seeding import derive_seed
 
 FEISTEL_ROUNDS = 8
 SHUFFLED_AT_ONCE = 4096

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from nnet.errors import UserError, first_line
-from nnet.training.task import Task, device_of
+from nnet.training.protocol import Task, device_of
 
 log = logging.getLogger(__name__)
 
@@ -81,7 +81,7 @@ def compiled(model: Task, enabled: bool = True, strict: bool = True) -> Iterator
 
 
 def _compile(method: Callable[..., Any], model: Task) -> Callable[..., Any]:
-    from nnet.training.second_order import twice_differentiable
+    from nnet.training.compile.double_backward import twice_differentiable
 
     build: Any = partial(torch.compile, method, dynamic=True, options=INDUCTOR_OPTIONS)
     once, twice = build(), build(backend=twice_differentiable)

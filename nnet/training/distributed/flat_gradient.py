@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from nnet.training.processes import Processes
+from nnet.training.distributed.context import Processes
 
 LONGEST_SUM = 2**18
 

@@ -12,22 +12,23 @@ from nnet import signals
 from nnet.console import Progress
 from nnet.errors import UserError
 from nnet.files import full_disk_explained, remove_partial_files
-from nnet.training import compilation, resuming
+from nnet.training import resume
 from nnet.training.callback import Callback
-from nnet.training.ema import EMA
+from nnet.training.callbacks.checkpoint import Checkpointing, Validation
+from nnet.training.callbacks.loggers import Console, Records, text_log
+from nnet.training.callbacks.wandb import WandB, require_wandb
+from nnet.training.checkpointing.provenance import Provenance
+from nnet.training.checkpointing.run_folder import RunFolder
+from nnet.training.compile import blocks as compilation
+from nnet.training.compile.activation_checkpointing import recomputed
+from nnet.training.data.loaders import EvaluationLoader, training_loader
+from nnet.training.distributed.context import Processes
 from nnet.training.evaluation import Scores, scores_table
-from nnet.training.loaders import EvaluationLoader, training_loader
-from nnet.training.logs import Console, Records, text_log
-from nnet.training.periodic import Checkpointing, Validation
-from nnet.training.processes import Processes
-from nnet.training.provenance import Provenance
-from nnet.training.randomness import repeatable_sums
-from nnet.training.recomputation import recomputed
-from nnet.training.run_folder import RunFolder
-from nnet.training.schedules import Plateau
+from nnet.training.optim.ema import EMA
+from nnet.training.optim.schedules import Plateau
+from nnet.training.protocol import Dataset, Task, device_of
+from nnet.training.seeding import repeatable_sums
 from nnet.training.settings import Settings
-from nnet.training.task import Dataset, Task, device_of
-from nnet.training.tracking import WandB, require_wandb
 from nnet.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -48,10 +49,10 @@ def fit(
     with text_log() as text, full_disk_explained(folder.path if folder else Path()), ExitStack() as stack:
         if folder and processes.is_main:
             stack.enter_context(folder.claim())
-        source = processes.gather(resuming.choose_checkpoint(folder, settings) if processes.is_main else None)[0]
+        source = processes.gather(resume.choose_checkpoint(folder, settings) if processes.is_main else None)[0]
         run, loaders = _open_data(model, training, validation, settings, stack)
-        identity = resuming.identify_run(run, next(iter(loaders.values()), None))
-        in_place = source is not None and resuming.resume(run, source, identity, provenance.options)
+        identity = resume.identify_run(run, next(iter(loaders.values()), None))
+        in_place = source is not None and resume.resume(run, source, identity, provenance.options)
         if run.step and run.step >= run.last_step and not run.validating:
             log.info("Nothing to do: %s", _why_stopped(run))
             return {}

@@ -1,0 +1,1 @@
+"""Resumable prediction over whole datasets."""

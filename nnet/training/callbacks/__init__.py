@@ -1,0 +1,1 @@
+"""The built-in callbacks: validation, checkpoints, logs and plots."""

@@ -1,0 +1,1 @@
+"""Checkpoint files, and the run folder that holds them."""

@@ -1,0 +1,1 @@
+"""torch.compile and activation checkpointing of a model's hot blocks."""

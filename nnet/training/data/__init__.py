@@ -1,0 +1,1 @@
+"""From any dataset to each process's micro-batches."""

@@ -1,0 +1,1 @@
+"""Optimisers, learning-rate schedules, the weights' moving average and mixed precision."""
