@@ -12,7 +12,7 @@ from torch import nn
 
 import nnet
 from nnet.geometry.graph import AtomGraph
-from nnet.networks.atomistic import AtomisticNetwork, AtomOutputs
+from nnet.networks.atoms.base import AtomisticNetwork, AtomOutputs
 
 
 def note(phase: str) -> None:

@@ -54,9 +54,9 @@ def training_step(name: str, device: str) -> tuple[Any, Callable[[], None]]:
     from nnet.datasets.labels import LabelKeys
     from nnet.datasets.sample import to_sample
     from nnet.models.force_field import ForceField
-    from nnet.networks.equiformer import importer as v1
-    from nnet.networks.equiformer_v2 import importer as v2
-    from nnet.networks.equiformer_v3 import importer as v3
+    from nnet.networks.atoms.equiformer import importer as v1
+    from nnet.networks.atoms.equiformer_v2 import importer as v2
+    from nnet.networks.atoms.equiformer_v3 import importer as v3
     from nnet.training.collate import to_device
 
     builders: dict[str, Callable[..., Any]] = {

@@ -6,10 +6,10 @@ from typing import Any
 from nnet.models.atom_model import AtomModel
 from nnet.models.force_field import ForceField
 from nnet.models.relaxed_energy import RelaxedEnergy
-from nnet.networks.atomistic import ELEMENTS
-from nnet.networks.equiformer.importer import import_equiformer
-from nnet.networks.equiformer_v2.importer import import_equiformer_v2
-from nnet.networks.equiformer_v3.importer import import_equiformer_v3
+from nnet.networks.atoms.base import ELEMENTS
+from nnet.networks.atoms.equiformer.importer import import_equiformer
+from nnet.networks.atoms.equiformer_v2.importer import import_equiformer_v2
+from nnet.networks.atoms.equiformer_v3.importer import import_equiformer_v3
 from nnet.training.optim.optimizers import Optimizer
 
 IMPORTERS = {

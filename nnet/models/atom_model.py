@@ -33,7 +33,7 @@ from nnet.models.coverage import check_survey, refuse_unseen_elements, warn_of_e
 from nnet.models.model import Model
 from nnet.models.normaliser import Normaliser
 from nnet.models.statistics import MOST_STRUCTURES, Survey, fit_references, robust_rms
-from nnet.networks.atomistic import ELEMENTS, AtomisticNetwork, AtomOutputs
+from nnet.networks.atoms.base import ELEMENTS, AtomisticNetwork, AtomOutputs
 from nnet.training.collate import to_device
 from nnet.training.data.micro_batches import Budget, Weight
 from nnet.training.data.sources import DEFAULT_BATCH_SIZE, describe, fixed_subset, open_source

@@ -14,7 +14,7 @@ from nnet.datasets.labels import RELAXED_POSITIONS
 from nnet.files import atomic_write, make_folder, write_json
 from nnet.models import atom_batch
 from nnet.models.statistics import MOST_STRUCTURES, fit_references
-from nnet.networks.atomistic import ELEMENTS, AtomisticNetwork
+from nnet.networks.atoms.base import ELEMENTS, AtomisticNetwork
 from nnet.training.data.sources import describe, is_generated, open_source
 from nnet.training.distributed.context import Processes
 from nnet.training.protocol import Dataset

@@ -20,7 +20,7 @@ from nnet.models.derivatives import differentiate, frozen_unless_training
 from nnet.models.limits import PhysicalLimits
 from nnet.models.model import Model
 from nnet.models.statistics import Survey, robust_rms
-from nnet.networks.atomistic import ELEMENTS, AtomisticNetwork, AtomOutputs
+from nnet.networks.atoms.base import ELEMENTS, AtomisticNetwork, AtomOutputs
 from nnet.training.protocol import Dataset, Ratio
 
 log = logging.getLogger(__name__)

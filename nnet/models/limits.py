@@ -6,7 +6,7 @@ from torch import Tensor
 
 from nnet.geometry.graph import AtomGraph, fade
 from nnet.models.normaliser import Float64Buffers
-from nnet.networks.atomistic import ELEMENTS
+from nnet.networks.atoms.base import ELEMENTS
 
 COULOMB = 14.399645  # e² / 4πε₀, in eV Å
 # The universal screening function of Ziegler, Biersack and Littmark (1985).

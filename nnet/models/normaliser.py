@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from nnet.geometry.graph import AtomGraph
-from nnet.networks.atomistic import ELEMENTS
+from nnet.networks.atoms.base import ELEMENTS
 
 
 class Float64Buffers(nn.Module):

@@ -14,7 +14,7 @@ from nnet.geometry.graph import AtomGraph
 from nnet.models.atom_batch import AtomBatch
 from nnet.models.atom_model import AtomModel, Prediction
 from nnet.models.statistics import Survey, fit_references
-from nnet.networks.atomistic import AtomisticNetwork, AtomOutputs
+from nnet.networks.atoms.base import AtomisticNetwork, AtomOutputs
 from nnet.training.protocol import Dataset, Ratio
 
 log = logging.getLogger(__name__)

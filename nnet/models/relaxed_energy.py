@@ -13,7 +13,7 @@ from nnet.models.atom_batch import AtomBatch, Structure, free_atoms, to_structur
 from nnet.models.atom_model import AtomModel, Prediction, per_structure
 from nnet.models.noisy_nodes import NoisyNodes
 from nnet.models.statistics import Survey, robust_rms
-from nnet.networks.atomistic import AtomisticNetwork
+from nnet.networks.atoms.base import AtomisticNetwork
 from nnet.training.protocol import Ratio
 
 

@@ -11,7 +11,7 @@ from nnet.models import relaxed_metrics
 from nnet.models.atom_batch import AtomBatch, Structure
 from nnet.models.atom_model import AtomModel, Prediction, per_structure
 from nnet.models.statistics import Survey, robust_rms
-from nnet.networks.atomistic import AtomisticNetwork
+from nnet.networks.atoms.base import AtomisticNetwork
 from nnet.training.protocol import Ratio
 
 

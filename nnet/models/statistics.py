@@ -21,7 +21,7 @@ from nnet.models.atom_batch import (
     wanted_label,
     way_to_relaxed,
 )
-from nnet.networks.atomistic import ELEMENTS, AtomisticNetwork
+from nnet.networks.atoms.base import ELEMENTS, AtomisticNetwork
 from nnet.training.data.sources import Source, fixed_subset, open_source
 from nnet.training.distributed.context import Processes
 from nnet.training.protocol import Dataset

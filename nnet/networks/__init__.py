@@ -3,19 +3,19 @@
 from nnet.lazy import lazy_exports
 
 _HOMES = {
-    "Equiformer": "equiformer.network",
-    "EquiformerV2": "equiformer_v2.network",
-    "EquiformerV3": "equiformer_v3.network",
-    "GauntNet": "gaunt.network",
-    "GearNet": "gearnet.network",
-    "GearNetIEConv": "gearnet.network",
-    "NeRF": "radiance.nerf",
-    "RadianceGrid": "radiance.grid",
-    "SchNet": "schnet.network",
-    "CGCNN": "cgcnn.network",
-    "DOGSS": "dogss.network",
-    "AtomisticNetwork": "atomistic",
-    "AtomOutputs": "atomistic",
+    "Equiformer": "atoms.equiformer.network",
+    "EquiformerV2": "atoms.equiformer_v2.network",
+    "EquiformerV3": "atoms.equiformer_v3.network",
+    "GauntNet": "atoms.gaunt.network",
+    "GearNet": "proteins.gearnet.network",
+    "GearNetIEConv": "proteins.gearnet.network",
+    "NeRF": "scenes.nerf",
+    "RadianceGrid": "scenes.grid",
+    "SchNet": "atoms.schnet.network",
+    "CGCNN": "atoms.cgcnn.network",
+    "DOGSS": "atoms.dogss.network",
+    "AtomisticNetwork": "atoms.base",
+    "AtomOutputs": "atoms.base",
 }
 __all__ = list(_HOMES)
 __getattr__ = lazy_exports(__name__, _HOMES)

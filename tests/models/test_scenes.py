@@ -13,7 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import nnet
 from nnet.datasets.scenes.generated import write_scene
-from nnet.networks.radiance.base import Rays
+from nnet.networks.scenes.base import Rays
 
 GRID, NERF = (("-c", f"configs/scenes/{name}.py") for name in ("grid", "nerf"))
 

@@ -11,8 +11,8 @@ from structures import tiny_equiformer
 
 import nnet
 from nnet.geometry.graph import AtomGraph
-from nnet.networks.equiformer import importer
-from nnet.networks.equiformer.authors_weights import Translation
+from nnet.networks.atoms.equiformer import importer
+from nnet.networks.atoms.equiformer.authors_weights import Translation
 
 CASES = ["oc20", "oc20_aux", "oc20_linear", "oc20_e3", "md17", "md17_l3", "qm9", "qm9_bessel"]
 

@@ -11,9 +11,9 @@ from reference import Case, assert_matches
 import nnet
 from nnet.geometry.graph import Noised
 from nnet.models.atom_batch import as_sample
-from nnet.networks.equiformer_v2 import importer as v2
-from nnet.networks.equiformer_v3 import importer as v3
-from nnet.networks.so2.authors_files import authors_name
+from nnet.networks.atoms.equiformer_v2 import importer as v2
+from nnet.networks.atoms.equiformer_v3 import importer as v3
+from nnet.networks.atoms.so2.authors_files import authors_name
 
 CASES = ["v2_oc20", "v2_oc20_l6m3", "v3_oc20", "v3_gradient_stress", "v3_dens_direct_stress"]
 PRECISIONS = [(torch.float64, 1e-9), (torch.float32, 1e-4)]

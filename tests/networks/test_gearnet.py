@@ -10,8 +10,8 @@ from reference import assert_matches
 from torch_geometric.data import Data
 
 import nnet
-from nnet.networks.gearnet.ieconv import kernel_inputs
-from nnet.networks.gearnet.layers import edge_features
+from nnet.networks.proteins.gearnet.ieconv import kernel_inputs
+from nnet.networks.proteins.gearnet.layers import edge_features
 
 PROTEINS = ["1orc", "1A8O", "2BEG"]
 VARIANTS = {
@@ -78,7 +78,7 @@ def test_training_outputs_and_gradients_are_the_authors(reference, paths, name, 
     def frames_across_proteins(graph, like):  # the authors' fault, which their batch has
         return kernel_inputs(replace(graph, protein=0 * graph.protein), like)
 
-    monkeypatch.setattr("nnet.networks.gearnet.network.kernel_inputs", frames_across_proteins)
+    monkeypatch.setattr("nnet.networks.proteins.gearnet.network.kernel_inputs", frames_across_proteins)
     embeddings = model.train().network(graph_of(model, paths))
     embeddings.proteins.square().mean().backward()
     assert_matches(embeddings.residues, theirs[f"{name}_train_node_feature"], 1e-4)

@@ -8,11 +8,11 @@ import nnet
 from nnet.geometry.spaces import Box, Contracted, Frustum
 from nnet.models.scenes import image_metrics
 from nnet.models.scenes.view_synthesis import mask_losses
-from nnet.networks.radiance.base import Rays
-from nnet.networks.radiance.compositing import composited, weights_of
-from nnet.networks.radiance.harmonics import embedded
-from nnet.networks.radiance.sampling import by_importance, stratified
-from nnet.networks.radiance.voxels import VoxelGrid
+from nnet.networks.scenes.base import Rays
+from nnet.networks.scenes.compositing import composited, weights_of
+from nnet.networks.scenes.harmonics import embedded
+from nnet.networks.scenes.sampling import by_importance, stratified
+from nnet.networks.scenes.voxels import VoxelGrid
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ from nnet.geometry.residue_graph import Protein, ProteinGraph, residue_edges
 from nnet.inference.runner import Work, in_batches
 from nnet.models.model import Model
 from nnet.models.proteins import results
-from nnet.networks.gearnet.network import ProteinNetwork
+from nnet.networks.proteins.gearnet.network import ProteinNetwork
 from nnet.training.collate import to_device
 from nnet.training.data.micro_batches import Budget, Weight
 from nnet.training.data.sources import DEFAULT_BATCH_SIZE

@@ -16,8 +16,8 @@ from nnet.geometry.residue_graph import MASKED, Protein, ProteinGraph
 from nnet.models.proteins import results
 from nnet.models.proteins.base import ProteinModel, as_sample, window
 from nnet.models.proteins.ranking import aupr, f1_max
-from nnet.networks.gearnet.layers import MLP, BatchNorm
-from nnet.networks.gearnet.network import ProteinNetwork
+from nnet.networks.proteins.gearnet.layers import MLP, BatchNorm
+from nnet.networks.proteins.gearnet.network import ProteinNetwork
 from nnet.options import earlier_run
 from nnet.training.data.sources import describe, open_source
 from nnet.training.evaluation import BASELINE

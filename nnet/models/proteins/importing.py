@@ -6,7 +6,7 @@ from typing import Any
 
 from nnet.models.proteins.base import ProteinModel
 from nnet.models.proteins.classifier import ProteinClassifier
-from nnet.networks.gearnet.importer import import_gearnet
+from nnet.networks.proteins.gearnet.importer import import_gearnet
 from nnet.training.optim.optimizers import Optimizer
 
 

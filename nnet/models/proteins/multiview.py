@@ -10,9 +10,9 @@ from torch.nn import functional
 from nnet.errors import UserError
 from nnet.geometry.residue_graph import Protein, ProteinGraph
 from nnet.models.proteins.base import ProteinModel, window
-from nnet.networks.gearnet.layers import MLP
-from nnet.networks.gearnet.network import ProteinNetwork
 from nnet.networks.precision import full_precision
+from nnet.networks.proteins.gearnet.layers import MLP
+from nnet.networks.proteins.gearnet.network import ProteinNetwork
 from nnet.training.evaluation import BASELINE
 from nnet.training.protocol import Collate, Ratio
 

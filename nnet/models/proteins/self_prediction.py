@@ -11,8 +11,8 @@ from nnet.errors import one_of
 from nnet.geometry.residue_graph import ProteinGraph
 from nnet.models.proteins.base import ProteinModel, as_sample, window
 from nnet.models.proteins.questions import TARGETS, Questions
-from nnet.networks.gearnet.layers import MLP
-from nnet.networks.gearnet.network import ProteinNetwork
+from nnet.networks.proteins.gearnet.layers import MLP
+from nnet.networks.proteins.gearnet.network import ProteinNetwork
 from nnet.training.data.sources import open_source
 from nnet.training.evaluation import BASELINE
 from nnet.training.protocol import Collate, Dataset, Ratio

@@ -25,7 +25,7 @@ from nnet.inference.runner import Work
 from nnet.models.model import Model
 from nnet.models.scenes.image_metrics import scores_of
 from nnet.models.scenes.pictures import Picture, depth_picture, to_bytes, write_animation
-from nnet.networks.radiance.base import Rays, SceneNetwork
+from nnet.networks.scenes.base import Rays, SceneNetwork
 from nnet.training.evaluation import BASELINE, evaluating
 from nnet.training.optim.amp import autocast
 from nnet.training.protocol import Collate, Dataset, Ratio, device_of

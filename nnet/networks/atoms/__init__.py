@@ -1,0 +1,1 @@
+"""Networks on atomic structures, one folder per architecture."""

@@ -1,0 +1,200 @@
+"""The whole network: embedding, transformer blocks and heads."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nnet.architecture import Blueprint
+from nnet.errors import UserError
+from nnet.geometry.graph import AtomGraph
+from nnet.geometry.rotations import Wigner, edge_frames
+from nnet.networks.atoms.base import ELEMENTS, AtomisticNetwork, AtomOutputs
+from nnet.networks.atoms.equiformer.attention import Attention, AttentionShape, EdgeAttention
+from nnet.networks.atoms.equiformer.edges import Edges
+from nnet.networks.atoms.equiformer.embedding import DegreeEmbedding, Table
+from nnet.networks.atoms.equiformer.irreps import SCALAR, Features, Irreps, degree, parse_irreps
+from nnet.networks.atoms.equiformer.layers import FeedForward, Linear, Norm, add
+from nnet.networks.atoms.equiformer.messages import Couplings
+from nnet.networks.atoms.equiformer.radial import BASES
+from nnet.networks.precision import full_precision
+
+
+class Block(nn.Module):
+    def __init__(
+        self, inputs: Irreps, hidden: Irreps, outputs: Irreps, shape: AttentionShape, drop_path: float
+    ) -> None:
+        super().__init__()
+        self.drop_path = drop_path
+        self.attention_norm = Norm(inputs)
+        self.attention = Attention(inputs, inputs, shape)
+        self.feed_forward_norm = Norm(inputs)
+        self.feed_forward = FeedForward(inputs, hidden, outputs)
+        self.shortcut = Linear(inputs, outputs) if inputs != outputs else nn.Identity()
+
+    def forward(self, x: Features, graph: AtomGraph, edges: Edges, couplings: dict[str, Tensor]) -> Features:
+        x = add(x, self._drop(self.attention(self.attention_norm(x), edges, couplings), graph))
+        with full_precision(graph.vectors):
+            kept = self.shortcut(x)
+        return add(kept, self._drop(self.feed_forward(self.feed_forward_norm(x)), graph))
+
+    def _drop(self, branch: Features, graph: AtomGraph) -> Features:
+        """Stochastic depth: remove the branch for whole structures."""
+        if not (self.training and self.drop_path):
+            return branch
+        kept = nn.functional.dropout(graph.vectors.new_ones(graph.structures, 1, 1), self.drop_path)[graph.structure]
+        return {kind: value * kept for kind, value in branch.items()}
+
+
+class Equiformer(AtomisticNetwork):
+    """Equiformer V1. The defaults are the authors' OC20 network; docs/equiformer.md explains each argument."""
+
+    NAME = "equiformer"
+    mean_degree: Tensor
+    mean_atoms: Tensor
+    element_row: Tensor
+
+    def __init__(
+        self,
+        *,
+        blocks: int = 6,
+        features: str = "256x0e+128x1e",
+        message_features: str | None = None,
+        head_features: str = "32x0e+16x1e",
+        heads: int = 8,
+        hidden_features: str = "768x0e+384x1e",
+        output_features: str = "512x0e",
+        harmonics: str = "1x0e+1x1e",
+        nonlinear_messages: bool = True,
+        cutoff: float = 5.0,
+        max_neighbors: int | None = 500,
+        basis: str = "gaussian",
+        basis_size: int = 128,
+        radial_widths: Sequence[int] = (64, 64),
+        elements: Sequence[int] = range(84),
+        tags: bool = True,
+        force_head: bool = False,
+        attention_dropout: float = 0.0,
+        drop_path: float = 0.0,
+    ) -> None:
+        super().__init__()
+        self._arguments: dict[str, Any] = {
+            "blocks": int(blocks),
+            "features": features,
+            "message_features": message_features,
+            "head_features": head_features,
+            "heads": int(heads),
+            "hidden_features": hidden_features,
+            "output_features": output_features,
+            "harmonics": harmonics,
+            "nonlinear_messages": bool(nonlinear_messages),
+            "cutoff": float(cutoff),
+            "max_neighbors": None if max_neighbors is None else int(max_neighbors),
+            "basis": basis,
+            "basis_size": int(basis_size),
+            "radial_widths": [int(width) for width in radial_widths],
+            "elements": [int(number) for number in elements],
+            "tags": bool(tags),
+            "force_head": bool(force_head),
+        }
+        self._settings = {"attention_dropout": float(attention_dropout), "drop_path": float(drop_path)}
+        if basis not in BASES:
+            raise UserError(f"basis='{basis}' is unknown. Choose from {', '.join(BASES)}.")
+        if min(blocks, heads, basis_size, cutoff, 1 if max_neighbors is None else max_neighbors) <= 0:
+            raise UserError("blocks, heads, basis_size, cutoff and max_neighbors must all be positive.")
+        self.cutoff, self.max_neighbors = cutoff, max_neighbors
+        self.elements, self.uses_tags, self.has_force_head = self._arguments["elements"], tags, force_head
+
+        node, hidden, output = map(parse_irreps, (features, hidden_features, output_features))
+        shape = AttentionShape(
+            messages=parse_irreps(message_features or features),
+            harmonics=list(parse_irreps(harmonics)),
+            head=parse_irreps(head_features),
+            heads=heads,
+            nonlinear=nonlinear_messages,
+            radial_widths=[basis_size, *radial_widths],
+            dropout=attention_dropout,
+        )
+        if unreachable := shape.head.keys() - {path.output for path in shape.paths_to(shape.head)}:
+            raise UserError(f"head_features has {min(unreachable)}, which these features and harmonics cannot form.")
+
+        # The authors' OC20 values, until `calibrate` replaces them.
+        self.register_buffer("mean_degree", torch.tensor(23.395238876342773, dtype=torch.float64))
+        self.register_buffer("mean_atoms", torch.tensor(77.81317, dtype=torch.float64))
+        element_row = torch.full((ELEMENTS,), -1)
+        element_row[self.elements] = torch.arange(len(self.elements))
+        self.register_buffer("element_row", element_row, persistent=False)
+
+        self.wigner = Wigner(max(map(degree, [*node, *output, *shape.messages, *shape.head, *shape.harmonics])))
+        self.basis = BASES[basis](basis_size, cutoff)
+        self.element_embedding = Table(len(self.elements), node[SCALAR])
+        self.tag_embedding = Table(3, node[SCALAR]) if tags else None
+        self.degree_embedding = DegreeEmbedding(node, shape.harmonics, shape.radial_widths)
+        self.couplings = Couplings(shape.coupled_paths)
+        self.blocks = nn.ModuleList(
+            Block(node, hidden, output if number == blocks - 1 else node, shape, drop_path) for number in range(blocks)
+        )
+        self.norm = Norm(output)
+        scalars = {SCALAR: output[SCALAR]}
+        self.energy_head = FeedForward(scalars, scalars, {SCALAR: 1})
+        self.force_head: Attention | None = None
+        if force_head:
+            vector = "1o" if "1o" in output else "1e"
+            if vector not in output or vector not in shape.head:
+                raise UserError("a force head needs vectors in output_features and head_features: add '+16x1e', say.")
+            shape = replace(shape, messages=parse_irreps(message_features or output_features))
+            self.force_couplings = Couplings(shape.coupled_paths)
+            self.force_head = Attention(output, {vector: 1}, shape)
+
+    def forward(self, graph: AtomGraph) -> AtomOutputs:
+        with full_precision(graph.vectors):
+            edges = self._edges(graph)
+            couplings = self.couplings(edges)
+            x = self._embed(graph, edges)
+        for block in self.blocks:
+            x = block(x, graph, edges, couplings)
+        x = self.norm(x)
+
+        with full_precision(graph.vectors):
+            atom_energies = self.energy_head(x)[SCALAR].flatten()
+        energy = graph.sum_per_structure(atom_energies.double()) * self.atom_share()
+        if self.force_head is None:
+            return AtomOutputs(energy)
+        if self.force_couplings.paths != self.couplings.paths:
+            with full_precision(graph.vectors):
+                couplings = self.force_couplings(edges)
+        (vectors,) = self.force_head(x, edges, couplings).values()
+        return AtomOutputs(energy, vectors.squeeze(2))
+
+    def _edges(self, graph: AtomGraph) -> Edges:
+        lengths = graph.vectors.square().sum(dim=1, keepdim=True).sqrt()
+        width = max(graph.max_degree, 2)  # compiled code treats sizes 0 and 1 as special cases
+        slot = graph.target * width + graph.rank
+        filled = lengths.new_zeros(graph.atoms * width).index_fill_(0, slot, 1.0).view(graph.atoms, width)
+        wigner = self.wigner(edge_frames(graph.vectors / lengths))
+        return Edges(graph.source, graph.target, slot, filled, self.basis(lengths), wigner)
+
+    def _embed(self, graph: AtomGraph, edges: Edges) -> Features:
+        x = {kind: value * self.mean_degree.rsqrt() for kind, value in self.degree_embedding(edges).items()}
+        x[SCALAR] = x[SCALAR] + self.element_embedding(self.element_row[graph.atomic_numbers])
+        if self.tag_embedding is not None:
+            x[SCALAR] = x[SCALAR] + self.tag_embedding(graph.tags)
+        return x
+
+    def calibrate(self, mean_degree: float, mean_atoms: float) -> None:
+        self.mean_degree.fill_(max(mean_degree, 1.0))
+        self.mean_atoms.fill_(mean_atoms)
+
+    def atom_share(self) -> Tensor:
+        return self.mean_atoms.rsqrt()
+
+    def hot_blocks(self) -> list[nn.Module]:
+        # All have one shape, the force head's too, so they share their compiled code and depth adds no compile time.
+        return [module for module in self.modules() if isinstance(module, EdgeAttention)]
+
+    def blueprint(self) -> Blueprint:
+        if type(self) is not Equiformer:
+            return super().blueprint()
+        return Blueprint(name=self.NAME, built_in=True, arguments=self._arguments, settings=self._settings, parts={})

@@ -1,0 +1,94 @@
+"""One round of messages, then products of an atom's features. Features are [components, atoms, channels]."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from nnet.geometry.sphere import SphereGrid
+from nnet.networks.atoms.gaunt.edges import EdgeTable
+
+
+class DegreeLinear(nn.Module):
+    """Mixes channels, with a matrix per degree."""
+
+    def __init__(self, max_degree: int, inputs: int, outputs: int, gain: float = 1.0) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(max_degree + 1, inputs, outputs) * gain / inputs**0.5)
+        degrees = torch.tensor([degree for degree in range(max_degree + 1) for _ in range(2 * degree + 1)])
+        self.register_buffer("degrees", degrees, persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.bmm(x, self.weight.index_select(0, self.get_buffer("degrees")))
+
+
+def bounded(x: Tensor) -> Tensor:
+    """Leave small features as they are, and cap large ones, so that no product runs away when atoms crowd."""
+    return x * (x.square().mean(dim=(0, 2), keepdim=True) + 1).rsqrt()
+
+
+def _padded(x: Tensor, components: int) -> Tensor:
+    return x if len(x) == components else functional.pad(x, (0, 0, 0, 0, 0, components - len(x)))
+
+
+class Messages(nn.Module):
+    """An edge reads both its atoms' features in its own direction, and sends their product along that direction."""
+
+    def __init__(self, max_degree: int, channels: int, edge_channels: int, radial_channels: int, first: bool) -> None:
+        super().__init__()
+        self.first, degree = first, 0 if first else max_degree
+        self.ends = DegreeLinear(degree, channels, 2 * edge_channels, gain=1 / (degree + 1))
+        self.radial = nn.Linear(radial_channels, edge_channels, bias=False)
+        nn.init.normal_(self.radial.weight, std=radial_channels**-0.5)
+        self.mix = DegreeLinear(max_degree, edge_channels, channels)
+
+    def forward(self, x: Tensor, edges: EdgeTable) -> Tensor:
+        target, source = self.ends(x if self.first else bounded(x)).transpose(0, 1).chunk(2, dim=2)
+        if self.first:  # there are only scalars yet, which are the same in every direction
+            source = source[:, 0].index_select(0, edges.source)
+        else:
+            target = torch.bmm(edges.harmonics, target)
+            source = torch.bmm(edges.by_source, source).flatten(0, 1).index_select(0, edges.place_by_source)
+        radial = self.radial(edges.radial)
+        messages = (target + 1) * source.view_as(radial) * radial
+        return self.mix(torch.bmm(edges.weighted, messages).transpose(0, 1))
+
+
+class Products(nn.Module):
+    """Multiplies pairs of an atom's features as functions on the sphere: a Gaunt product (Luo et al. 2024)."""
+
+    def __init__(self, max_degree: int, channels: int, product_channels: int, scalars_only: bool) -> None:
+        super().__init__()
+        self.scalars_only, self.degrees, self.widths = scalars_only, max_degree + 1, [product_channels, channels]
+        self.factors = DegreeLinear(max_degree, channels, 2 * product_channels)
+        self.scalars = nn.Sequential(
+            nn.Linear(channels, 2 * channels), nn.SiLU(), nn.Linear(2 * channels, product_channels + channels)
+        )
+        self.mix = DegreeLinear(0 if scalars_only else max_degree, product_channels, channels, gain=0.5)
+        grid = SphereGrid.exact(3 * max_degree, 3 * max_degree)
+        components = [(degree, order) for degree in range(self.degrees) for order in range(-degree, degree + 1)]
+        values = np.stack([grid.harmonic(*component) for component in components], axis=1)
+        self.register_buffer("to_grid", torch.tensor(values / self.degrees), persistent=False)
+        self.register_buffer(
+            "from_grid", torch.tensor(values.T * grid.point_weights() * self.degrees), persistent=False
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        normalised = bounded(x)
+        a, b = self.factors(normalised).chunk(2, dim=2)
+        gate, scalars = self.scalars(normalised[:1]).split(self.widths, dim=2)
+        if self.scalars_only:
+            return x[:1] + scalars + self.mix((a * b).sum(dim=0, keepdim=True) * ((1 + gate) / self.degrees))
+        to_grid, from_grid = (self.get_buffer(name).to(a.dtype) for name in ("to_grid", "from_grid"))
+        product = from_grid @ ((to_grid @ a.flatten(1)) * (to_grid @ b.flatten(1)))
+        return x + self.mix(product.view_as(a) * (1 + gate)) + _padded(scalars, len(x))
+
+
+class Block(nn.Module):
+    def __init__(self, messages: Messages, products: Products) -> None:
+        super().__init__()
+        self.messages, self.products = messages, products
+
+    def forward(self, x: Tensor, edges: EdgeTable) -> Tensor:
+        received = self.messages(x, edges)
+        return self.products(_padded(x, len(received)) + received)

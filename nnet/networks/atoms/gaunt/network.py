@@ -1,0 +1,81 @@
+"""A sum of atomic energies, each a smooth function of all neighbours within the cutoff."""
+
+from numbers import Integral
+
+import torch
+from torch import Tensor, nn
+
+from nnet.architecture import Blueprint
+from nnet.errors import UserError
+from nnet.geometry.graph import AtomGraph
+from nnet.networks.atoms.base import ELEMENTS, AtomisticNetwork, AtomOutputs
+from nnet.networks.atoms.gaunt.block import Block, Messages, Products, bounded
+from nnet.networks.atoms.gaunt.edges import EdgeEncoder
+from nnet.networks.precision import full_precision
+
+
+class GauntNet(AtomisticNetwork):
+    """Invariant under rotations and reflections. An atom with no neighbour has an energy of exactly zero."""
+
+    mean_degree: Tensor
+
+    def __init__(
+        self,
+        *,
+        blocks: int = 3,
+        channels: int = 64,
+        max_degree: int = 3,
+        edge_channels: int = 128,
+        product_channels: int = 64,
+        radial_channels: int = 32,
+        basis_size: int = 8,
+        cutoff: float = 5.0,
+        force_head: bool = False,
+    ) -> None:
+        super().__init__()
+        sizes = {"blocks": blocks, "channels": channels, "max_degree": max_degree, "edge_channels": edge_channels}
+        sizes |= {"product_channels": product_channels, "radial_channels": radial_channels, "basis_size": basis_size}
+        for name, size in sizes.items():
+            if not isinstance(size, Integral) or size < 1:
+                raise UserError(f"{name} is {size!r}. Give a positive whole number.")
+        if not isinstance(cutoff, int | float) or cutoff <= 0:
+            raise UserError(f"cutoff must be a positive length in Å, not {cutoff!r}.")
+        self.cutoff, self.has_force_head = float(cutoff), bool(force_head)
+        self._sizes = {name: int(size) for name, size in sizes.items()}
+        self.register_buffer("mean_degree", torch.tensor(1.0))
+        self.embedding = nn.Embedding(ELEMENTS, channels)
+        self.edges = EdgeEncoder(self.cutoff, max_degree, basis_size, radial_channels)
+        self.blocks = nn.ModuleList(
+            Block(
+                Messages(max_degree, channels, edge_channels, radial_channels, first=number == 0),
+                Products(max_degree, channels, product_channels, scalars_only=number == blocks - 1 and not force_head),
+            )
+            for number in range(blocks)
+        )
+        self.energy_head = nn.Sequential(nn.Linear(channels, channels), nn.SiLU(), nn.Linear(channels, 1))
+        self.force_head = nn.Linear(channels, 1, bias=False) if force_head else None
+
+    def calibrate(self, mean_degree: float, mean_atoms: float) -> None:
+        self.mean_degree.fill_(max(mean_degree, 1.0))
+
+    def forward(self, graph: AtomGraph) -> AtomOutputs:
+        with full_precision(graph.vectors):
+            edges = self.edges(graph, self.mean_degree)
+        x = self.embedding(graph.atomic_numbers)[None]
+        for block in self.blocks:
+            x = block(x, edges)
+        with full_precision(x):
+            x, bonded = x.to(graph.vectors.dtype), 1 - graph.solitude(self.cutoff)
+            # The bound on the last features is one on each atom's energy.
+            energies = self.energy_head(4 * bounded(x[:1] / 4)).flatten() * bonded
+            vectors = None if self.force_head is None else (self.force_head(x[1:4])[..., 0] * bonded).T
+            return AtomOutputs(graph.sum_per_structure(energies.double()), vectors)
+
+    def hot_blocks(self) -> list[nn.Module]:
+        return list(self.blocks)
+
+    def blueprint(self) -> Blueprint:
+        if type(self) is not GauntNet:
+            return super().blueprint()
+        arguments = self._sizes | {"cutoff": self.cutoff, "force_head": self.has_force_head}
+        return Blueprint(name="gaunt", built_in=True, arguments=arguments, settings={}, parts={})

@@ -1,0 +1,60 @@
+"""Density and colour from two voxel grids."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from nnet.networks.scenes.harmonics import embedded, embedded_width
+from nnet.networks.scenes.voxels import VoxelGrid
+
+DIRECTION_OCTAVES = 1
+FIRST_LOG_DENSITY, MOST_LOG_DENSITY = -1.0, 9.0  # of the thickness per unit of the cube
+
+
+class Density(NamedTuple):
+    """One value in each cell, so that a point costs eight reads however many components there are."""
+
+    cells: Tensor  # [x, y, z]: the density's logarithm, less its first value
+
+    def above(self, least: float) -> Tensor:
+        return self.cells > math.log(least or 1e-30) - FIRST_LOG_DENSITY
+
+    def mean(self) -> float:
+        return float((self.cells.detach()[::3, ::3, ::3] + FIRST_LOG_DENSITY).clamp(max=MOST_LOG_DENSITY).exp().mean())
+
+    def at(self, points: Tensor, parts: int = 1) -> Tensor:
+        """Map [3, points] to [points]. A CPU gives each of `parts`, which must divide the points, its own thread."""
+        places = points.flip(0).T.unflatten(0, (parts, 1, 1, points.shape[1] // parts))  # the last axis comes first
+        cells = self.cells[None, None].expand(parts, -1, -1, -1, -1)
+        values = functional.grid_sample(cells, places, padding_mode="border", align_corners=True).flatten()
+        values = values + FIRST_LOG_DENSITY
+        return (values - (values.detach() - MOST_LOG_DENSITY).relu()).exp()  # a clamp would stop the gradient
+
+
+class Decoder(nn.Module):
+    def __init__(self, features: int, width: int) -> None:
+        super().__init__()
+        self.of_features, self.colour = nn.Linear(features, width, bias=False), nn.Linear(width, 3)
+        self.of_direction = nn.Linear(embedded_width(DIRECTION_OCTAVES), width)
+        nn.init.zeros_(self.of_direction.weight)
+
+    def forward(self, features: Tensor, directions: Tensor, rays: Tensor) -> Tensor:
+        hidden = self.of_direction(embedded(directions, DIRECTION_OCTAVES)).index_select(0, rays)
+        return self.colour(torch.addmm(hidden, features, self.of_features.weight.T).relu()).to(features.dtype).sigmoid()
+
+
+class GridField(nn.Module):
+    def __init__(self, factorisation: str, density_components: int, colour_components: int, width: int) -> None:
+        super().__init__()
+        self.density = VoxelGrid(factorisation, density_components)
+        self.colour = VoxelGrid(factorisation, colour_components)
+        self.decoder = Decoder(self.colour.channels, width)
+
+    def baked_density(self) -> Density:
+        return Density(self.density.summed())
+
+    def colours(self, points: Tensor, directions: Tensor, rays: Tensor) -> Tensor:
+        return self.decoder(self.colour(points), directions, rays)
