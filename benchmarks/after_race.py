@@ -16,7 +16,7 @@ from ase.optimize import BFGS
 from timing import outside_data, restart_on_one_thread
 
 from nnet.console import table
-from nnet.datasets.structures import Structures
+from nnet.datasets.atoms.structures import Structures
 from nnet.models.atom_results import record_of
 from nnet.simulation.calculator import Calculator
 from nnet.simulation.probes import run_nve

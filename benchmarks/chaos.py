@@ -19,7 +19,7 @@ import ase.io
 import torch
 
 from nnet.console import table
-from nnet.datasets.oc20_sample import generate
+from nnet.datasets.atoms.oc20.generated import generate
 from nnet.training.checkpointing.run_folder import RunFolder
 
 CONFIG = Path(__file__).absolute().with_name("chaos_config.py")

@@ -50,9 +50,9 @@ def training_step(name: str, device: str) -> tuple[Any, Callable[[], None]]:
     import ase.io
     import torch
 
-    from nnet.datasets.frame import frame_from_atoms
-    from nnet.datasets.labels import LabelKeys
-    from nnet.datasets.sample import to_sample
+    from nnet.datasets.atoms.frame import frame_from_atoms
+    from nnet.datasets.atoms.labels import LabelKeys
+    from nnet.datasets.atoms.sample import to_sample
     from nnet.models.force_field import ForceField
     from nnet.networks.atoms.equiformer import importer as v1
     from nnet.networks.atoms.equiformer_v2 import importer as v2

@@ -11,7 +11,7 @@ from timing import Cost, run_oc20
 from torch_geometric.data import Data
 
 from nnet.console import table
-from nnet.datasets.oc20_sample import generate
+from nnet.datasets.atoms.oc20.generated import generate
 from nnet.training.checkpointing.run_folder import RunFolder
 
 SIZES = (100, 1_000_000)

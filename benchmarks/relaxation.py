@@ -9,7 +9,7 @@ from timing import restart_on_one_thread, seconds
 
 from nnet.cli.loading import load, load_datasets, load_model
 from nnet.console import table
-from nnet.datasets.oc20_sample import STRUCTURES, generate
+from nnet.datasets.atoms.oc20.generated import STRUCTURES, generate
 from nnet.simulation.calculator import Calculator
 from nnet.simulation.lbfgs import MEMORY
 from nnet.simulation.relaxation import Protocol, relax

@@ -7,7 +7,7 @@ import ase.io
 from timing import run_oc20
 
 from nnet.console import table
-from nnet.datasets.oc20_sample import generate
+from nnet.datasets.atoms.oc20.generated import generate
 
 DISTINCT, SIZES = 100, (1000, 10_000)
 

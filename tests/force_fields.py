@@ -5,9 +5,9 @@ import torch
 from structures import labelled_slabs, tiny_equiformer
 
 import nnet
-from nnet.datasets.frame import frame_from_atoms
-from nnet.datasets.labels import LabelKeys
-from nnet.datasets.sample import to_sample
+from nnet.datasets.atoms.frame import frame_from_atoms
+from nnet.datasets.atoms.labels import LabelKeys
+from nnet.datasets.atoms.sample import to_sample
 from nnet.training.collate import to_device
 from nnet.training.compile.blocks import compiled
 from nnet.training.protocol import device_of

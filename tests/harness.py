@@ -27,7 +27,7 @@ CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
     [
         "nnet.cli.dispatch",
-        "nnet.datasets.oc20",
+        "nnet.datasets.atoms.oc20.dataset",
         "nnet.models.pretrained",
         "nnet.models.atom_importing",
         "nnet.models.proteins.importing",

@@ -3,11 +3,11 @@
 from nnet.lazy import lazy_exports
 
 _HOMES = {
-    "Structures": "structures",
-    "Calculations": "calculations",
-    "OC20": "oc20",
-    "QM9": "qm9",
-    "MD17": "md17",
+    "Structures": "atoms.structures",
+    "Calculations": "atoms.calculations",
+    "OC20": "atoms.oc20.dataset",
+    "QM9": "atoms.qm9",
+    "MD17": "atoms.md17",
     "Proteins": "proteins.sets",
     "Scene": "scenes.scene",
     "read_protein": "proteins.files",

@@ -11,9 +11,9 @@ from ase.data import chemical_symbols
 from ase.stress import voigt_6_to_full_3x3_stress
 from torch import Tensor
 
-from nnet.datasets.frame import Frame, fixed_atoms
-from nnet.datasets.labels import RELAXED_POSITIONS
-from nnet.datasets.sample import to_sample
+from nnet.datasets.atoms.frame import Frame, fixed_atoms
+from nnet.datasets.atoms.labels import RELAXED_POSITIONS
+from nnet.datasets.atoms.sample import to_sample
 from nnet.errors import UserError
 from nnet.geometry.graph import AtomGraph, Noised
 from nnet.geometry.neighbours import Neighbours, find_neighbours, nearest_image

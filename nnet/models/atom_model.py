@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from nnet.architecture import Blueprint
-from nnet.datasets.calculations import Part
-from nnet.datasets.structures import Structures
+from nnet.datasets.atoms.calculations import Part
+from nnet.datasets.atoms.structures import Structures
 from nnet.errors import UserError
 from nnet.geometry.graph import AtomGraph
 from nnet.inference.runner import Work, in_batches

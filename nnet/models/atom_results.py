@@ -10,8 +10,8 @@ import numpy as np
 from ase.calculators.singlepoint import SinglePointCalculator
 from ase.constraints import FixAtoms
 
-from nnet.datasets.labels import RELAXED_POSITIONS
-from nnet.datasets.oc20_submission import Submission
+from nnet.datasets.atoms.labels import RELAXED_POSITIONS
+from nnet.datasets.atoms.oc20.submission import Submission
 from nnet.inference.runner import Finished
 from nnet.models.atom_batch import array_of, free_atoms, origin_of, periodicity, required
 from nnet.training.data.sources import is_generated

@@ -10,7 +10,7 @@ import numpy as np
 from ase.data import chemical_symbols
 
 from nnet.console import Progress, table
-from nnet.datasets.labels import RELAXED_POSITIONS
+from nnet.datasets.atoms.labels import RELAXED_POSITIONS
 from nnet.files import atomic_write, make_folder, write_json
 from nnet.models import atom_batch
 from nnet.models.statistics import MOST_STRUCTURES, fit_references

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nnet.datasets.labels import voigt
+from nnet.datasets.atoms.labels import voigt
 from nnet.errors import UserError, one_of
 from nnet.geometry.graph import AtomGraph
 from nnet.models import s2ef_metrics

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from nnet.datasets.labels import RELAXED_POSITIONS
+from nnet.datasets.atoms.labels import RELAXED_POSITIONS
 from nnet.errors import UserError
 from nnet.models import relaxed_metrics
 from nnet.models.atom_batch import AtomBatch, Structure, free_atoms, to_structure, way_to_relaxed

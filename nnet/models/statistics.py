@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from nnet.console import Progress
-from nnet.datasets.labels import RELAXED_POSITIONS
+from nnet.datasets.atoms.labels import RELAXED_POSITIONS
 from nnet.errors import UserError
 from nnet.geometry.neighbours import is_isolated_atom
 from nnet.models.atom_batch import (

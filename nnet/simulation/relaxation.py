@@ -10,7 +10,7 @@ from typing import Any
 import ase
 import numpy as np
 
-from nnet.datasets.labels import RELAXED_POSITIONS
+from nnet.datasets.atoms.labels import RELAXED_POSITIONS
 from nnet.errors import UserError
 from nnet.models import relaxed_metrics
 from nnet.models.atom_batch import Structure, as_sample, label_of, neighbours_of, required, to_structure, way_to_relaxed

@@ -12,7 +12,8 @@ from harness import metrics
 
 import nnet
 from nnet import UserError
-from nnet.datasets import MD17, QM9, Structures, md17, qm9
+from nnet.datasets import MD17, QM9, Structures
+from nnet.datasets.atoms import md17, qm9
 
 SPLITS = ("train", "val", "test")
 

@@ -14,7 +14,9 @@ from harness import PARTS
 from structures import labelled_slabs
 
 from nnet import UserError
-from nnet.datasets import OC20, oc20_download, oc20_sample
+from nnet.datasets import OC20
+from nnet.datasets.atoms.oc20 import download as oc20_download
+from nnet.datasets.atoms.oc20 import generated
 from nnet.datasets.download import download, wrong_md5
 
 SLABS = labelled_slabs(12)
@@ -133,7 +135,7 @@ def test_the_is2re_archive_gives_every_part_from_one_download(server, is2re, tmp
 
 def test_the_is2re_sample_holds_minima_of_emt(monkeypatch, tmp_path):
     monkeypatch.setenv("NNET_CACHE", str(tmp_path))
-    monkeypatch.setitem(oc20_sample.STRUCTURES["is2re"], "val", 2)
+    monkeypatch.setitem(generated.STRUCTURES["is2re"], "val", 2)
     dataset = OC20("sample", "val", task="is2re")
     assert dataset.generated and len(dataset) == 2
     for sample in dataset:

@@ -21,9 +21,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import nnet
-from nnet.datasets.frame import frame_from_atoms
-from nnet.datasets.labels import LabelKeys
-from nnet.datasets.sample import to_sample
+from nnet.datasets.atoms.frame import frame_from_atoms
+from nnet.datasets.atoms.labels import LabelKeys
+from nnet.datasets.atoms.sample import to_sample
 
 
 @pytest.fixture(params=BUILDERS)

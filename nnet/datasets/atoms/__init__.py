@@ -1,0 +1,1 @@
+"""Atomic structures with their labels, from the user's files or from public data sets."""

@@ -1,0 +1,187 @@
+"""From a file, folder or glob to the readers of its files."""
+
+import glob
+import logging
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from nnet.datasets.atoms.cache import open_converted
+from nnet.datasets.atoms.formats import ani, deepmd, id_prop, sgdml
+from nnet.datasets.atoms.formats.ase_files import ase_format
+from nnet.datasets.atoms.formats.aselmdb import AseLmdbReader
+from nnet.datasets.atoms.formats.base import COMPRESSED, Reader, ending
+from nnet.datasets.atoms.formats.oc20_lmdb import OC20LmdbReader
+from nnet.datasets.atoms.formats.registry import OF_ASE, OUTPUT, Format, format_of
+from nnet.datasets.atoms.formats.vasp_and_espresso import OUTCAR, VASPRUN, code_of
+from nnet.datasets.atoms.labels import LabelKeys
+from nnet.datasets.atoms.store import StoreReader
+from nnet.errors import UserError
+
+log = logging.getLogger(__name__)
+
+# Formats with random access are read in place. All others are converted, once, into the cache.
+READ_IN_PLACE: dict[str, Callable[[Path, LabelKeys], Reader]] = {".lmdb": OC20LmdbReader, ".aselmdb": AseLmdbReader}
+# What lies beside data without being data. Such a file is still read when it is named on its own.
+_COMPANION = re.compile(
+    r"^\.|(-lock|^thumbs\.db|\.(lock|txt|md|json|npz|pkl|log|py|csv|ya?ml))(\.(xz|gz|bz2))?$", re.IGNORECASE
+)
+_HIDDEN_OR_BACKUP = re.compile(r"^\.|(~|\.bak)$")
+# Of ASE's formats, by its names. Beside the outputs of calculations, bare geometries are their inputs.
+_RESULTS = re.compile(r"-out(put)?$|^castep-(castep|geom|md)$|^traj$")
+_GEOMETRIES = (
+    "vasp",
+    "vasp-xdatcar",
+    "espresso-in",
+    "cif",
+    "aims",
+    "proteindatabank",
+    "lammps-dump-text",
+    "sdf",
+    "mol",
+)
+MOST_NAMED = 5
+
+
+def is_companion(path: Path) -> bool:
+    return _COMPANION.search(path.name) is not None
+
+
+def find_files(*locations: str | Path, recursive: bool = True) -> list[Path]:
+    """List the structure files, with numbers in their names compared as numbers."""
+    paths, place = [Path(location).expanduser() for location in locations], ", ".join(map(str, locations))
+    if len(paths) == 1 and paths[0].is_file():
+        return paths
+    visited, candidates = set[Path](), set[Path]()
+    for location, path in zip(locations, paths, strict=True):
+        matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))
+        if not matches:
+            raise UserError(f"{location}: no such file or folder, and no file matches it. Check the path.")
+        candidates |= {file for match in matches for file in _walk(match, recursive, visited)}
+    files, skipped = _structure_files(candidates)
+    if not files:
+        deeper = f"To search folders inside it, use a glob such as '{paths[0]}/**/*.traj'."
+        raise UserError(
+            f"{place}: no structure files (.extxyz, .traj, OUTCAR or another format of docs/data.md). "
+            + ("Check the path." if recursive else deeper)
+        )
+    if skipped:
+        log.warning(
+            "%s: left out %d files of unknown format or without labels, such as %s.", place, len(skipped), skipped[0]
+        )
+    return files
+
+
+def _walk(path: Path, recursive: bool, visited: set[Path]) -> Iterator[Path]:
+    """Yield files, and DeePMD's systems whole. Links are followed, but no folder is entered twice."""
+    if not path.is_dir():
+        yield path
+    elif (real := path.resolve()) not in visited:
+        visited.add(real)
+        if deepmd.is_system(path):
+            yield path
+            return
+        try:
+            entries = sorted(path.iterdir())
+        except OSError as error:
+            raise UserError(f"{path}: {error.strerror}. Change its permissions, or move it away.") from None
+        for entry in entries:
+            if not entry.is_dir() or (recursive and not _holds_no_data(entry)):
+                yield from _walk(entry, recursive, visited)
+
+
+def _holds_no_data(folder: Path) -> bool:
+    """Whether it is hidden, Quantum ESPRESSO's scratch, or a run folder of ours, whose predictions look like labels."""
+    is_run = os.path.exists(folder / "metrics.jsonl") and os.path.exists(folder / "run.json")
+    return folder.name.startswith(".") or folder.suffix == ".save" or is_run
+
+
+def _structure_files(candidates: set[Path]) -> tuple[list[Path], list[Path]]:
+    """Return the files to read, and those whose absence from the data may surprise."""
+    unique = [file for file in candidates if not (file.suffix in COMPRESSED and file.with_suffix("") in candidates)]
+    unique = sorted((file for file in unique if not _HIDDEN_OR_BACKUP.search(file.name)), key=_natural_order)
+    formats = {file: format_of(file) for file in unique if file.exists()}
+    calculations = {file.parent for file, format in formats.items() if format is OUTPUT}
+    tables = {file.parent for file in formats if id_prop.is_table(file)}
+    files: list[Path] = []
+    skipped: list[Path] = []
+    for file in unique:
+        if file not in formats and not (file.parent in calculations or is_companion(file)):
+            raise UserError(f"{file} is a link to a missing file. Restore the file, or remove the link.")
+        if file not in formats or (file.parent in tables and id_prop.is_cif(file)):
+            continue
+        if _is_data(file, formats[file], among_outputs=bool(calculations)):
+            files.append(file)
+        elif not (file.parent in calculations or is_companion(file)):  # inputs, potentials, densities and so on
+            skipped.append(file)
+    return files, skipped
+
+
+def _is_data(file: Path, format: Format | None, among_outputs: bool) -> bool:
+    """Judge a file that was found rather than named. ASE would take many a .dat or .out for something."""
+    if format is OUTPUT or id_prop.is_table(file) or ending(file) in (".traj", *READ_IN_PLACE):
+        return True
+    if ending(file) == ".npz":
+        return sgdml.is_trajectory(file)
+    if ani.is_hdf5(file):
+        return not file.name.startswith("vasp") and ani.has_conformers(file)
+    if format is OF_ASE:
+        name = ase_format(file) or ""
+        return not is_companion(file) and bool(_RESULTS.search(name) or (name in _GEOMETRIES and not among_outputs))
+    return format is not None and not is_companion(file)
+
+
+def open_files(files: Sequence[Path], keys: LabelKeys) -> list[Reader]:
+    """Open each file, but only one output of a VASP calculation, and none that crashed before its first frame."""
+    twins = _outcars_beside_vaspruns(files)
+    second = set(twins.values())
+    files = [file for file in files if file not in second]
+    converted = open_converted([file for file in files if file.suffix.lower() not in READ_IN_PLACE], keys)
+    # vasprun.xml has more digits, but a crash may leave it behind the OUTCAR.
+    behind = [twins[path] for path, reader in converted.items() if path in twins and reader.notes.unfinished]
+    outcars = open_converted(behind, keys)
+    for path, outcar in twins.items():
+        if outcar in outcars and len(outcars[outcar]) > len(converted[path]):
+            converted[path] = outcars[outcar]
+    _announce(list(converted.values()))
+    readers: list[Reader] = []
+    for file in files:
+        reader = converted[file] if file in converted else READ_IN_PLACE[file.suffix.lower()](file, keys)
+        if len(reader):
+            readers.append(reader)
+        elif not (file in converted and converted[file].notes.unfinished):
+            raise UserError(f"{file} holds no structures. It may be truncated: copy it again, or leave it out.")
+    if not readers:
+        raise UserError(f"{files[0]} has no complete frame, and there are no other structures. Run it again.")
+    return readers
+
+
+def _outcars_beside_vaspruns(files: Sequence[Path]) -> dict[Path, Path]:
+    """Pair vasprun.xml with OUTCAR, and vasprun.xml.relax1 with OUTCAR.relax1."""
+    by_run: dict[tuple[Path, str], dict[object, Path]] = {}
+    for file in files:
+        if re.search("outcar|vasprun", name := file.name.lower()):
+            run = re.sub(r"outcar|vasprun|\.(xml|gz|bz2|xz)\b", "", name)
+            by_run.setdefault((file.parent, run), {})[code_of(file)] = file
+    return {run[VASPRUN]: run[OUTCAR] for run in by_run.values() if VASPRUN in run and OUTCAR in run}
+
+
+def _announce(readers: Sequence[StoreReader]) -> None:
+    spelt: dict[str, list[Path]] = {}
+    for reader in readers:
+        if reader.notes.spellings:
+            spelt.setdefault(", ".join(reader.notes.spellings), []).append(reader.path)
+    for spellings, paths in spelt.items():
+        log.info("%s%s: reading %s.", paths[0], f" and {len(paths) - 1} more" * (len(paths) > 1), spellings)
+    unfinished = [reader for reader in readers if reader.notes.unfinished]
+    for place, reader in enumerate(unfinished):
+        log.log(
+            logging.WARNING if place < MOST_NAMED else logging.DEBUG, "%s: %s.", reader.path, reader.notes.unfinished
+        )
+    if len(unfinished) > MOST_NAMED:
+        log.warning("%d more calculations did not finish. log.txt names them.", len(unfinished) - MOST_NAMED)
+
+
+def _natural_order(path: Path) -> list[tuple[str, int, str]]:
+    return [(text, int(digits or 0), digits) for text, digits in re.findall(r"(\D*)(\d*)", str(path))]

@@ -1,0 +1,47 @@
+"""ASE's SQLite databases, also SchNetPack's, which keep labels in `data` and their units in the metadata."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import ase.db
+import numpy as np
+
+from nnet.datasets.atoms.formats.base import reading, unpacked
+from nnet.datasets.atoms.frame import Frame, frame_from_atoms
+from nnet.datasets.atoms.labels import LabelKeys, spelling_of
+from nnet.datasets.atoms.units import Units, unit
+from nnet.errors import UserError
+
+
+def read_database(path: Path, keys: LabelKeys) -> Iterator[Frame]:
+    with reading(path), unpacked(path) as plain:
+        database = ase.db.connect(plain, type="db", use_lock_file=False)
+        stated, distance = (database.metadata.get(name) for name in ("_property_unit_dict", "_distance_unit"))
+        sizes = {name: _size(each) for name, each in (stated or {}).items() if each and _is_label(name, keys)}
+        units = Units(length=_size(distance or "Ang")) if sizes or (distance and not keys.units) else None
+        for row in database.select():
+            atoms = row.toatoms(add_additional_information=True)
+            data = {name: np.multiply(x, sizes[name]) if name in sizes else x for name, x in row.data.items()}
+            unknown = [name for name in data if _is_label(name, keys) and name not in sizes]
+            if unknown and atoms.calc is None and not (sizes or keys.units or keys.is_property or keys.lenient):
+                raise UserError(
+                    f"it keeps '{unknown[0]}' as SchNetPack does, and states no unit. "
+                    "Say which it is, as in units=kcal/mol or units=eV."
+                )
+            if atoms.calc is None and (sizes or not keys.units):
+                data = {name: value for name, value in data.items() if name not in unknown}
+            atoms.info["data"] = data
+            yield frame_from_atoms(atoms, keys, units)
+
+
+def _is_label(name: str, keys: LabelKeys) -> bool:
+    """Whether a name is that of an energy or a derivative, and so needs a unit. A target keeps its own."""
+    named = [(key or "").lower() for key in (keys.energy, keys.forces, keys.stress, keys.virial)]
+    return not (keys.is_property and name.lower() == named[0]) and (name.lower() in named or bool(spelling_of(name)))
+
+
+def _size(stated: Any) -> float:
+    """SchNetPack names a unit, or gives its size in ASE's units."""
+    stated = np.ravel(stated)[0]
+    return unit(stated)[1] if isinstance(stated, str) else float(stated)

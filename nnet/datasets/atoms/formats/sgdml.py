@@ -1,0 +1,65 @@
+"""One molecule's trajectory as NumPy arrays: sGDML's layout, which MD17 uses, and rMD17's."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+
+from nnet.datasets.atoms.formats.base import reading, unpacked
+from nnet.datasets.atoms.frame import Frame, make_frame
+from nnet.datasets.atoms.labels import LabelKeys
+from nnet.datasets.atoms.units import KCAL_PER_MOL, Units, parse_units
+from nnet.errors import UserError
+
+LAYOUTS = (("z", "r", "e", "f"), ("nuclear_charges", "coords", "energies", "forces"))
+
+
+class Trajectory(NamedTuple):
+    numbers: np.ndarray  # [atoms]
+    positions: np.ndarray  # [frames, atoms, 3]
+    energies: np.ndarray  # [frames]
+    forces: np.ndarray  # [frames, atoms, 3]
+    lattice: np.ndarray | None  # [3, 3], rows are vectors
+    stated: Units | None
+
+
+def _names(arrays: Mapping[str, Any]) -> list[str] | None:
+    """Return the file's own spelling of the arrays of a layout."""
+    spelt = {name.lower(): name for name in arrays}
+    return next(([spelt[key] for key in keys] for keys in LAYOUTS if spelt.keys() >= set(keys)), None)
+
+
+def is_trajectory(path: Path) -> bool:
+    """Tell one from the other arrays that a folder of data may have. A damaged archive counts, so that it is named."""
+    with reading(path), unpacked(path) as plain, suppress(ValueError), np.load(plain) as arrays:
+        return _names(arrays) is not None
+    return False
+
+
+def load_trajectory(file: Path | IO[bytes]) -> Trajectory:
+    with np.load(file, allow_pickle=False) as arrays:
+        if (names := _names(arrays)) is None:
+            wanted = "z, R, E, F or nuclear_charges, coords, energies, forces"
+            raise UserError(f"it has the arrays {', '.join(arrays)}. Give a file with {wanted}.")
+        numbers, positions, energies, forces = found = [arrays[name] for name in names]
+        lattice = arrays["lattice"].T if "lattice" in arrays else None  # sGDML's vectors are columns
+        energy, length = (str(arrays[key].astype(str).item()) if key in arrays else "" for key in ("e_unit", "r_unit"))
+    if not positions.shape == forces.shape == (energies.size, numbers.size, 3):
+        shapes = ", ".join(f"{name} {list(x.shape)}" for name, x in zip(names, found, strict=True))
+        raise UserError(f"the shapes of its arrays disagree: {shapes}. Write it again.")
+    try:
+        stated = parse_units(f"{energy} {length}", KCAL_PER_MOL.energy) if energy or length else None
+    except UserError as error:
+        raise UserError(f"its e_unit is '{energy}' and its r_unit '{length}', and {error}") from None
+    return Trajectory(numbers.ravel(), positions, energies.ravel(), forces, lattice, stated)
+
+
+def read_npz(path: Path, keys: LabelKeys) -> Iterator[Frame]:
+    with reading(path), unpacked(path) as plain:
+        numbers, positions, energies, forces, lattice, stated = load_trajectory(plain)
+        cell, units = np.zeros(9) if lattice is None else lattice, keys.units_for(stated, KCAL_PER_MOL)
+        for row, energy in enumerate(energies):
+            values = {"energy": energy, "forces": forces[row], "fid": row}
+            yield make_frame(numbers, positions[row], cell, lattice is not None, values, LabelKeys(), units)

@@ -1,0 +1,1 @@
+"""Open Catalyst 2020: its data sets, downloads and leaderboard files."""

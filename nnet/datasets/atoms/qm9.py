@@ -1,0 +1,159 @@
+"""QM9 (Ramakrishnan et al., Sci. Data 2014; CC0): twelve properties of small organic molecules."""
+
+import hashlib
+import logging
+import re
+import tarfile
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nnet.console import Progress
+from nnet.datasets.atoms import store
+from nnet.datasets.atoms.discovery import find_files, open_files
+from nnet.datasets.atoms.formats.base import Reader, reading
+from nnet.datasets.atoms.formats.qm9_xyz import is_original, parse_original, read_original
+from nnet.datasets.atoms.frame import Frame
+from nnet.datasets.atoms.labels import LabelKeys
+from nnet.datasets.atoms.splits import SPLITS, equiformer_split
+from nnet.datasets.atoms.structures import Structures
+from nnet.datasets.download import address, download
+from nnet.errors import UserError, one_of
+from nnet.files import cache_entry, cache_folder
+
+log = logging.getLogger(__name__)
+
+URL = "https://ndownloader.figshare.com/files"
+ARCHIVE, LEFT_OUT = "dsgdb9nsd.xyz.tar.bz2", "uncharacterized.txt"
+IN_ARCHIVE, UNCHARACTERISED = 133_885, 3054
+KEPT, TRAINING, VALIDATION = 130_831, 110_000, 10_000
+HARTREE = 27.211386246  # eV
+# Subtracted per atom of H, C, N, O and F, in eV.
+ATOM_ENERGIES = {
+    "U0": (-13.61312172, -1029.86312267, -1485.30251237, -2042.61123593, -2713.48485589),
+    "U": (-13.5745904, -1029.82456413, -1485.26398105, -2042.5727046, -2713.44632457),
+    "H": (-13.54887564, -1029.79887659, -1485.2382935, -2042.54701705, -2713.42063702),
+    "G": (-13.90303183, -1030.25891228, -1485.71166277, -2043.01812778, -2713.88796536),
+}
+ELEMENTS = (1, 6, 7, 8, 9)
+_MOLECULE = re.compile(r"dsgdb9nsd_(\d+)\.xyz$")
+
+
+class QM9(Structures):
+    """The "train", "val" or "test" molecules, or "all". A sample's `energy` is the `target`, in `UNITS[target]`.
+
+    `data` is "qm9" to download, or a path with labels in QM9's own units. Further arguments are those of `Structures`.
+    """
+
+    UNITS = {"mu": "D", "alpha": "bohr³", "r2": "bohr²", "Cv": "cal/(mol K)"} | dict.fromkeys(
+        ("homo", "lumo", "gap", "zpve", "U0", "U", "H", "G"), "meV"
+    )
+
+    def __init__(self, data: str | Path, split: str, *, target: str = "U0", **arguments: Any) -> None:
+        one_of("split", split, (*SPLITS, "all"))
+        one_of("target", target, self.UNITS)
+        super().__init__(data, energy_key=target, **arguments)
+        self.split, self.target = split, target
+
+    def __repr__(self) -> str:
+        return f"{self.path} ({self.split})"
+
+    def inputs_at(self, path: str | Path, to_relax: bool = False) -> dict[str, "QM9"]:
+        return {"input": QM9(path, "all", target=self.target, batch_size=self.batch_size)}
+
+    @cached_property
+    def _readers(self) -> list[Reader]:
+        path = Path(self.path).expanduser()
+        if str(self.path).lower() == "qm9" and not path.exists():
+            return [_gathered(_downloaded_archive(), [], self._keys)]
+        if path.name.endswith(".tar.bz2") and path.is_file():
+            return [_gathered(path, [], self._keys)]
+        originals = sorted(path.glob("dsgdb9nsd_*.xyz"))  # looking into each of so many would take minutes
+        if originals and is_original(originals[0]):
+            return [_gathered(path, originals, self._keys)]
+        return open_files(find_files(self.path), self._keys)
+
+    @cached_property
+    def _chosen(self) -> np.ndarray | None:
+        total = int(self._starts[-1])
+        if self.split == "all":
+            return None
+        validation = -(-total * VALIDATION // KEPT)
+        training = min(total * TRAINING // KEPT, total - validation - 1)
+        return equiformer_split(self.path, total, training, validation)[self.split]
+
+    def _read(self, reader: Reader, number: int) -> Frame:
+        frame = reader[number]
+        if frame.energy is None:
+            frame.energy_name = self.target
+        elif self.UNITS[self.target] == "meV":
+            per_atom = dict(zip(ELEMENTS, ATOM_ENERGIES.get(self.target, [0.0] * len(ELEMENTS)), strict=True))
+            if not per_atom.keys() >= set(frame.numbers.tolist()):
+                raise UserError(f"{reader.path}, frame {number}: QM9 has only H, C, N, O and F. Remove the molecule.")
+            frame.energy = 1000 * (frame.energy * HARTREE - sum(per_atom[each] for each in frame.numbers.tolist()))
+        return frame
+
+
+def _gathered(source: Path, files: list[Path], keys: LabelKeys) -> Reader:
+    """Convert an archive, or a folder's original files, into one file of the cache."""
+    stamps = [(file.name, (status := file.stat()).st_size, status.st_mtime_ns) for file in files or [source]]
+    digest = hashlib.sha256(repr((store.FORMAT, stamps, keys)).encode()).hexdigest()
+    path = cache_folder() / "converted" / "qm9" / f"{digest[:30]}.frames"
+    with cache_entry(path) as missing:
+        if missing:
+            frames = []
+            with Progress("converting", len(files) or IN_ARCHIVE, "molecule") as progress:
+                for frame in (next(read_original(file, keys)) for file in files) if files else _members(source, keys):
+                    frames.append(frame)
+                    progress.update()
+            left_out = _left_out(source) if len(frames) == IN_ARCHIVE else set()
+            frames.sort(key=lambda frame: frame.sid or 0)
+            store.write_store(path, (frame for frame in frames if frame.sid not in left_out))
+    return store.StoreReader(source, path)
+
+
+def _members(archive: Path, keys: LabelKeys) -> Iterator[Frame]:
+    with reading(archive), tarfile.open(archive) as members:
+        for member in members:
+            if _MOLECULE.search(member.name) and (content := members.extractfile(member)):
+                with reading(Path(member.name)):
+                    yield parse_original(content.read(), keys)
+
+
+def _downloaded_archive() -> Path:
+    def fault(path: Path) -> str | None:
+        with tarfile.open(path) as members:
+            found = sum(_MOLECULE.search(member.name) is not None for member in members)
+        return None if found == IN_ARCHIVE else f"has {found:,} molecules, not {IN_ARCHIVE:,}"
+
+    path = cache_folder() / "qm9" / ARCHIVE
+    with cache_entry(path) as missing:
+        if missing:
+            log.info(
+                "QM9 is two downloads into %s: %s, with %s molecules, and %s. data= takes local files instead.",
+                *(path.parent, ARCHIVE, f"{IN_ARCHIVE:,}", LEFT_OUT),
+            )
+            download(address("NNET_QM9_URL", URL, "3195389"), fault, path)
+    return path
+
+
+def _left_out(source: Path) -> set[int]:
+    """Return the molecules that failed the authors' consistency check, from a list beside them or downloaded."""
+
+    def listed(path: Path) -> set[int]:
+        return {
+            int(number) for number in re.findall(rb"(?m)^\s*(\d+)\s+\S", b"\n".join(path.read_bytes().splitlines()[9:]))
+        }
+
+    def fault(path: Path) -> str | None:
+        found = len(listed(path))
+        return None if found == UNCHARACTERISED else f"lists {found:,} molecules, not {UNCHARACTERISED:,}"
+
+    places = source / LEFT_OUT, source.absolute().parent / LEFT_OUT
+    path = next(filter(Path.is_file, places), cache_folder() / "qm9" / LEFT_OUT)
+    with cache_entry(path):
+        download(address("NNET_QM9_URL", URL, "3195404"), fault, path)
+    return listed(path)
