@@ -17,7 +17,7 @@ from timing import outside_data, restart_on_one_thread
 
 from nnet.console import table
 from nnet.datasets.atoms.structures import Structures
-from nnet.models.atom_results import record_of
+from nnet.models.atoms.writer import record_of
 from nnet.simulation.calculator import Calculator
 from nnet.simulation.probes import run_nve
 

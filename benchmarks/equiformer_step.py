@@ -53,7 +53,7 @@ def training_step(name: str, device: str) -> tuple[Any, Callable[[], None]]:
     from nnet.datasets.atoms.frame import frame_from_atoms
     from nnet.datasets.atoms.labels import LabelKeys
     from nnet.datasets.atoms.sample import to_sample
-    from nnet.models.force_field import ForceField
+    from nnet.models.atoms.force_field import ForceField
     from nnet.networks.atoms.equiformer import importer as v1
     from nnet.networks.atoms.equiformer_v2 import importer as v2
     from nnet.networks.atoms.equiformer_v3 import importer as v3

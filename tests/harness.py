@@ -29,7 +29,7 @@ CONTEXT.set_forkserver_preload(
         "nnet.cli.dispatch",
         "nnet.datasets.atoms.oc20.dataset",
         "nnet.models.pretrained",
-        "nnet.models.atom_importing",
+        "nnet.models.atoms.importing",
         "nnet.models.proteins.importing",
         "nnet.models.scenes.view_synthesis",
         "nnet.simulation.report",

@@ -6,7 +6,7 @@ from typing import Any
 
 from nnet.cli.config import Config, find_config, run_config
 from nnet.cli.planning import kept_for_config, remembered_options
-from nnet.models import catalogue
+from nnet.models import registry
 from nnet.models.model import Model
 from nnet.training.checkpointing.checkpoints import read_checkpoint
 from nnet.training.checkpointing.run_folder import checkpoint_in
@@ -46,4 +46,4 @@ def _run(config: str | Path, earlier: Mapping[str, Any], options: Mapping[str, A
 
 def _load(path: Path, config: str | Path | None, options: Mapping[str, Any]) -> Model:
     checkpoint = read_checkpoint(path)
-    return catalogue.restored(checkpoint, path, None if config is None else _run(config, checkpoint, options).model)
+    return registry.restored(checkpoint, path, None if config is None else _run(config, checkpoint, options).model)

@@ -171,7 +171,7 @@ def prediction(plan: Plan, config: Config) -> None:
 
 
 def relaxation_protocol(plan: Plan, config: Config) -> Any:
-    from nnet.models.force_field import force_field  # these import ASE
+    from nnet.models.atoms.force_field import force_field  # these import ASE
     from nnet.simulation.relaxation import Protocol
 
     force_field(config.model, "relaxing")
@@ -179,7 +179,7 @@ def relaxation_protocol(plan: Plan, config: Config) -> Any:
 
 
 def relaxation(plan: Plan, config: Config) -> None:
-    from nnet.models.force_field import force_field
+    from nnet.models.atoms.force_field import force_field
     from nnet.simulation.relaxation_files import write_relaxations
 
     protocol = relaxation_protocol(plan, config)
@@ -188,7 +188,7 @@ def relaxation(plan: Plan, config: Config) -> None:
 
 
 def reported_model(config: Config) -> Any:
-    from nnet.models.force_field import force_field
+    from nnet.models.atoms.force_field import force_field
 
     return force_field(config.model, "--mode report")
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from nnet.cli.arguments import Command
 from nnet.cli.config import Config
-from nnet.models.catalogue import missing_class
 from nnet.models.importing import architecture_of
+from nnet.models.registry import missing_class
 from nnet.safe_load import read_weights_file
 from nnet.training.checkpointing.checkpoints import read_checkpoint
 from nnet.training.checkpointing.run_folder import RunFolder, checkpoint_in

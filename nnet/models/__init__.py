@@ -3,16 +3,16 @@
 from nnet.lazy import lazy_exports
 
 _HOMES = {
-    "DeNS": "denoising",
-    "ForceField": "force_field",
-    "NoisyNodes": "noisy_nodes",
-    "Property": "property",
+    "DeNS": "atoms.denoising",
+    "ForceField": "atoms.force_field",
+    "NoisyNodes": "atoms.noisy_nodes",
+    "Property": "atoms.property",
     "MultiviewContrast": "proteins.multiview",
     "ProteinClassifier": "proteins.classifier",
     "SelfPrediction": "proteins.self_prediction",
     "ViewSynthesis": "scenes.view_synthesis",
-    "RelaxedEnergy": "relaxed_energy",
-    "RelaxedPositions": "relaxed_positions",
+    "RelaxedEnergy": "atoms.relaxed_energy",
+    "RelaxedPositions": "atoms.relaxed_positions",
 }
 __all__ = list(_HOMES)
 __getattr__ = lazy_exports(__name__, _HOMES)

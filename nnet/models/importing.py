@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from nnet.errors import UserError, suggestion
-from nnet.models import catalogue
+from nnet.models import registry
 from nnet.models.model import Model
 from nnet.safe_load import read_weights_file
 from nnet.training.checkpointing.run_folder import checkpoint_in
@@ -41,7 +41,7 @@ def import_checkpoint(path: str | Path, architecture: str, **arguments: Any) -> 
         from nnet.models.proteins.importing import import_protein_model
 
         return import_protein_model(Path(path).expanduser(), arguments, FINE_TUNING).eval()
-    from nnet.models.atom_importing import import_atom_model
+    from nnet.models.atoms.importing import import_atom_model
 
     return import_atom_model(Path(path).expanduser(), architecture, arguments, FINE_TUNING).eval()
 
@@ -50,4 +50,4 @@ def open_any(location: str | Path) -> Model:
     """Open a run folder's best checkpoint, or a file of ours or of the authors'."""
     path = checkpoint_in(location)
     architecture = architecture_of(read_weights_file(path))
-    return catalogue.open_model(path) if architecture is None else import_checkpoint(path, architecture)
+    return registry.open_model(path) if architecture is None else import_checkpoint(path, architecture)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from nnet.errors import UserError
-from nnet.models import catalogue
+from nnet.models import registry
 from nnet.models.importing import open_any
 from nnet.models.model import Model
 from nnet.options import earlier_run
@@ -20,8 +20,8 @@ def fine_tuning(source: str | Path | Model, task: Callable[[Any], M], *, refit: 
     Of atoms the statistics are too, and with `refit` the reference energies move to meet the new training set.
     In a config that continues a run, that run's checkpoint replaces the source.
     """
-    if (own := earlier_run().get("architecture")) and not catalogue.missing_class(own):
-        return task(catalogue.build(own))
+    if (own := earlier_run().get("architecture")) and not registry.missing_class(own):
+        return task(registry.build(own))
     trained, name = (source, "the given model") if isinstance(source, Model) else (open_any(source), str(source))
     weights = trained.state_dict() | (trained.ema.weights if trained.ema is not None else {})
     if not hasattr(trained, "network"):

@@ -12,11 +12,11 @@ from ase.calculators import calculator
 
 from nnet.console import show_logs
 from nnet.errors import UserError, one_of
-from nnet.models.atom_batch import as_sample, to_structure
-from nnet.models.catalogue import open_model
-from nnet.models.coverage import warn_of_no_tags
-from nnet.models.force_field import ForceField, force_field
+from nnet.models.atoms.batch import as_sample, to_structure
+from nnet.models.atoms.checks import warn_of_no_tags
+from nnet.models.atoms.force_field import ForceField, force_field
 from nnet.models.model import Model
+from nnet.models.registry import open_model
 from nnet.training.data.micro_batches import Budget
 from nnet.training.evaluation import evaluating
 

@@ -12,10 +12,18 @@ import numpy as np
 
 from nnet.datasets.atoms.labels import RELAXED_POSITIONS
 from nnet.errors import UserError
-from nnet.models import relaxed_metrics
-from nnet.models.atom_batch import Structure, as_sample, label_of, neighbours_of, required, to_structure, way_to_relaxed
-from nnet.models.atom_results import to_atoms
-from nnet.models.force_field import ForceField, force_field
+from nnet.models.atoms import relaxed_metrics
+from nnet.models.atoms.batch import (
+    Structure,
+    as_sample,
+    label_of,
+    neighbours_of,
+    required,
+    to_structure,
+    way_to_relaxed,
+)
+from nnet.models.atoms.force_field import ForceField, force_field
+from nnet.models.atoms.writer import to_atoms
 from nnet.models.model import Model
 from nnet.simulation.lbfgs import LBFGS
 from nnet.training.data.micro_batches import Budget

@@ -3,7 +3,7 @@
 import logging
 from typing import Any
 
-from nnet.models.force_field import force_field
+from nnet.models.atoms.force_field import force_field
 from nnet.simulation.relaxation import Protocol, relaxed
 from nnet.training.callback import Callback
 from nnet.training.data.micro_batches import Budget

@@ -9,8 +9,8 @@ import numpy as np
 from nnet import signals
 from nnet.files import write_json
 from nnet.inference.runner import Finished, Work
-from nnet.models import atom_results, relaxed_metrics
-from nnet.models.force_field import ForceField
+from nnet.models.atoms import relaxed_metrics, writer
+from nnet.models.atoms.force_field import ForceField
 from nnet.simulation.relaxation import Protocol, relaxed
 from nnet.training.data.micro_batches import Budget
 from nnet.training.data.sources import describe, is_generated
@@ -21,7 +21,7 @@ from nnet.training.protocol import device_of
 
 log = logging.getLogger(__name__)
 
-OUTPUTS = (*atom_results.outputs("relaxed"), "relaxation.json", "trajectories")
+OUTPUTS = (*writer.outputs("relaxed"), "relaxation.json", "trajectories")
 
 
 def write_relaxations(model: ForceField, work: Work, protocol: Protocol, about: dict[str, Any]) -> None:
@@ -30,17 +30,17 @@ def write_relaxations(model: ForceField, work: Work, protocol: Protocol, about: 
         Budget(work.settings.micro_batch_budget, model.cost_unit),
         work.staging("relaxation") / "trajectories",
     )
-    tasks = atom_results.submitted_tasks(work.datasets, ("is2re", "is2rs"))
+    tasks = writer.submitted_tasks(work.datasets, ("is2re", "is2rs"))
 
     def relax(samples: Iterator[tuple[int, Any]], batch_size: int) -> Iterator[tuple[int, Any]]:
         for each in relaxed(model, samples, protocol, batch_size, budget, signals.received):
             sample = each.structure.sample
             if protocol.trajectories:
                 trajectories.mkdir(exist_ok=True)
-                frames = (atom_results.to_atoms(sample, row) for row in each.trajectory)
-                (trajectories / f"{each.number}.extxyz").write_text(atom_results.as_text(*frames))
+                frames = (writer.to_atoms(sample, row) for row in each.trajectory)
+                (trajectories / f"{each.number}.extxyz").write_text(writer.as_text(*frames))
             sums = {name: pair.tolist() for name, pair in each.sums().items()}
-            yield each.number, atom_results.record_of(sample, each.row, tasks) | {"sums": sums, "number": each.number}
+            yield each.number, writer.record_of(sample, each.row, tasks) | {"sums": sums, "number": each.number}
 
     with (
         evaluating(model),
@@ -48,7 +48,7 @@ def write_relaxations(model: ForceField, work: Work, protocol: Protocol, about: 
         work.through("relaxation", relax, OUTPUTS) as finished,
     ):
         if finished:
-            atom_results.write(finished, work.datasets, tasks, "relaxed")
+            writer.write(finished, work.datasets, tasks, "relaxed")
             _report(finished, work, about | vars(protocol))
 
 

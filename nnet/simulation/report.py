@@ -12,9 +12,9 @@ from ase.stress import voigt_6_to_full_3x3_stress
 
 from nnet.console import Progress
 from nnet.files import atomic_write, make_folder, write_json
-from nnet.models import atom_batch
-from nnet.models.atom_results import to_atoms
-from nnet.models.force_field import ForceField
+from nnet.models.atoms import batch
+from nnet.models.atoms.force_field import ForceField
+from nnet.models.atoms.writer import to_atoms
 from nnet.simulation import page, report_errors, report_physics
 from nnet.simulation.calculator import Calculator
 from nnet.simulation.page import Section
@@ -70,14 +70,14 @@ def _compare(model: ForceField, dataset: str, samples: Sequence[Any], batch_size
         for start in range(0, len(samples), 25 * batch_size):
             some = samples[start : start + 25 * batch_size]
             for sample, row in zip(some, model.predict(some, batch_size), strict=True):
-                numbers, free = atom_batch.required(sample, "atomic_numbers"), atom_batch.free_atoms(sample)
-                labels = (atom_batch.MASKED, "energy", "forces")
-                energy, forces = (atom_batch.wanted_label(sample, name, labels) for name in labels[1:])
-                stress = atom_batch.stress_of(sample) if "stress" in row else None
+                numbers, free = batch.required(sample, "atomic_numbers"), batch.free_atoms(sample)
+                labels = (batch.MASKED, "energy", "forces")
+                energy, forces = (batch.wanted_label(sample, name, labels) for name in labels[1:])
+                stress = batch.stress_of(sample) if "stress" in row else None
                 trivial = references[numbers].sum() + float(model.normaliser.energy_shift)
                 yield Compared(
                     dataset,
-                    atom_batch.origin_of(sample),
+                    batch.origin_of(sample),
                     getattr(sample, "config_type", ""),
                     len(numbers),
                     numbers[free & (forces is not None)],
@@ -96,11 +96,11 @@ def _probe(model: ForceField, samples: Sequence[Any], md_steps: int) -> Iterator
     pairs = Counter(
         pair
         for sample in samples
-        for pair in combinations_with_replacement(np.unique(atom_batch.required(sample, "atomic_numbers")).tolist(), 2)
+        for pair in combinations_with_replacement(np.unique(batch.required(sample, "atomic_numbers")).tolist(), 2)
     )
     precise = Calculator(model, device=device_of(model), dtype="float64")
     yield report_physics.dimers(precise, [pair for pair, _ in pairs.most_common(MOST_PAIRS)], model.network.cutoff)
-    movable = [each for each in samples if atom_batch.free_atoms(each).sum() > 1]
+    movable = [each for each in samples if batch.free_atoms(each).sum() > 1]
     if not movable:
         yield Section("dynamics", "Energy drift", "skipped", "No frame has two atoms that are free to move.")
         return
@@ -116,9 +116,9 @@ def _probe(model: ForceField, samples: Sequence[Any], md_steps: int) -> Iterator
     typical = np.median([len(each.pos) for each in movable])
     start = min((each for each in movable if len(each.pos) >= typical), key=_agitation)
     as_used = Calculator(model, device=device_of(model))
-    yield report_physics.dynamics(as_used, to_atoms(start, {}), atom_batch.origin_of(start), md_steps)
+    yield report_physics.dynamics(as_used, to_atoms(start, {}), batch.origin_of(start), md_steps)
 
 
 def _agitation(sample: Any) -> float:
-    forces = atom_batch.array_of(sample, "forces")
+    forces = batch.array_of(sample, "forces")
     return np.inf if forces is None else float(np.abs(forces).mean())

@@ -17,9 +17,9 @@ from reference import assert_matches
 
 import nnet
 from nnet.geometry.residue_graph import MASKED
+from nnet.models.proteins.masking import TARGETS
+from nnet.models.proteins.metrics import aupr, f1_max
 from nnet.models.proteins.multiview import ball
-from nnet.models.proteins.questions import TARGETS
-from nnet.models.proteins.ranking import aupr, f1_max
 from nnet.networks.proteins.gearnet.layers import edge_features
 
 CLASSIFY, PRETRAIN = (("-c", f"configs/proteins/{name}.py") for name in ("classify", "pretrain"))

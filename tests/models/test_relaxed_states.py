@@ -13,8 +13,8 @@ from structures import relaxations, tiny_equiformer
 
 import nnet
 from functions import load_model
-from nnet.models.atom_batch import make_batch
-from nnet.models.atom_model import Prediction
+from nnet.models.atoms.base import Prediction
+from nnet.models.atoms.batch import make_batch
 
 IS2RE = "-c", "configs/oc20/equiformer_is2re.py", "size=small"
 

@@ -10,7 +10,7 @@ from reference import Case, assert_matches
 
 import nnet
 from nnet.geometry.graph import Noised
-from nnet.models.atom_batch import as_sample
+from nnet.models.atoms.batch import as_sample
 from nnet.networks.atoms.equiformer_v2 import importer as v2
 from nnet.networks.atoms.equiformer_v3 import importer as v3
 from nnet.networks.atoms.so2.authors_files import authors_name

@@ -6,7 +6,7 @@ import torch
 
 import nnet
 from nnet.geometry.spaces import Box, Contracted, Frustum
-from nnet.models.scenes import image_metrics
+from nnet.models.scenes import metrics as image_metrics
 from nnet.models.scenes.view_synthesis import mask_losses
 from nnet.networks.scenes.base import Rays
 from nnet.networks.scenes.compositing import composited, weights_of

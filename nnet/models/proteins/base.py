@@ -16,7 +16,7 @@ from nnet.errors import UserError
 from nnet.geometry.residue_graph import Protein, ProteinGraph, residue_edges
 from nnet.inference.runner import Work, in_batches
 from nnet.models.model import Model
-from nnet.models.proteins import results
+from nnet.models.proteins import writer
 from nnet.networks.proteins.gearnet.network import ProteinNetwork
 from nnet.training.collate import to_device
 from nnet.training.data.micro_batches import Budget, Weight
@@ -52,7 +52,7 @@ class ProteinModel(Model):
         """Return what is predicted besides the embeddings, with a value per protein under each name."""
         return {}
 
-    def _write_outputs(self, records: Iterator[results.Record], folder: Path) -> None:
+    def _write_outputs(self, records: Iterator[writer.Record], folder: Path) -> None:
         """Write them."""
 
     # Training.
@@ -129,12 +129,12 @@ class ProteinModel(Model):
                 with autocast(device_of(self), work.settings.precision):
                     rows = self._predict(samples, budget)
                 for number, sample, row in zip(numbers, samples, rows, strict=True):
-                    yield number, results.record_of(getattr(sample, "name", str(number)), row)
+                    yield number, writer.record_of(getattr(sample, "name", str(number)), row)
 
-        with evaluating(self), work.through("prediction", predict, results.OUTPUTS) as finished:
+        with evaluating(self), work.through("prediction", predict, writer.OUTPUTS) as finished:
             if finished:
-                results.write_embeddings(results.records(finished, work.datasets), finished.folder)
-                self._write_outputs(results.records(finished, work.datasets), finished.folder)
+                writer.write_embeddings(writer.records(finished, work.datasets), finished.folder)
+                self._write_outputs(writer.records(finished, work.datasets), finished.folder)
 
 
 def as_sample(given: Any) -> Any:

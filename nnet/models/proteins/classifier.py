@@ -13,9 +13,9 @@ from torch.nn import functional
 from nnet.datasets.proteins.sets import Proteins, ProteinSet
 from nnet.errors import UserError, suggestion
 from nnet.geometry.residue_graph import MASKED, Protein, ProteinGraph
-from nnet.models.proteins import results
+from nnet.models.proteins import writer
 from nnet.models.proteins.base import ProteinModel, as_sample, window
-from nnet.models.proteins.ranking import aupr, f1_max
+from nnet.models.proteins.metrics import aupr, f1_max
 from nnet.networks.proteins.gearnet.layers import MLP, BatchNorm
 from nnet.networks.proteins.gearnet.network import ProteinNetwork
 from nnet.options import earlier_run
@@ -207,6 +207,6 @@ class ProteinClassifier(ProteinModel):
         )
         return {"logits": list(logits.numpy(force=True)), "probabilities": probabilities, **named}
 
-    def _write_outputs(self, records: Iterator[results.Record], folder: Path) -> None:
+    def _write_outputs(self, records: Iterator[writer.Record], folder: Path) -> None:
         rows = ((row["name"], self._chosen(row["probabilities"]), row["probabilities"]) for row in records)
-        results.write_labels(rows, self.labels, folder)
+        writer.write_labels(rows, self.labels, folder)

@@ -10,7 +10,7 @@ from torch.nn import functional
 from nnet.errors import one_of
 from nnet.geometry.residue_graph import ProteinGraph
 from nnet.models.proteins.base import ProteinModel, as_sample, window
-from nnet.models.proteins.questions import TARGETS, Questions
+from nnet.models.proteins.masking import TARGETS, Questions
 from nnet.networks.proteins.gearnet.layers import MLP
 from nnet.networks.proteins.gearnet.network import ProteinNetwork
 from nnet.training.data.sources import open_source

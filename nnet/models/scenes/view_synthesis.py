@@ -23,7 +23,7 @@ from nnet.geometry.cameras import Camera, from_opengl, rays_through
 from nnet.geometry.spaces import Box
 from nnet.inference.runner import Work
 from nnet.models.model import Model
-from nnet.models.scenes.image_metrics import scores_of
+from nnet.models.scenes.metrics import scores_of
 from nnet.models.scenes.pictures import Picture, depth_picture, to_bytes, write_animation
 from nnet.networks.scenes.base import Rays, SceneNetwork
 from nnet.training.evaluation import BASELINE, evaluating

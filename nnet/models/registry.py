@@ -14,10 +14,10 @@ from nnet.training.checkpointing.run_folder import checkpoint_in
 
 # A name on the left is written into checkpoints and never changes. The class may move.
 CLASSES = {
-    "force_field": "nnet.models.force_field:ForceField",
-    "property": "nnet.models.property:Property",
-    "relaxed_energy": "nnet.models.relaxed_energy:RelaxedEnergy",
-    "relaxed_positions": "nnet.models.relaxed_positions:RelaxedPositions",
+    "force_field": "nnet.models.atoms.force_field:ForceField",
+    "property": "nnet.models.atoms.property:Property",
+    "relaxed_energy": "nnet.models.atoms.relaxed_energy:RelaxedEnergy",
+    "relaxed_positions": "nnet.models.atoms.relaxed_positions:RelaxedPositions",
     "protein_model": "nnet.models.proteins.base:ProteinModel",
     "protein_classifier": "nnet.models.proteins.classifier:ProteinClassifier",
     "multiview_contrast": "nnet.models.proteins.multiview:MultiviewContrast",

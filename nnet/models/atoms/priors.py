@@ -5,7 +5,7 @@ from ase.data import covalent_radii
 from torch import Tensor
 
 from nnet.geometry.graph import AtomGraph, fade
-from nnet.models.normaliser import Float64Buffers
+from nnet.models.atoms.normaliser import Float64Buffers
 from nnet.networks.atoms.base import ELEMENTS
 
 COULOMB = 14.399645  # e² / 4πε₀, in eV Å

@@ -7,8 +7,8 @@ import numpy as np
 from torch import Tensor
 
 from nnet.geometry.neighbours import nearest_image
-from nnet.models.atom_batch import AtomBatch
-from nnet.models.s2ef_metrics import ENERGY_THRESHOLD
+from nnet.models.atoms.batch import AtomBatch
+from nnet.models.atoms.metrics import ENERGY_THRESHOLD
 from nnet.training.distributed.context import added
 from nnet.training.protocol import Ratio
 

@@ -12,8 +12,8 @@ from ase.data import chemical_symbols
 from nnet.console import Progress, table
 from nnet.datasets.atoms.labels import RELAXED_POSITIONS
 from nnet.files import atomic_write, make_folder, write_json
-from nnet.models import atom_batch
-from nnet.models.statistics import MOST_STRUCTURES, fit_references
+from nnet.models.atoms import batch
+from nnet.models.atoms.statistics import MOST_STRUCTURES, fit_references
 from nnet.networks.atoms.base import ELEMENTS, AtomisticNetwork
 from nnet.training.data.sources import describe, is_generated, open_source
 from nnet.training.distributed.context import Processes
@@ -75,19 +75,19 @@ def _census(name: str, dataset: Dataset, network: AtomisticNetwork, target: str)
 
 
 def _measure(sample: Any, network: AtomisticNetwork, target: str) -> dict[str, Any]:
-    numbers, free = atom_batch.required(sample, "atomic_numbers").astype(int), atom_batch.free_atoms(sample)
-    edges, has_energy = len(atom_batch.neighbours_of(sample, network).source), hasattr(sample, "energy")
+    numbers, free = batch.required(sample, "atomic_numbers").astype(int), batch.free_atoms(sample)
+    edges, has_energy = len(batch.neighbours_of(sample, network).source), hasattr(sample, "energy")
     values: dict[str, Any] = {"composition": np.bincount(numbers, minlength=ELEMENTS), "has_energy": has_energy}
     values |= {"atoms": len(numbers), "edges": edges, "degree": edges / len(numbers)}
     if has_energy:
-        values[target] = atom_batch.label_of(sample, "energy")
+        values[target] = batch.label_of(sample, "energy")
         values[f"{target}_per_atom"] = values[target] / len(numbers)
     if hasattr(sample, "forces"):
-        values["forces"] = atom_batch.label_of(sample, "forces")[free]
-    if (stress := atom_batch.stress_of(sample)) is not None:
+        values["forces"] = batch.label_of(sample, "forces")[free]
+    if (stress := batch.stress_of(sample)) is not None:
         values["stress"] = stress[np.triu_indices(3)]
     if hasattr(sample, RELAXED_POSITIONS):
-        values["displacement"] = np.linalg.norm(atom_batch.way_to_relaxed(sample)[free], axis=1)
+        values["displacement"] = np.linalg.norm(batch.way_to_relaxed(sample)[free], axis=1)
     return values
 
 

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 import numpy as np
 
 from nnet.errors import UserError
-from nnet.models.atom_batch import AtomBatch, symbols
-from nnet.models.normaliser import Normaliser
-from nnet.models.statistics import Survey
+from nnet.models.atoms.batch import AtomBatch, symbols
+from nnet.models.atoms.normaliser import Normaliser
+from nnet.models.atoms.statistics import Survey
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from ase.constraints import FixAtoms
 from nnet.datasets.atoms.labels import RELAXED_POSITIONS
 from nnet.datasets.atoms.oc20.submission import Submission
 from nnet.inference.runner import Finished
-from nnet.models.atom_batch import array_of, free_atoms, origin_of, periodicity, required
+from nnet.models.atoms.batch import array_of, free_atoms, origin_of, periodicity, required
 from nnet.training.data.sources import is_generated
 from nnet.training.protocol import Dataset
 

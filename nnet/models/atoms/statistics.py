@@ -10,7 +10,7 @@ from nnet.console import Progress
 from nnet.datasets.atoms.labels import RELAXED_POSITIONS
 from nnet.errors import UserError
 from nnet.geometry.neighbours import is_isolated_atom
-from nnet.models.atom_batch import (
+from nnet.models.atoms.batch import (
     free_atoms,
     neighbours_of,
     numbers_of,

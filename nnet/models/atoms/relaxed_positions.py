@@ -7,10 +7,10 @@ from torch import Tensor
 
 from nnet.datasets.atoms.labels import RELAXED_POSITIONS
 from nnet.errors import UserError
-from nnet.models import relaxed_metrics
-from nnet.models.atom_batch import AtomBatch, Structure
-from nnet.models.atom_model import AtomModel, Prediction, per_structure
-from nnet.models.statistics import Survey, robust_rms
+from nnet.models.atoms import relaxed_metrics
+from nnet.models.atoms.base import AtomModel, Prediction, per_structure
+from nnet.models.atoms.batch import AtomBatch, Structure
+from nnet.models.atoms.statistics import Survey, robust_rms
 from nnet.networks.atoms.base import AtomisticNetwork
 from nnet.training.protocol import Ratio
 

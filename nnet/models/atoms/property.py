@@ -11,9 +11,9 @@ from torch import Tensor
 
 from nnet.errors import UserError, one_of
 from nnet.geometry.graph import AtomGraph
-from nnet.models.atom_batch import AtomBatch
-from nnet.models.atom_model import AtomModel, Prediction
-from nnet.models.statistics import Survey, fit_references
+from nnet.models.atoms.base import AtomModel, Prediction
+from nnet.models.atoms.batch import AtomBatch
+from nnet.models.atoms.statistics import Survey, fit_references
 from nnet.networks.atoms.base import AtomisticNetwork, AtomOutputs
 from nnet.training.protocol import Dataset, Ratio
 

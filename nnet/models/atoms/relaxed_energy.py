@@ -8,11 +8,11 @@ from torch import Tensor
 
 from nnet.datasets.atoms.labels import RELAXED_POSITIONS
 from nnet.errors import UserError
-from nnet.models import relaxed_metrics
-from nnet.models.atom_batch import AtomBatch, Structure, free_atoms, to_structure, way_to_relaxed
-from nnet.models.atom_model import AtomModel, Prediction, per_structure
-from nnet.models.noisy_nodes import NoisyNodes
-from nnet.models.statistics import Survey, robust_rms
+from nnet.models.atoms import relaxed_metrics
+from nnet.models.atoms.base import AtomModel, Prediction, per_structure
+from nnet.models.atoms.batch import AtomBatch, Structure, free_atoms, to_structure, way_to_relaxed
+from nnet.models.atoms.noisy_nodes import NoisyNodes
+from nnet.models.atoms.statistics import Survey, robust_rms
 from nnet.networks.atoms.base import AtomisticNetwork
 from nnet.training.protocol import Ratio
 

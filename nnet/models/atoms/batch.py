@@ -17,7 +17,7 @@ from nnet.datasets.atoms.sample import to_sample
 from nnet.errors import UserError
 from nnet.geometry.graph import AtomGraph, Noised
 from nnet.geometry.neighbours import Neighbours, find_neighbours, nearest_image
-from nnet.models.denoising import DeNS
+from nnet.models.atoms.denoising import DeNS
 from nnet.networks.atoms.base import AtomisticNetwork
 
 MASKED = "masked"  # among a model's labels: a structure may lack its energy or its forces

@@ -17,8 +17,8 @@ from nnet.datasets.atoms.structures import Structures
 from nnet.errors import UserError
 from nnet.geometry.graph import AtomGraph
 from nnet.inference.runner import Work, in_batches
-from nnet.models import atom_results, data_statistics
-from nnet.models.atom_batch import (
+from nnet.models.atoms import statistics_report, writer
+from nnet.models.atoms.batch import (
     MASKED,
     AtomBatch,
     Structure,
@@ -29,10 +29,10 @@ from nnet.models.atom_batch import (
     tags_of,
     to_structure,
 )
-from nnet.models.coverage import check_survey, refuse_unseen_elements, warn_of_energy_offset, warn_of_no_tags
+from nnet.models.atoms.checks import check_survey, refuse_unseen_elements, warn_of_energy_offset, warn_of_no_tags
+from nnet.models.atoms.normaliser import Normaliser
+from nnet.models.atoms.statistics import MOST_STRUCTURES, Survey, fit_references, robust_rms
 from nnet.models.model import Model
-from nnet.models.normaliser import Normaliser
-from nnet.models.statistics import MOST_STRUCTURES, Survey, fit_references, robust_rms
 from nnet.networks.atoms.base import ELEMENTS, AtomisticNetwork, AtomOutputs
 from nnet.training.collate import to_device
 from nnet.training.data.micro_batches import Budget, Weight
@@ -281,7 +281,7 @@ class AtomModel(Model):
 
     def write_statistics(self, datasets: Mapping[str, Dataset], folder: Path) -> None:
         unit = self.units.get(f"{self.target}_mae", "")
-        data_statistics.report(datasets, self.network, self.target, unit, folder)
+        statistics_report.report(datasets, self.network, self.target, unit, folder)
 
     # Predicting.
 
@@ -317,15 +317,15 @@ class AtomModel(Model):
 
     def write_predictions(self, work: Work) -> None:
         budget = Budget(work.settings.micro_batch_budget, self.cost_unit)
-        tasks = atom_results.submitted_tasks(work.datasets, self.leaderboard_tasks)
+        tasks = writer.submitted_tasks(work.datasets, self.leaderboard_tasks)
 
         def predict(numbered: Iterator[tuple[int, Any]], batch_size: int) -> Iterator[tuple[int, Any]]:
             for numbers, samples in in_batches(self.checking_tags(numbered), batch_size):
                 with autocast(device_of(self), work.settings.precision):
                     rows = self.predict_structures([to_structure(each, self.network) for each in samples], budget)
                 for number, sample, row in zip(numbers, samples, rows, strict=True):
-                    yield number, atom_results.record_of(sample, row, tasks, self.target)
+                    yield number, writer.record_of(sample, row, tasks, self.target)
 
-        with evaluating(self), work.through("prediction", predict, atom_results.outputs("predictions")) as finished:
+        with evaluating(self), work.through("prediction", predict, writer.outputs("predictions")) as finished:
             if finished:
-                atom_results.write(finished, work.datasets, tasks, "predictions")
+                writer.write(finished, work.datasets, tasks, "predictions")

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from nnet.models.atom_model import AtomModel
-from nnet.models.force_field import ForceField
-from nnet.models.relaxed_energy import RelaxedEnergy
+from nnet.models.atoms.base import AtomModel
+from nnet.models.atoms.force_field import ForceField
+from nnet.models.atoms.relaxed_energy import RelaxedEnergy
 from nnet.networks.atoms.base import ELEMENTS
 from nnet.networks.atoms.equiformer.importer import import_equiformer
 from nnet.networks.atoms.equiformer_v2.importer import import_equiformer_v2

@@ -12,14 +12,14 @@ from torch import Tensor
 from nnet.datasets.atoms.labels import voigt
 from nnet.errors import UserError, one_of
 from nnet.geometry.graph import AtomGraph
-from nnet.models import s2ef_metrics
-from nnet.models.atom_batch import AtomBatch, Structure, symbols, to_structure
-from nnet.models.atom_model import AtomModel, Prediction, per_structure
-from nnet.models.denoising import DeNS
-from nnet.models.derivatives import differentiate, frozen_unless_training
-from nnet.models.limits import PhysicalLimits
+from nnet.models.atoms import metrics as s2ef_metrics
+from nnet.models.atoms.base import AtomModel, Prediction, per_structure
+from nnet.models.atoms.batch import AtomBatch, Structure, symbols, to_structure
+from nnet.models.atoms.denoising import DeNS
+from nnet.models.atoms.derivatives import differentiate, frozen_unless_training
+from nnet.models.atoms.priors import PhysicalLimits
+from nnet.models.atoms.statistics import Survey, robust_rms
 from nnet.models.model import Model
-from nnet.models.statistics import Survey, robust_rms
 from nnet.networks.atoms.base import ELEMENTS, AtomisticNetwork, AtomOutputs
 from nnet.training.protocol import Dataset, Ratio
 

@@ -1,0 +1,1 @@
+"""Tasks on atomic structures: force fields, properties and relaxed states."""
