@@ -19,7 +19,7 @@ from nnet.console import table
 from nnet.datasets.atoms.structures import Structures
 from nnet.models.atoms.writer import record_of
 from nnet.simulation.calculator import Calculator
-from nnet.simulation.probes import run_nve
+from nnet.simulation.report.probes import run_nve
 
 TEMPERATURE, PICOSECONDS = 300, 20
 SILICON = 5.47  # Å, of the data's functional

@@ -11,8 +11,8 @@ from nnet.cli.loading import load, load_datasets, load_model
 from nnet.console import table
 from nnet.datasets.atoms.oc20.generated import STRUCTURES, generate
 from nnet.simulation.calculator import Calculator
-from nnet.simulation.lbfgs import MEMORY
-from nnet.simulation.relaxation import Protocol, relax
+from nnet.simulation.relaxation.lbfgs import MEMORY
+from nnet.simulation.relaxation.relax import Protocol, relax
 
 CONFIG, COUNT, ROUNDS = "configs/oc20/equiformer.py", 32, 2
 

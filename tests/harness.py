@@ -32,7 +32,7 @@ CONTEXT.set_forkserver_preload(
         "nnet.models.atoms.importing",
         "nnet.models.proteins.importing",
         "nnet.models.scenes.view_synthesis",
-        "nnet.simulation.report",
+        "nnet.simulation.report.build",
         "torch._dynamo",
         "nnet.training.callbacks.tensorboard",
         "matplotlib.figure",

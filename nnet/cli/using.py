@@ -172,7 +172,7 @@ def prediction(plan: Plan, config: Config) -> None:
 
 def relaxation_protocol(plan: Plan, config: Config) -> Any:
     from nnet.models.atoms.force_field import force_field  # these import ASE
-    from nnet.simulation.relaxation import Protocol
+    from nnet.simulation.relaxation.relax import Protocol
 
     force_field(config.model, "relaxing")
     return Protocol(**{name: plan.flags[flag] for flag, name in RELAXATION_FLAGS.items() if flag in plan.flags})
@@ -180,7 +180,7 @@ def relaxation_protocol(plan: Plan, config: Config) -> Any:
 
 def relaxation(plan: Plan, config: Config) -> None:
     from nnet.models.atoms.force_field import force_field
-    from nnet.simulation.relaxation_files import write_relaxations
+    from nnet.simulation.relaxation.writer import write_relaxations
 
     protocol = relaxation_protocol(plan, config)
     with _working(plan, config, protocol.steps // 2, vars(protocol)) as (work, about):
@@ -194,8 +194,8 @@ def reported_model(config: Config) -> Any:
 
 
 def report(plan: Plan, config: Config) -> None:
-    from nnet.simulation.report import MD_STEPS, write_report
-    from nnet.simulation.report_errors import curves
+    from nnet.simulation.report.build import MD_STEPS, write_report
+    from nnet.simulation.report.errors import curves
 
     steps = whole_number("--md_steps", plan.flags.get("md_steps", MD_STEPS), 0)
     if "input" in plan.flags:

@@ -25,7 +25,7 @@ from nnet.models.atoms.batch import (
 from nnet.models.atoms.force_field import ForceField, force_field
 from nnet.models.atoms.writer import to_atoms
 from nnet.models.model import Model
-from nnet.simulation.lbfgs import LBFGS
+from nnet.simulation.relaxation.lbfgs import LBFGS
 from nnet.training.data.micro_batches import Budget
 from nnet.training.evaluation import BASELINE, evaluating
 from nnet.training.settings import whole_number

@@ -11,7 +11,7 @@ from nnet.files import write_json
 from nnet.inference.runner import Finished, Work
 from nnet.models.atoms import relaxed_metrics, writer
 from nnet.models.atoms.force_field import ForceField
-from nnet.simulation.relaxation import Protocol, relaxed
+from nnet.simulation.relaxation.relax import Protocol, relaxed
 from nnet.training.data.micro_batches import Budget
 from nnet.training.data.sources import describe, is_generated
 from nnet.training.distributed.context import added

@@ -4,7 +4,7 @@ import logging
 from typing import Any
 
 from nnet.models.atoms.force_field import force_field
-from nnet.simulation.relaxation import Protocol, relaxed
+from nnet.simulation.relaxation.relax import Protocol, relaxed
 from nnet.training.callback import Callback
 from nnet.training.data.micro_batches import Budget
 from nnet.training.data.sources import describe, is_generated, open_source

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from ase.data import chemical_symbols
 
-from nnet.simulation.page import SEVERITY, Section, Verdict, panels
+from nnet.simulation.report.html import SEVERITY, Section, Verdict, panels
 
 GOOD_FORCES, POOR_FORCES = 0.15, 0.3  # of the mean absolute force
 GOOD_ENERGY, GOOD_ENERGY_SHARE = 0.01, 0.1  # eV per atom, or of the error of the references alone

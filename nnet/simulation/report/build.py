@@ -15,10 +15,11 @@ from nnet.files import atomic_write, make_folder, write_json
 from nnet.models.atoms import batch
 from nnet.models.atoms.force_field import ForceField
 from nnet.models.atoms.writer import to_atoms
-from nnet.simulation import page, report_errors, report_physics
 from nnet.simulation.calculator import Calculator
-from nnet.simulation.page import Section
-from nnet.simulation.report_errors import Compared
+from nnet.simulation.report import errors as report_errors
+from nnet.simulation.report import html, physics
+from nnet.simulation.report.errors import Compared
+from nnet.simulation.report.html import Section
 from nnet.training.checkpointing.checkpoints import read_checkpoint
 from nnet.training.data.sources import describe, open_source
 from nnet.training.protocol import Dataset, device_of
@@ -57,9 +58,9 @@ def write_report(
 
     make_folder(folder, "Choose another with --callback_path.")
     with atomic_write(folder / "report.html") as file:
-        file.write(page.render("Report on a potential", lines, sections).encode(errors="replace"))
+        file.write(html.render("Report on a potential", lines, sections).encode(errors="replace"))
     checks = {each.name: {"verdict": each.verdict, "finding": each.finding} for each in sections}
-    write_json(folder / "report.json", {**about, "verdict": page.overall(sections), "checks": checks})
+    write_json(folder / "report.json", {**about, "verdict": html.overall(sections), "checks": checks})
     log.info("\n%s\n", "\n".join(f"{each.verdict:8} {each.title}: {each.finding}" for each in sections))
     log.info("Wrote %s", folder / "report.html")
 
@@ -99,7 +100,7 @@ def _probe(model: ForceField, samples: Sequence[Any], md_steps: int) -> Iterator
         for pair in combinations_with_replacement(np.unique(batch.required(sample, "atomic_numbers")).tolist(), 2)
     )
     precise = Calculator(model, device=device_of(model), dtype="float64")
-    yield report_physics.dimers(precise, [pair for pair, _ in pairs.most_common(MOST_PAIRS)], model.network.cutoff)
+    yield physics.dimers(precise, [pair for pair, _ in pairs.most_common(MOST_PAIRS)], model.network.cutoff)
     movable = [each for each in samples if batch.free_atoms(each).sum() > 1]
     if not movable:
         yield Section("dynamics", "Energy drift", "skipped", "No frame has two atoms that are free to move.")
@@ -107,8 +108,8 @@ def _probe(model: ForceField, samples: Sequence[Any], md_steps: int) -> Iterator
     smallest = min(len(each.pos) for each in movable)
     movable = [each for each in movable if len(each.pos) <= max(smallest, MOST_MD_ATOMS)]
     structures = [to_atoms(each, {}) for each in movable[:: -(-len(movable) // PROBED)]]
-    yield report_physics.rotation(precise, structures)
-    yield report_physics.gradient(precise, structures)
+    yield physics.rotation(precise, structures)
+    yield physics.gradient(precise, structures)
     if not md_steps:
         yield Section("dynamics", "Energy drift", "skipped", "--md_steps is 0.")
         return
@@ -116,7 +117,7 @@ def _probe(model: ForceField, samples: Sequence[Any], md_steps: int) -> Iterator
     typical = np.median([len(each.pos) for each in movable])
     start = min((each for each in movable if len(each.pos) >= typical), key=_agitation)
     as_used = Calculator(model, device=device_of(model))
-    yield report_physics.dynamics(as_used, to_atoms(start, {}), batch.origin_of(start), md_steps)
+    yield physics.dynamics(as_used, to_atoms(start, {}), batch.origin_of(start), md_steps)
 
 
 def _agitation(sample: Any) -> float:

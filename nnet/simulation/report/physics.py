@@ -6,8 +6,8 @@ import ase
 import numpy as np
 from ase.calculators.calculator import Calculator
 
-from nnet.simulation import probes
-from nnet.simulation.page import Section, Verdict, panels
+from nnet.simulation.report import probes
+from nnet.simulation.report.html import Section, Verdict, panels
 
 CONTACT = 0.55  # of the sum of two covalent radii: nothing binds below it
 ROTATION_TOLERANCE, GRADIENT_TOLERANCE = 0.001, 0.01  # of the size of the forces

@@ -1,0 +1,1 @@
+"""Relaxing many structures at once with L-BFGS."""
