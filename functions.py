@@ -1,6 +1,6 @@
 """Helpers for scripts and notebooks in this checkout."""
 
-from nnet.cli.loading import load_datasets, load_model
+from nnet.experiments.loading import load_datasets, load_model
 from nnet.training.checkpointing.run_folder import find_last_checkpoint
 from nnet.training.distributed.environment import get_open_port
 

@@ -12,9 +12,9 @@ import ase.io
 import vesin
 from timing import outside_data, restart_on_one_thread, seconds
 
-from nnet.cli.loading import load_model
 from nnet.console import table
 from nnet.datasets.atoms.structures import Structures
+from nnet.experiments.loading import load_model
 from nnet.models.model import Model
 from nnet.training.data.loaders import training_loader
 from nnet.training.distributed.context import Processes

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from timing import restart_on_one_thread, run_oc20
 
-from nnet.cli.loading import load_datasets, load_model
 from nnet.console import table
+from nnet.experiments.loading import load_datasets, load_model
 from nnet.training.callback import Callback
 from nnet.training.checkpointing.run_folder import RunFolder
 

@@ -18,7 +18,7 @@ def measure(config: str, cells: tuple[int, int, int]) -> tuple[int, float, float
     """Return the atoms, the seconds, and the bytes that the peak memory exceeds that of a tiny prediction by."""
     import ase.build
 
-    from nnet.cli.loading import load_model
+    from nnet.experiments.loading import load_model
 
     model, cell = load_model(f"configs/oc20/{config}.py"), ase.build.bulk("Cu", cubic=True)
     atoms = cell.repeat(cells)

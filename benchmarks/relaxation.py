@@ -7,9 +7,9 @@ import numpy as np
 from ase.optimize import LBFGS
 from timing import restart_on_one_thread, seconds
 
-from nnet.cli.loading import load, load_datasets, load_model
 from nnet.console import table
 from nnet.datasets.atoms.oc20.generated import STRUCTURES, generate
+from nnet.experiments.loading import load, load_datasets, load_model
 from nnet.simulation.calculator import Calculator
 from nnet.simulation.relaxation.lbfgs import MEMORY
 from nnet.simulation.relaxation.relax import Protocol, relax

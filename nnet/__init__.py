@@ -9,7 +9,7 @@ _HOMES = {
     "UserError": "errors",
     "Model": "models.model",
     "import_checkpoint": "models.importing",
-    "load": "cli.loading",
+    "load": "experiments.loading",
     "fine_tuning": "models.pretrained",
     "Calculator": "simulation.calculator",
     "relax": "simulation.relaxation.relax",

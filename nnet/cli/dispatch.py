@@ -1,12 +1,12 @@
 """Choosing where a command runs: here, on a cluster, or as a sweep."""
 
 from nnet.cli.arguments import Command
-from nnet.cli.launching import launch
-from nnet.cli.modes import refuse_early
-from nnet.cli.planning import make_plan
-from nnet.cli.resources import Resources
-from nnet.cli.submitting import submit
-from nnet.cli.sweeping import sweep
+from nnet.cli.launch.local import launch
+from nnet.cli.modes.table import refuse_early
+from nnet.cli.resolve import make_plan
+from nnet.cli.slurm.resources import Resources
+from nnet.cli.slurm.submit import submit
+from nnet.cli.sweep import sweep
 from nnet.console import show_logs, silence_logs
 from nnet.training.distributed.environment import Placement
 

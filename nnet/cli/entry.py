@@ -36,7 +36,7 @@ def _help(command: Command) -> str:
     text = build_parser().format_help()
     if command.config is None:
         return text
-    from nnet.cli.config import find_config, run_config
+    from nnet.experiments.config import find_config, run_config
 
     config = run_config(find_config(command.config), command.options, seed=0, earlier={"only_help": True})
     lines = [text, f"options of {command.config}:"]

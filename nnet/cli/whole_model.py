@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from nnet.cli.arguments import Command
-from nnet.cli.config import Config
+from nnet.experiments.config import Config
 from nnet.models.importing import architecture_of
 from nnet.models.registry import missing_class
 from nnet.safe_load import read_weights_file

@@ -8,10 +8,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from nnet.cli.config import Config
-from nnet.cli.planning import Plan
+from nnet.cli.resolve import Plan
 from nnet.cli.sweep_record import SweepRecord
 from nnet.errors import UserError
+from nnet.experiments.config import Config
 from nnet.files import make_folder, write_json
 from nnet.inference.runner import Work
 from nnet.training.callbacks.loggers import text_log

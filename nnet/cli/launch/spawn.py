@@ -18,8 +18,8 @@ from typing import NamedTuple
 import torch
 
 from nnet import signals
-from nnet.cli.modes import run_mode
-from nnet.cli.planning import Plan
+from nnet.cli.modes.table import run_mode
+from nnet.cli.resolve import Plan
 from nnet.console import show_logs, silence_logs
 from nnet.errors import UserError
 from nnet.subprocesses import follow_parent

@@ -5,11 +5,11 @@ import sys
 
 import torch
 
-from nnet.cli.config import Config
-from nnet.cli.modes import run_mode
-from nnet.cli.planning import Plan
-from nnet.cli.spawning import spawn
+from nnet.cli.launch.spawn import spawn
+from nnet.cli.modes.table import run_mode
+from nnet.cli.resolve import Plan
 from nnet.errors import UserError
+from nnet.experiments.config import Config
 from nnet.training.distributed.context import LostContact
 from nnet.training.distributed.environment import Placement
 from nnet.training.settings import whole_number

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from nnet.cli.arguments import MODES_WITH_WEIGHTS, Command
-from nnet.cli.config import Config, find_config, run_config
 from nnet.cli.whole_model import authors_file, whole_model
 from nnet.errors import UserError
+from nnet.experiments.config import Config, find_config, run_config
 from nnet.models.importing import open_any
 from nnet.options import Options
 from nnet.training.checkpointing.checkpoints import read_checkpoint

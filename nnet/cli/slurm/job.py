@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from nnet.cli.launching import launch
-from nnet.cli.planning import Plan
-from nnet.cli.resources import Resources
+from nnet.cli.launch.local import launch
+from nnet.cli.resolve import Plan
+from nnet.cli.slurm.resources import Resources
 from nnet.cli.sweep_record import SweepRecord
 from nnet.console import show_logs
 from nnet.errors import UserError

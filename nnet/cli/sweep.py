@@ -11,11 +11,11 @@ from urllib.parse import quote
 import torch
 
 from nnet.cli.arguments import Command
-from nnet.cli.launching import launch
-from nnet.cli.modes import refuse_early
-from nnet.cli.planning import REMEMBERED_FLAGS, Plan, make_plan, run_folder_of
-from nnet.cli.resources import Resources
-from nnet.cli.submitting import check_request, has_slurm, queued_jobs, run_locally, submit_to_slurm
+from nnet.cli.launch.local import launch
+from nnet.cli.modes.table import refuse_early
+from nnet.cli.resolve import REMEMBERED_FLAGS, Plan, make_plan, run_folder_of
+from nnet.cli.slurm.resources import Resources
+from nnet.cli.slurm.submit import check_request, has_slurm, queued_jobs, run_locally, submit_to_slurm
 from nnet.cli.sweep_record import SweepRecord, progress_of
 from nnet.errors import UserError
 from nnet.files import locked, make_folder

@@ -6,12 +6,12 @@ import platform
 from collections.abc import Callable
 from dataclasses import replace
 
-from nnet.cli import using
 from nnet.cli.arguments import MODES_WITH_WEIGHTS
-from nnet.cli.config import Config
-from nnet.cli.planning import Plan
+from nnet.cli.modes import using
+from nnet.cli.resolve import Plan
 from nnet.console import table
 from nnet.errors import UserError
+from nnet.experiments.config import Config
 from nnet.signals import Stopped
 from nnet.training.checkpointing.run_folder import RunFolder
 from nnet.training.data.sources import is_generated, open_source

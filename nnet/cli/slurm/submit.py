@@ -16,9 +16,9 @@ from pathlib import Path
 from typing import Any
 
 from nnet import signals
-from nnet.cli.job import LOGS, Job
-from nnet.cli.planning import Plan
-from nnet.cli.resources import Resources
+from nnet.cli.resolve import Plan
+from nnet.cli.slurm.job import LOGS, Job
+from nnet.cli.slurm.resources import Resources
 from nnet.errors import UserError
 from nnet.files import make_folder
 from nnet.training.checkpointing.run_folder import RunFolder

@@ -1,0 +1,1 @@
+"""`--submit`: running as a SLURM job."""

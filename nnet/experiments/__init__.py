@@ -1,0 +1,1 @@
+"""Running a config, with no command line."""
