@@ -100,10 +100,10 @@ def test_a_released_config_has_its_options_with_their_defaults_and_choices(confi
 
 
 def test_keywords_that_are_passed_on_are_still_accepted():
-    loading = {"num_workers": 0, "collate_fn": None, "persistent_workers": False, "shuffle": False}
+    loading = {"num_workers": 0, "collate_fn": None, "persistent_workers": False}
     keys = {"units": "eV", "forces_key": "F", "stress_key": "S", "virial_key": "V"}
     for dataset, data in ((nnet.datasets.OC20, "sample"), (nnet.datasets.QM9, "qm9"), (nnet.datasets.MD17, "md17")):
-        assert dataset(data, "train", batch_size=3, **loading, **keys).batch_size == 3
+        assert dataset(data, "train", batch_size=3, shuffle=False, **loading, **keys).batch_size == 3
     calculations = nnet.datasets.Calculations("data.xyz", energy_key="E", target=None, **loading, **keys)
     assert calculations.training.num_workers == calculations.validation.num_workers == 0 and calculations.test is None
 
