@@ -17,7 +17,7 @@ from nnet.datasets.atoms.structures import Structures
 from nnet.experiments.loading import load_model
 from nnet.models.model import Model
 from nnet.training.data.loaders import training_loader
-from nnet.training.distributed.context import Processes
+from nnet.training.distributed.context import DistributedContext
 from nnet.training.settings import Settings
 
 FORMATS = {
@@ -32,7 +32,7 @@ PEER_FRAMES = 1000
 
 def measure(model: Model, dataset: Structures) -> tuple[float, float]:
     """Return structures a second, and their mean number of atoms."""
-    loader = training_loader(dataset, model, Settings(num_workers=1), Processes())
+    loader = training_loader(dataset, model, Settings(num_workers=1), DistributedContext())
     loader.sampler.stop = BATCHES + 1
     loader.load(0)  # starts the worker
     structures = atoms = 0.0

@@ -12,7 +12,7 @@ from nnet.datasets.atoms.oc20.generated import STRUCTURES, generate
 from nnet.experiments.loading import load, load_datasets, load_model
 from nnet.simulation.calculator import Calculator
 from nnet.simulation.relaxation.lbfgs import MEMORY
-from nnet.simulation.relaxation.relax import Protocol, relax
+from nnet.simulation.relaxation.relax import RelaxationSettings, relax
 
 CONFIG, COUNT, ROUNDS = "configs/oc20/equiformer.py", 32, 2
 
@@ -20,8 +20,11 @@ CONFIG, COUNT, ROUNDS = "configs/oc20/equiformer.py", 32, 2
 def through_ase(calculator: Calculator, initial: ase.Atoms) -> ase.Atoms:
     atoms = initial.copy()
     atoms.calc = calculator
-    optimiser = LBFGS(atoms, maxstep=Protocol.max_move, memory=MEMORY, logfile=None)
-    atoms.info = {"converged": optimiser.run(Protocol.fmax, Protocol.steps), "steps": optimiser.nsteps}
+    optimiser = LBFGS(atoms, maxstep=RelaxationSettings.max_move, memory=MEMORY, logfile=None)
+    atoms.info = {
+        "converged": optimiser.run(RelaxationSettings.fmax, RelaxationSettings.steps),
+        "steps": optimiser.nsteps,
+    }
     return atoms
 
 

@@ -1,30 +1,47 @@
 """A config-as-code trainer for models of 3D structure."""
 
+from typing import TYPE_CHECKING
+
 from nnet.lazy import lazy_exports
 
 __version__ = "0.1.0"
 
-_HOMES = {
-    "option": "options",
-    "UserError": "errors",
-    "Model": "models.model",
-    "import_checkpoint": "models.importing",
-    "load": "experiments.loading",
-    "fine_tuning": "models.pretrained",
-    "Calculator": "simulation.calculator",
-    "relax": "simulation.relaxation.relax",
-    "RelaxationCheck": "simulation.relaxation.callback",
-    "Callback": "training.callback",
-    "AdamW": "training.optim.optimizers",
-    "Muon": "training.optim.optimizers",
-    "SGD": "training.optim.optimizers",
-    "WarmupCosine": "training.optim.schedules",
-    "WarmupSteps": "training.optim.schedules",
-    "WarmupExponential": "training.optim.schedules",
-    "Plateau": "training.optim.schedules",
-    "datasets": "datasets",
-    "models": "models",
-    "networks": "networks",
-}
-__all__ = list(_HOMES)
-__getattr__ = lazy_exports(__name__, _HOMES)
+if TYPE_CHECKING:
+    from nnet import datasets, models, networks
+    from nnet.errors import UserError
+    from nnet.experiments.loading import load
+    from nnet.models.importing import import_checkpoint
+    from nnet.models.model import Model
+    from nnet.models.pretrained import fine_tuning
+    from nnet.options import option
+    from nnet.simulation.calculator import Calculator
+    from nnet.simulation.relaxation.callback import RelaxationCheck
+    from nnet.simulation.relaxation.relax import relax
+    from nnet.training.callback import Callback
+    from nnet.training.optim.optimizers import SGD, AdamW, Muon
+    from nnet.training.optim.schedules import Plateau, WarmupCosine, WarmupExponential, WarmupSteps
+else:
+    __getattr__, __dir__ = lazy_exports(__name__, __file__)
+
+__all__ = [
+    "SGD",
+    "AdamW",
+    "Calculator",
+    "Callback",
+    "Model",
+    "Muon",
+    "Plateau",
+    "RelaxationCheck",
+    "UserError",
+    "WarmupCosine",
+    "WarmupExponential",
+    "WarmupSteps",
+    "datasets",
+    "fine_tuning",
+    "import_checkpoint",
+    "load",
+    "models",
+    "networks",
+    "option",
+    "relax",
+]

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Collection, Iterable
+from numbers import Integral
 
 
 class UserError(ValueError):
@@ -17,6 +18,12 @@ def suggestion(name: str, known: Iterable[str]) -> str:
 def one_of(name: str, value: object, choices: Collection[object]) -> None:
     if value not in choices:
         raise UserError(f"{name} must be one of {', '.join(map(str, choices))}, not {value!r}.")
+
+
+def whole_number(name: str, value: object, smallest: int) -> int:
+    if not isinstance(value, Integral) or int(value) < smallest:
+        raise UserError(f"{name} must be a whole number of at least {smallest}, not {value!r}.")
+    return int(value)
 
 
 def first_line(error: BaseException) -> str:

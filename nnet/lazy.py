@@ -1,17 +1,30 @@
 """Public names that import their module on first use, so that `--help` and other domains never pay for them."""
 
-from collections.abc import Callable, Mapping
+import ast
+import sys
+from collections.abc import Callable
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 
-def lazy_exports(package: str, homes: Mapping[str, str]) -> Callable[[str], Any]:
-    """Return a module `__getattr__` that finds each name in its home module. A submodule is its own home."""
+def lazy_exports(package: str, file: str) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
+    """Return `__getattr__` and `__dir__` for a package whose `__init__.py` imports its names under `TYPE_CHECKING`.
 
-    def find(name: str) -> Any:
-        if name not in homes:
+    Those imports are read from `file`, so that type checkers and Python find each name in the same module.
+    """
+    imports = [node for node in ast.walk(ast.parse(Path(file).read_bytes())) if isinstance(node, ast.ImportFrom)]
+    modules = {alias.name: str(node.module) for node in imports for alias in node.names}
+
+    def get_name(name: str) -> Any:
+        if name not in modules:
             raise AttributeError(f"module '{package}' has no attribute '{name}'")
-        module = import_module(f"{package}.{homes[name]}")
-        return module if homes[name] == name else getattr(module, name)
+        if modules[name] == package:
+            return import_module(f"{package}.{name}")
+        return getattr(import_module(modules[name]), name)
 
-    return find
+    def list_names() -> list[str]:
+        module = sys.modules[package]
+        return [*module.__all__, *(name for name in vars(module) if name.startswith("__"))]
+
+    return get_name, list_names

@@ -12,14 +12,15 @@ from typing import Any
 
 from nnet.cli.arguments import MODES_WITH_WEIGHTS, Command
 from nnet.cli.whole_model import authors_file, whole_model
-from nnet.errors import UserError
+from nnet.errors import UserError, whole_number
 from nnet.experiments.config import Config, find_config, run_config
+from nnet.experiments.stored_options import kept_for_config, remembered_options
 from nnet.models.importing import open_any
 from nnet.options import Options
 from nnet.training.checkpointing.checkpoints import read_checkpoint
 from nnet.training.checkpointing.provenance import Provenance
 from nnet.training.checkpointing.run_folder import DATE_FORMAT, RunFolder
-from nnet.training.settings import Settings, whole_number
+from nnet.training.settings import Settings
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +48,7 @@ _DATED = re.compile(r"\d{4}-\d\d-\d\d_\d\d-\d\d-\d\d")
 
 
 @dataclass(frozen=True)
-class Plan:
+class ResolvedCommand:
     """A command with nothing left to look up, so that every process does the same."""
 
     config: Path
@@ -88,23 +89,25 @@ class Plan:
         return Provenance(config.path, config.source, config.options.plain_values() | absolute, self.flags, remembered)
 
 
-def make_plan(command: Command, folder: Path | None = None) -> tuple[Plan, Config]:
+def resolve(command: Command, folder: Path | None = None) -> tuple[ResolvedCommand, Config]:
     """A `folder` replaces the one that the command and the config name."""
     assert command.config is not None
     path = find_config(command.config)
     continues = command.mode != "training" or "load_last" in command.flags or "checkpoint" in command.flags
 
-    def plan_in(folder: Path) -> Plan:
+    def plan_in(folder: Path) -> ResolvedCommand:
         earlier = _earlier_run(RunFolder(folder), command) if continues else {}
         flags = earlier.get("remembered", {}).get("flags", {})
         flags = {name: flags[name] for name in flags if command.mode == "training" or name not in _OF_VALIDATION}
         if command.mode == "relaxation":  # L-BFGS takes differences of forces
             flags.pop("precision", None)
         options = remembered_options(earlier, with_defaults=command.mode in MODES_WITH_WEIGHTS) | command.options
-        return Plan(path, command.mode, flags | command.flags, options, folder, earlier=kept_for_config(earlier))
+        return ResolvedCommand(
+            path, command.mode, flags | command.flags, options, folder, earlier=kept_for_config(earlier)
+        )
 
     # The config may name the folder, and the folder holds options for the config: so it may have to run twice.
-    typed = Plan(path, command.mode, command.flags, command.options, Path())
+    typed = ResolvedCommand(path, command.mode, command.flags, command.options, Path())
     try:
         config = typed.run_config()
     except UserError:  # it may need an option that only the folder remembers
@@ -142,7 +145,9 @@ def make_plan(command: Command, folder: Path | None = None) -> tuple[Plan, Confi
 def run_folder_of(command: Command) -> Path:
     """Return the folder that the command would continue in, without looking at what it remembers."""
     assert command.config is not None
-    config = Plan(find_config(command.config), command.mode, command.flags, command.options, Path()).run_config()
+    config = ResolvedCommand(
+        find_config(command.config), command.mode, command.flags, command.options, Path()
+    ).run_config()
     config.options.refuse_unknown(list(command.options), command.config)
     return _run_folder(config.path, _folder_choices(config) | command.flags, continues=True)
 
@@ -170,23 +175,6 @@ def _earlier_run(folder: RunFolder, command: Command) -> Mapping[str, Any]:
     if name is not None and command.flags.get("no_strict") and path == folder.find(name):
         return {}  # these weights are meant for another model
     return read_checkpoint(path) if path else folder.read_record()
-
-
-def kept_for_config(earlier: Mapping[str, Any]) -> dict[str, Any]:
-    kept = {"architecture": earlier.get("architecture"), "split": earlier.get("remembered", {}).get("split")}
-    return {name: value for name, value in kept.items() if value}
-
-
-def remembered_options(earlier: Mapping[str, Any], with_defaults: bool) -> dict[str, str]:
-    """Return the options typed for an earlier run, as text that means the same here.
-
-    A resume leaves the defaults to the config, so that edits apply. Scoring takes them too, because one default may
-    follow another option: new data must not change the size of the network.
-    """
-    remembered, values = earlier.get("remembered", {}), earlier.get("options", {})
-    defaults = {name: str(value) for name, value in values.items() if with_defaults and value is not None}
-    moved = remembered.get("absolute_paths", {}) if remembered.get("typed_in") != os.getcwd() else {}
-    return defaults | remembered.get("options", {}) | moved
 
 
 def _absolute_paths(options: Options) -> dict[str, str]:

@@ -13,7 +13,7 @@ import torch
 from nnet.cli.arguments import Command
 from nnet.cli.launch.local import launch
 from nnet.cli.modes.table import refuse_early
-from nnet.cli.resolve import REMEMBERED_FLAGS, Plan, make_plan, run_folder_of
+from nnet.cli.resolve import REMEMBERED_FLAGS, ResolvedCommand, resolve, run_folder_of
 from nnet.cli.slurm.resources import Resources
 from nnet.cli.slurm.submit import check_request, has_slurm, queued_jobs, run_locally, submit_to_slurm
 from nnet.cli.sweep_record import SweepRecord, progress_of
@@ -21,13 +21,13 @@ from nnet.errors import UserError
 from nnet.files import locked, make_folder
 from nnet.signals import Stopped
 from nnet.training.data.micro_batches import free_memory
-from nnet.training.distributed.environment import Placement
+from nnet.training.distributed.environment import ClusterEnvironment
 from nnet.training.resume import changes
 from nnet.training.seeding import derive_seed
 
 log = logging.getLogger(__name__)
 
-MOST_RUNS = 1000
+MAX_RUNS = 1000
 SEED = "--seed"  # the one flag that can be swept
 LONGEST_VALUE = 40  # characters of a value that go into a folder's name
 
@@ -62,7 +62,7 @@ def sweep(command: Command, resources: Resources | None) -> int:
 def _grid(command: Command) -> list[dict[str, str]]:
     if command.mode != "training":
         raise UserError(f"--sweep only trains. For --mode {command.mode}, name one of its runs with --callback_tag.")
-    if Placement.current().copies > 1:
+    if ClusterEnvironment.current().num_tasks > 1:
         raise UserError("--sweep starts its own processes. Run it without torchrun or srun, or add --submit.")
     axes = {}
     for name, text in sorted((command.options | {SEED: str(command.flags.get("seed"))}).items()):
@@ -72,8 +72,8 @@ def _grid(command: Command) -> list[dict[str, str]]:
                 raise UserError(f"{name}={text} has no values. Write them without spaces, as in lr=1e-4,4e-4.")
     if not axes:
         raise UserError("--sweep needs an option with several values, such as lr=1e-4,4e-4.")
-    if (runs := math.prod(map(len, axes.values()))) > MOST_RUNS:
-        raise UserError(f"this sweep has {runs:,} runs, and the limit is {MOST_RUNS:,}. Give fewer values.")
+    if (runs := math.prod(map(len, axes.values()))) > MAX_RUNS:
+        raise UserError(f"this sweep has {runs:,} runs, and the limit is {MAX_RUNS:,}. Give fewer values.")
     return [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
 
 
@@ -92,10 +92,10 @@ def _name_of(point: Mapping[str, str]) -> str:
     return ",".join(parts)
 
 
-def _plan(command: Command, point: Mapping[str, str], record: SweepRecord) -> Plan:
+def _plan(command: Command, point: Mapping[str, str], record: SweepRecord) -> ResolvedCommand:
     """Check one run, and enter it in the record. Every run is checked before the first starts."""
     name = _name_of(point)
-    plan, config = make_plan(_at(command, point), record.folder / name)
+    plan, config = resolve(_at(command, point), record.folder / name)
     refuse_early(plan, config)
     options = config.options.plain_values()
     flags = {flag: getattr(plan.settings(config), flag) for flag in REMEMBERED_FLAGS}
@@ -110,12 +110,12 @@ def _plan(command: Command, point: Mapping[str, str], record: SweepRecord) -> Pl
     return plan
 
 
-def _is_done(plan: Plan) -> bool:
+def _is_done(plan: ResolvedCommand) -> bool:
     progress = progress_of(plan.folder)
     return progress is not None and (progress["finished"] or progress["step"] >= plan.flags.get("max_steps", math.inf))
 
 
-def _as_array(plans: Mapping[str, Plan], resources: Resources, record: SweepRecord) -> dict[str, str]:
+def _as_array(plans: Mapping[str, ResolvedCommand], resources: Resources, record: SweepRecord) -> dict[str, str]:
     if not plans:
         return {}
     jobs = dict(zip(plans, submit_to_slurm(list(plans.values()), resources, record.folder, sweep=True), strict=True))
@@ -127,7 +127,7 @@ def _as_array(plans: Mapping[str, Plan], resources: Resources, record: SweepReco
 
 
 def _in_turn(
-    plans: Mapping[str, Plan], resources: Resources | None, record: SweepRecord, states: dict[str, str]
+    plans: Mapping[str, ResolvedCommand], resources: Resources | None, record: SweepRecord, states: dict[str, str]
 ) -> int:
     """Train one run after another, and return the status of the last that failed. A failure stops only its own run."""
     failure = 0

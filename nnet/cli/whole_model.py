@@ -27,7 +27,7 @@ def whole_model(command: Command, folder: RunFolder, config: Config) -> Path | N
     if "checkpoint" in command.flags:
         checkpoint = read_checkpoint(path := folder.find(command.flags["checkpoint"]))
         its_own = checkpoint["options"] and checkpoint["options"].keys() <= config.options.declared.keys()
-        its_own = its_own and checkpoint["architecture"]["name"] == config.model.blueprint()["name"]
+        its_own = its_own and checkpoint["architecture"]["name"] == config.model.architecture_spec()["name"]
         return None if its_own or missing_class(checkpoint["architecture"]) else path
     if source := command.options.get("pretrained"):
         run = folder.read_record()

@@ -1,16 +1,19 @@
 """Files to samples: one module per file format or public data set."""
 
+from typing import TYPE_CHECKING
+
 from nnet.lazy import lazy_exports
 
-_HOMES = {
-    "Structures": "atoms.structures",
-    "Calculations": "atoms.calculations",
-    "OC20": "atoms.oc20.dataset",
-    "QM9": "atoms.qm9",
-    "MD17": "atoms.md17",
-    "Proteins": "proteins.sets",
-    "Scene": "scenes.scene",
-    "read_protein": "proteins.files",
-}
-__all__ = list(_HOMES)
-__getattr__ = lazy_exports(__name__, _HOMES)
+if TYPE_CHECKING:
+    from nnet.datasets.atoms.calculations import Calculations
+    from nnet.datasets.atoms.md17 import MD17
+    from nnet.datasets.atoms.oc20.dataset import OC20
+    from nnet.datasets.atoms.qm9 import QM9
+    from nnet.datasets.atoms.structures import Structures
+    from nnet.datasets.proteins.files import read_protein
+    from nnet.datasets.proteins.sets import Proteins
+    from nnet.datasets.scenes.scene import Scene
+else:
+    __getattr__, __dir__ = lazy_exports(__name__, __file__)
+
+__all__ = ["MD17", "OC20", "QM9", "Calculations", "Proteins", "Scene", "Structures", "read_protein"]

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from nnet.cli.resolve import kept_for_config, remembered_options
 from nnet.experiments.config import Config, find_config, run_config
+from nnet.experiments.stored_options import kept_for_config, remembered_options
 from nnet.models import registry
 from nnet.models.model import Model
 from nnet.training.checkpointing.checkpoints import read_checkpoint

@@ -18,7 +18,7 @@ class Noised(NamedTuple):
     forces: Tensor  # [atoms, 3], in eV/Å
 
 
-def fade(reach: Tensor) -> Tensor:
+def envelope(reach: Tensor) -> Tensor:
     """Fall from 1 at zero to 0 at one, where the slope is zero too."""
     return (1 - reach.square()).clamp(min=0).square()
 
@@ -74,7 +74,7 @@ class AtomGraph:
 
     def solitude(self, cutoff: float) -> Tensor:
         """Return [atoms]: 1 for an atom with no neighbour, and smoothly less with each, down to about 0 in a solid."""
-        return torch.exp(-2 * self.sum_at_targets(fade(self.lengths() / cutoff)))
+        return torch.exp(-2 * self.sum_at_targets(envelope(self.lengths() / cutoff)))
 
     def sum_at_targets(self, values: Tensor) -> Tensor:
         """Map [edges, ...] to [atoms, ...]."""

@@ -20,7 +20,7 @@ from nnet.inference.journal import Journal
 from nnet.training.checkpointing.run_folder import move_aside
 from nnet.training.data.fingerprint import identify
 from nnet.training.data.sources import Source, open_source
-from nnet.training.distributed.context import Processes
+from nnet.training.distributed.context import DistributedContext
 from nnet.training.protocol import Dataset
 from nnet.training.settings import Settings
 
@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 Worker = Callable[[Iterator[tuple[int, Any]], int], Iterator[tuple[int, Any]]]
 
 
-class Finished(NamedTuple):
+class InferenceResults(NamedTuple):
     records: Callable[[str], Iterator[Any]]  # of a set, in input order
     folder: Path  # whatever is written here goes to the results
 
@@ -42,7 +42,7 @@ def in_batches(samples: Iterator[tuple[int, Any]], size: int) -> Iterator[tuple[
 
 
 @dataclass(frozen=True)
-class Work:
+class InferenceRunner:
     datasets: Mapping[str, Dataset]
     results: Path
     settings: Settings
@@ -52,9 +52,9 @@ class Work:
         return self.results / f".{title}" / "files"
 
     @contextmanager
-    def through(self, title: str, worker: Worker, outputs: Sequence[str]) -> Iterator[Finished | None]:
+    def run(self, title: str, worker: Worker, outputs: Sequence[str]) -> Iterator[InferenceResults | None]:
         """Have every sample worked on, then let the main process write the `outputs`, which are glob patterns."""
-        processes = Processes.current()
+        processes = DistributedContext.current()
         with full_disk_explained(self.results), ExitStack() as stack:
             with processes.main_first():
                 sources = {name: open_source(each, f"the dataset '{name}'") for name, each in self.datasets.items()}
@@ -69,7 +69,7 @@ class Work:
                     raise UserError(
                         f"some results did not reach {journal.folder}. Put it on a disk that all nodes share."
                     )
-            yield Finished(journal.records, self.staging(title)) if processes.is_main else None
+            yield InferenceResults(journal.records, self.staging(title)) if processes.is_main else None
             if processes.is_main:
                 self._publish(self.staging(title), outputs)
                 shutil.rmtree(journal.folder)
@@ -98,21 +98,21 @@ class Work:
 
 
 def _work(title: str, worker: Worker, sources: Mapping[str, Source], journal: Journal) -> None:
-    processes, first = Processes.current(), 0
+    processes, first = DistributedContext.current(), 0
     with signals.deferred():
         with journal.appending() as append:
             for name, source in sources.items():
                 left = journal.missing(name)
                 done = source.size - len(left)
                 log.info("%s: %s%s", name, source, f"; {done:,} were done before" * bool(done))
-                samples = _numbered(source, left[processes.rank :: processes.size], first)
+                samples = _numbered(source, left[processes.rank :: processes.world_size], first)
                 with Progress(title, source.size, "sample", done) as progress:
                     for number, record in worker(samples, source.batch_size):
                         append(name, number - first, record)
-                        progress.update(min(processes.size, source.size - progress.done))
+                        progress.update(min(processes.world_size, source.size - progress.done))
                 first += source.size
         processes.wait_long()
-        (number,) = processes.highest(signals.received())
+        (number,) = processes.all_reduce_max(signals.received())
         if number:
             stopped = signals.Stopped(number)
             log.info("%s: stopping. The same command continues with what is left.", stopped.signal.name)

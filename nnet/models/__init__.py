@@ -1,18 +1,32 @@
 """Tasks: a network with its losses, metrics and predictions."""
 
+from typing import TYPE_CHECKING
+
 from nnet.lazy import lazy_exports
 
-_HOMES = {
-    "DeNS": "atoms.denoising",
-    "ForceField": "atoms.force_field",
-    "NoisyNodes": "atoms.noisy_nodes",
-    "Property": "atoms.property",
-    "MultiviewContrast": "proteins.multiview",
-    "ProteinClassifier": "proteins.classifier",
-    "SelfPrediction": "proteins.self_prediction",
-    "ViewSynthesis": "scenes.view_synthesis",
-    "RelaxedEnergy": "atoms.relaxed_energy",
-    "RelaxedPositions": "atoms.relaxed_positions",
-}
-__all__ = list(_HOMES)
-__getattr__ = lazy_exports(__name__, _HOMES)
+if TYPE_CHECKING:
+    from nnet.models.atoms.denoising import DeNS
+    from nnet.models.atoms.force_field import ForceField
+    from nnet.models.atoms.noisy_nodes import NoisyNodes
+    from nnet.models.atoms.property import Property
+    from nnet.models.atoms.relaxed_energy import RelaxedEnergy
+    from nnet.models.atoms.relaxed_positions import RelaxedPositions
+    from nnet.models.proteins.classifier import ProteinClassifier
+    from nnet.models.proteins.multiview import MultiviewContrast
+    from nnet.models.proteins.self_prediction import SelfPrediction
+    from nnet.models.scenes.view_synthesis import ViewSynthesis
+else:
+    __getattr__, __dir__ = lazy_exports(__name__, __file__)
+
+__all__ = [
+    "DeNS",
+    "ForceField",
+    "MultiviewContrast",
+    "NoisyNodes",
+    "Property",
+    "ProteinClassifier",
+    "RelaxedEnergy",
+    "RelaxedPositions",
+    "SelfPrediction",
+    "ViewSynthesis",
+]

@@ -16,7 +16,7 @@ from nnet.training.optim.optimizers import AdamW
 
 FINE_TUNING = AdamW(lr=1e-4)
 # Part of the name of a weight that only that architecture has.
-SIGNS = {
+KEY_SIGNATURES = {
     "equiformer": "atom_embed.",
     "equiformer_v2": ".so2_conv_1.",
     "equiformer_v3": ".so2_linear_1.",
@@ -28,14 +28,17 @@ def architecture_of(content: Mapping[str, Any]) -> str | None:
     """Name the architecture of an authors' file from its weights."""
     weights = content.get("state_dict", content.get("model", content))
     names = list(map(str, weights)) if isinstance(weights, Mapping) else []
-    return next((architecture for architecture, sign in SIGNS.items() if any(sign in name for name in names)), None)
+    return next(
+        (architecture for architecture, sign in KEY_SIGNATURES.items() if any(sign in name for name in names)), None
+    )
 
 
 def import_checkpoint(path: str | Path, architecture: str, **arguments: Any) -> Model:
     """Return a model that is ready to predict or to train. `arguments` are the authors', for files that lack them."""
-    if architecture not in SIGNS:
+    if architecture not in KEY_SIGNATURES:
         raise UserError(
-            f"no importer for '{architecture}'.{suggestion(architecture, SIGNS)} There are: {', '.join(SIGNS)}."
+            f"no importer for '{architecture}'.{suggestion(architecture, KEY_SIGNATURES)} "
+            f"There are: {', '.join(KEY_SIGNATURES)}."
         )
     if architecture == "gearnet":
         from nnet.models.proteins.importing import import_protein_model

@@ -9,10 +9,10 @@ from typing import Any, Self
 import numpy as np
 from torch import Tensor, nn
 
-from nnet.architecture import Blueprint, blueprint_of_own_class
+from nnet.architecture import ArchitectureSpec, spec_of_own_class
 from nnet.console import show_logs, silence_logs, table
-from nnet.errors import UserError
-from nnet.inference.runner import Work, in_batches
+from nnet.errors import UserError, whole_number
+from nnet.inference.runner import InferenceRunner, in_batches
 from nnet.training import evaluation
 from nnet.training import fit as fitting
 from nnet.training.callback import Callback
@@ -20,13 +20,13 @@ from nnet.training.checkpointing import checkpoints
 from nnet.training.checkpointing.run_folder import checkpoint_in
 from nnet.training.collate import default_collate, map_tensors, to_device
 from nnet.training.data.sources import DEFAULT_BATCH_SIZE
-from nnet.training.distributed.context import Processes, join_processes
+from nnet.training.distributed.context import DistributedContext, join_processes
 from nnet.training.optim.ema import EMA
 from nnet.training.optim.optimizers import AdamW, Optimizer
 from nnet.training.optim.schedules import Schedule
-from nnet.training.protocol import SAMPLES, Collate, Dataset, Ratio, Rows, device_of
+from nnet.training.protocol import SAMPLES, Collate, Dataset, Rows, SumAndCount, device_of
 from nnet.training.seeding import generators_restored
-from nnet.training.settings import Settings, whole_number
+from nnet.training.settings import Settings
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +69,7 @@ class Model(nn.Module):
         """Return what to divide each loss by, from the labels alone. The default is the number of samples."""
         return {}
 
-    def metrics(self, batch: Any) -> Mapping[str, Ratio | Rows]:
+    def metrics(self, batch: Any) -> Mapping[str, SumAndCount | Rows]:
         """Return a (sum, count) per metric, or a list for `metrics_of_rows`.
 
         The losses are added, unless some names start with "loss_".
@@ -125,8 +125,8 @@ class Model(nn.Module):
         """Return the modules to compile. With none, `losses` is compiled as a whole."""
         return []
 
-    def blueprint(self) -> Blueprint:
-        return blueprint_of_own_class(self)
+    def architecture_spec(self) -> ArchitectureSpec:
+        return spec_of_own_class(self)
 
     # What the modes ask of a kind of model.
 
@@ -141,13 +141,13 @@ class Model(nn.Module):
     def inputs_at(self, path: str | Path) -> Mapping[str, Dataset]:
         raise UserError(f"{type(self).__name__} cannot open --input {path}. Give the config a test_dataset instead.")
 
-    def write_predictions(self, work: Work) -> None:
+    def write_predictions(self, work: InferenceRunner) -> None:
         def predict(samples: Iterator[tuple[int, Any]], batch_size: int) -> Iterator[tuple[int, Any]]:
             for indices, inputs in in_batches(samples, batch_size):
                 for index, row in zip(indices, self.predictions(inputs), strict=True):
                     yield index, {name: np.asarray(value).tolist() for name, value in row.items()}
 
-        with evaluation.evaluating(self), work.through("prediction", predict, ["predictions.jsonl"]) as finished:
+        with evaluation.evaluating(self), work.run("prediction", predict, ["predictions.jsonl"]) as finished:
             if finished:
                 with (finished.folder / "predictions.jsonl").open("w") as file:
                     file.writelines(json.dumps(row) + "\n" for name in work.datasets for row in finished.records(name))
@@ -192,7 +192,7 @@ class Model(nn.Module):
 
     def save(self, path: str | Path) -> None:
         """Write the architecture, the weights and their average, for `nnet.load` or `load`."""
-        if Processes.current().is_main:
+        if DistributedContext.current().is_main:
             Path(path).parent.mkdir(parents=True, exist_ok=True)
             checkpoints.write_checkpoint(Path(path), checkpoints.checkpoint_of(self))
 
@@ -224,6 +224,6 @@ class Model(nn.Module):
     def distribute_strategy(self, *, cpu: bool = False, backend: str | None = None) -> Self:
         """Move to this process's GPU. Under torchrun or srun, join the others, so that `fit` shares the work."""
         device = join_processes(cpu, backend)
-        if not Processes.current().is_main:
+        if not DistributedContext.current().is_main:
             silence_logs()
         return self.to(device)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from nnet.architecture import Blueprint
+from nnet.architecture import ArchitectureSpec
 from nnet.errors import UserError
 from nnet.models.model import Model
 from nnet.training.checkpointing.checkpoints import Checkpoint, read_checkpoint, restore_weights
@@ -59,14 +59,14 @@ def open_model(location: str | Path) -> Model:
     return restored(read_checkpoint(path), path)
 
 
-def missing_class(blueprint: Blueprint) -> str | None:
+def missing_class(spec: ArchitectureSpec) -> str | None:
     """Return the name of a class in the blueprint that only a config can supply, if there is one."""
-    if not blueprint["built_in"] or blueprint["name"] not in CLASSES:
-        return blueprint["name"]
-    return next(filter(None, map(missing_class, blueprint["parts"].values())), None)
+    if not spec["built_in"] or spec["name"] not in CLASSES:
+        return spec["name"]
+    return next(filter(None, map(missing_class, spec["parts"].values())), None)
 
 
-def build(blueprint: Blueprint) -> Any:
-    module, name = CLASSES[blueprint["name"]].split(":")
-    parts = {argument: build(part) for argument, part in blueprint["parts"].items()}
-    return getattr(import_module(module), name)(**parts, **blueprint["arguments"], **blueprint["settings"])
+def build(spec: ArchitectureSpec) -> Any:
+    module, name = CLASSES[spec["name"]].split(":")
+    parts = {argument: build(part) for argument, part in spec["parts"].items()}
+    return getattr(import_module(module), name)(**parts, **spec["arguments"], **spec["settings"])

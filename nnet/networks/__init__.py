@@ -1,21 +1,38 @@
 """Plain torch modules, one folder per architecture."""
 
+from typing import TYPE_CHECKING
+
 from nnet.lazy import lazy_exports
 
-_HOMES = {
-    "Equiformer": "atoms.equiformer.network",
-    "EquiformerV2": "atoms.equiformer_v2.network",
-    "EquiformerV3": "atoms.equiformer_v3.network",
-    "GauntNet": "atoms.gaunt.network",
-    "GearNet": "proteins.gearnet.network",
-    "GearNetIEConv": "proteins.gearnet.network",
-    "NeRF": "scenes.nerf",
-    "RadianceGrid": "scenes.grid",
-    "SchNet": "atoms.schnet.network",
-    "CGCNN": "atoms.cgcnn.network",
-    "DOGSS": "atoms.dogss.network",
-    "AtomisticNetwork": "atoms.base",
-    "AtomOutputs": "atoms.base",
-}
-__all__ = list(_HOMES)
-__getattr__ = lazy_exports(__name__, _HOMES)
+if TYPE_CHECKING:
+    from nnet.geometry.graph import AtomGraph
+    from nnet.networks.atoms.base import AtomisticNetwork, AtomOutputs
+    from nnet.networks.atoms.cgcnn.network import CGCNN
+    from nnet.networks.atoms.dogss.network import DOGSS
+    from nnet.networks.atoms.equiformer.network import Equiformer
+    from nnet.networks.atoms.equiformer_v2.network import EquiformerV2
+    from nnet.networks.atoms.equiformer_v3.network import EquiformerV3
+    from nnet.networks.atoms.gaunt.network import GauntNet
+    from nnet.networks.atoms.schnet.network import SchNet
+    from nnet.networks.proteins.gearnet.network import GearNet, GearNetIEConv
+    from nnet.networks.scenes.grid import RadianceGrid
+    from nnet.networks.scenes.nerf import NeRF
+else:
+    __getattr__, __dir__ = lazy_exports(__name__, __file__)
+
+__all__ = [
+    "CGCNN",
+    "DOGSS",
+    "AtomGraph",
+    "AtomOutputs",
+    "AtomisticNetwork",
+    "Equiformer",
+    "EquiformerV2",
+    "EquiformerV3",
+    "GauntNet",
+    "GearNet",
+    "GearNetIEConv",
+    "NeRF",
+    "RadianceGrid",
+    "SchNet",
+]

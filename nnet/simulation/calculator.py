@@ -17,7 +17,7 @@ from nnet.models.atoms.checks import warn_of_no_tags
 from nnet.models.atoms.force_field import ForceField, force_field
 from nnet.models.model import Model
 from nnet.models.registry import open_model
-from nnet.training.data.micro_batches import Budget
+from nnet.training.data.micro_batches import MicroBatchBudget
 from nnet.training.evaluation import evaluating
 
 Source = str | Path | Model
@@ -62,7 +62,7 @@ class Calculator(calculator.Calculator):
             self._to_check_tags = []
         with torch.no_grad():
             rows = [
-                model.predict_structures([to_structure(sample, model.network)], Budget(None, "edges"))[0]
+                model.predict_structures([to_structure(sample, model.network)], MicroBatchBudget(None, "edges"))[0]
                 for model in self._models
             ]
         self.results = {}

@@ -14,22 +14,22 @@ from torch import Tensor
 
 from nnet.errors import UserError
 from nnet.training.collate import to_device
-from nnet.training.data.loaders import BadSample, Loaded, Loader, Piece
-from nnet.training.data.micro_batches import Weight, free_memory, is_out_of_memory
-from nnet.training.distributed.context import Processes, SharedError, added
+from nnet.training.data.loaders import BadSample, Loader, LocalBatch, MicroBatch
+from nnet.training.data.micro_batches import SampleCost, free_memory, is_out_of_memory
+from nnet.training.distributed.context import DistributedContext, SharedError, added
 from nnet.training.distributed.flat_gradient import FlatGradient
 from nnet.training.optim.amp import LossScale, autocast
-from nnet.training.protocol import SAMPLES, Task, device_of
+from nnet.training.protocol import SAMPLES, TrainableModel, device_of
 from nnet.training.seeding import derive_seed, seed_everything
 from nnet.training.settings import Settings
 
-MOST_NAMED = 64  # samples, in the message about a skipped step
+MAX_NAMED = 64  # samples, in the message about a skipped step
 
 Terms = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
-class Gradient:
+class BackwardResult:
     """The gradient itself is on the parameters. It must not be used if there is a `fault`."""
 
     losses: Terms = field(default_factory=dict)  # this process's part of each
@@ -41,7 +41,7 @@ class _OutOfMemory(Exception):
     """Raised on every rank, with the samples of each pass that failed."""
 
 
-def checked_losses(model: Task, batch: Any) -> Mapping[str, Tensor]:
+def checked_losses(model: TrainableModel, batch: Any) -> Mapping[str, Tensor]:
     losses = model.losses(batch)
     if not isinstance(losses, Mapping) or not all(
         isinstance(loss, Tensor) and loss.ndim == 0 for loss in losses.values()
@@ -53,13 +53,15 @@ def checked_losses(model: Task, batch: Any) -> Mapping[str, Tensor]:
     return losses
 
 
-class Gradients:
-    def __init__(self, model: Task, loader: Loader, settings: Settings, processes: Processes) -> None:
+class GradientAccumulator:
+    def __init__(
+        self, model: TrainableModel, loader: Loader, settings: Settings, processes: DistributedContext
+    ) -> None:
         self.model, self.loader, self.settings, self.processes = model, loader, settings, processes
         self.flat = FlatGradient(model.parameters())
         self.device, self.scale = device_of(model), LossScale(settings.precision)
 
-    def compute(self, step: int) -> Gradient:
+    def compute(self, step: int) -> BackwardResult:
         """Compute the gradient of a step, counted from 0. Every rank gets the same norm and the same fault."""
         while True:
             try:
@@ -72,13 +74,13 @@ class Gradients:
             except UserError as error:
                 raise SharedError(str(error)) from None
 
-    def _of(self, loaded: Loaded, step: int) -> Gradient:
+    def _of(self, loaded: LocalBatch, step: int) -> BackwardResult:
         pieces, budget = loaded.pieces, self.loader.budget
         too_large = budget.exceeded_by(weight for piece in pieces for weight in piece.weights)
-        reports = self.processes.gather((loaded.error, added(piece.counts for piece in pieces), too_large))
+        reports = self.processes.all_gather((loaded.error, added(piece.counts for piece in pieces), too_large))
         for error, _, too_large in reports:
             if isinstance(error, BadSample):
-                return Gradient(fault=str(error))
+                return BackwardResult(fault=str(error))
             if error:
                 raise SharedError(str(error))
             budget.name_too_large(too_large)
@@ -92,16 +94,18 @@ class Gradients:
             loss, norm = totals.tolist()  # the one point of a step that waits for the device
             if math.isfinite(loss) and math.isfinite(norm):
                 self.scale.worked(scale)
-                return Gradient(added(terms), norm)
+                return BackwardResult(added(terms), norm)
             if scale <= 1 or not math.isfinite(loss):
-                return Gradient(fault=self._blame(pieces, terms, "gradient" if math.isfinite(loss) else "loss"))
+                return BackwardResult(fault=self._blame(pieces, terms, "gradient" if math.isfinite(loss) else "loss"))
             scale /= 2
 
-    def _backward(self, pieces: Sequence[Piece], counts: Mapping[str, float], step: int, scale: float) -> list[Terms]:
+    def _backward(
+        self, pieces: Sequence[MicroBatch], counts: Mapping[str, float], step: int, scale: float
+    ) -> list[Terms]:
         """Leave this process's part of the gradient on the parameters, and return each piece's part of the losses."""
         self.flat.clear()
         terms: list[Terms] = []
-        failed: list[Weight] = []
+        failed: list[SampleCost] = []
         for number, piece in enumerate(pieces):
             seed_everything(derive_seed(self.settings.seed, "step", step, self.processes.rank, number))
             try:
@@ -111,8 +115,8 @@ class Gradients:
                     raise
                 failed = piece.weights
                 break
-        if any(self.processes.highest(bool(failed))):
-            raise _OutOfMemory(*filter(None, self.processes.gather(failed)))
+        if any(self.processes.all_reduce_max(bool(failed))):
+            raise _OutOfMemory(*filter(None, self.processes.all_gather(failed)))
         self.loader.budget.sufficed()
         return terms
 
@@ -132,7 +136,7 @@ class Gradients:
             self.flat.scale(1 / scale)
         return torch.stack([loss, self.flat.norm()])
 
-    def _blame(self, pieces: Sequence[Piece], terms: Sequence[Terms], subject: str) -> str:
+    def _blame(self, pieces: Sequence[MicroBatch], terms: Sequence[Terms], subject: str) -> str:
         """Name the samples of the passes whose loss is not finite, or else all."""
         suspects = [
             weight.name
@@ -140,6 +144,6 @@ class Gradients:
             if subject == "gradient" or not all(map(math.isfinite, losses.values()))
             for weight in piece.weights
         ]
-        names = [name for each in self.processes.gather(suspects) for name in each]
-        more = f"; and {len(names) - MOST_NAMED} more" if len(names) > MOST_NAMED else ""
-        return f"the {subject} is not finite on {'; '.join(names[:MOST_NAMED]) or 'this batch'}{more}."
+        names = [name for each in self.processes.all_gather(suspects) for name in each]
+        more = f"; and {len(names) - MAX_NAMED} more" if len(names) > MAX_NAMED else ""
+        return f"the {subject} is not finite on {'; '.join(names[:MAX_NAMED]) or 'this batch'}{more}."

@@ -12,13 +12,13 @@ from nnet.console import Progress, table
 from nnet.errors import UserError
 from nnet.training.backward import checked_losses
 from nnet.training.collate import map_tensors, to_device
-from nnet.training.compile import blocks
+from nnet.training.compile.blocks import compiled, should_compile
 from nnet.training.data.loaders import EvaluationLoader, Loader
 from nnet.training.data.micro_batches import free_memory, is_out_of_memory
 from nnet.training.data.sources import describe, is_generated
-from nnet.training.distributed.context import Processes, added
+from nnet.training.distributed.context import DistributedContext, added
 from nnet.training.optim.amp import autocast
-from nnet.training.protocol import SAMPLES, Dataset, Ratio, Rows, Task, device_of
+from nnet.training.protocol import SAMPLES, Dataset, Rows, SumAndCount, TrainableModel, device_of
 from nnet.training.seeding import derive_seed, seed_everything
 from nnet.training.settings import Settings
 
@@ -26,7 +26,7 @@ BASELINE = "baseline_"  # the prefix of the trivial baseline's value of a metric
 
 
 @dataclass(frozen=True)
-class Scores:
+class EvaluationResult:
     samples: int
     metrics: dict[str, float]
     source: str
@@ -50,7 +50,7 @@ def name_datasets(datasets: Any, prefix: str) -> dict[str, Dataset]:
 
 
 @contextmanager
-def evaluating(model: Task) -> Iterator[None]:
+def evaluating(model: TrainableModel) -> Iterator[None]:
     """Use the averaged weights, without dropout or gradients."""
     was_training = model.training
     model.train(False)
@@ -63,8 +63,8 @@ def evaluating(model: Task) -> Iterator[None]:
 
 
 def score(
-    model: Task, name: str, loader: Loader, precision: str, before_batch: Callable[[], None] = lambda: None
-) -> Scores:
+    model: TrainableModel, name: str, loader: Loader, precision: str, before_batch: Callable[[], None] = lambda: None
+) -> EvaluationResult:
     totals: dict[str, Any] = {}
     batches = loader.sampler.steps_per_pass
     with evaluating(model), Progress(f"evaluating {name}", batches, "batch") as progress:
@@ -73,20 +73,20 @@ def score(
             totals = added([totals, _sums_of_batch(model, loader, number, precision)])
             progress.update()
     loader.pause()
-    totals = Processes.current().add_up(totals)
+    totals = DistributedContext.current().all_reduce_dict(totals)
     samples = int(totals.pop(SAMPLES)[0])
     rows = {key: totals.pop(key) for key in list(totals) if isinstance(totals[key], list)}
     metrics = means(totals) | {key: float(x) for key, x in (model.metrics_of_rows(rows) if rows else {}).items()}
     losses = {key: metrics.pop(key) for key in list(metrics) if key.startswith("loss_")}
     dataset = loader.source.dataset
-    return Scores(samples, metrics | with_total(losses), describe(dataset), is_generated(dataset))
+    return EvaluationResult(samples, metrics | with_total(losses), describe(dataset), is_generated(dataset))
 
 
 def means(totals: Mapping[str, Any]) -> dict[str, float]:
     return {key: float(total / count) for key, (total, count) in totals.items() if count}
 
 
-def means_of_parts(results: Mapping[str, Scores]) -> dict[str, Scores]:
+def means_of_parts(results: Mapping[str, EvaluationResult]) -> dict[str, EvaluationResult]:
     """Average sets such as val_id and val_ood_ads into "val", each with the same weight, as OC20 reports them."""
     averaged = {}
     for split in ("val", "test"):
@@ -96,11 +96,13 @@ def means_of_parts(results: Mapping[str, Scores]) -> dict[str, Scores]:
             shared = [key for key in every[0].metrics if all(key in each.metrics for each in every)]
             metrics = {key: float(np.mean([each.metrics[key] for each in every])) for key in shared}
             generated = any(each.generated for each in every)
-            averaged[split] = Scores(sum(each.samples for each in every), metrics, ", ".join(parts), generated)
+            averaged[split] = EvaluationResult(
+                sum(each.samples for each in every), metrics, ", ".join(parts), generated
+            )
     return averaged
 
 
-def _sums_of_batch(model: Task, loader: Loader, number: int, precision: str) -> dict[str, Any]:
+def _sums_of_batch(model: TrainableModel, loader: Loader, number: int, precision: str) -> dict[str, Any]:
     """Return this process's (sum, count) of each metric, dividing the batch further whenever memory runs out."""
     device = device_of(model)
     while True:
@@ -125,7 +127,7 @@ def _sums_of_batch(model: Task, loader: Loader, number: int, precision: str) -> 
         loader.budget.lower([piece.weights], "in evaluation")
 
 
-def _on_host(value: Ratio | Rows) -> Any:
+def _on_host(value: SumAndCount | Rows) -> Any:
     if isinstance(value, list):
         return map_tensors(
             lambda tensor: (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True), value
@@ -138,7 +140,7 @@ def with_total(losses: Mapping[str, float]) -> dict[str, float]:
     return {"loss": sum(losses.values()), **(losses if len(losses) > 1 else {})}
 
 
-def _ratios(model: Task, batch: Any, counts: Mapping[str, float]) -> dict[str, Ratio | Rows]:
+def _ratios(model: TrainableModel, batch: Any, counts: Mapping[str, float]) -> dict[str, SumAndCount | Rows]:
     ratios = dict(model.metrics(batch))
     for name, ratio in ratios.items():
         if not (isinstance(ratio, list) or (isinstance(ratio, tuple) and len(ratio) == 2)):
@@ -149,18 +151,18 @@ def _ratios(model: Task, batch: Any, counts: Mapping[str, float]) -> dict[str, R
     return ratios
 
 
-def evaluate(model: Task, datasets: Mapping[str, Dataset], settings: Settings) -> dict[str, Scores]:
-    processes = Processes.current()
+def evaluate(model: TrainableModel, datasets: Mapping[str, Dataset], settings: Settings) -> dict[str, EvaluationResult]:
+    processes = DistributedContext.current()
     with processes.main_first():
         loaders = {name: EvaluationLoader(name, each, model, settings, processes) for name, each in datasets.items()}
     for loader in loaders.values():
         model.check(loader.scored)
-    worthwhile = blocks.decide(settings.compile, model, sum(len(each.sampler) for each in loaders.values()))
-    with blocks.compiled(model, worthwhile, strict=settings.compile == "on"):
+    worthwhile = should_compile(settings.compile, model, sum(len(each.sampler) for each in loaders.values()))
+    with compiled(model, worthwhile, strict=settings.compile == "on"):
         return {name: score(model, name, loader, settings.precision) for name, loader in loaders.items()}
 
 
-def scores_table(results: Mapping[str, Scores], units: Mapping[str, str], baseline: str, weights: str) -> str:
+def scores_table(results: Mapping[str, EvaluationResult], units: Mapping[str, str], baseline: str, weights: str) -> str:
     parts = []
     averaged = {f"mean of the {split} parts": scores for split, scores in means_of_parts(results).items()}
     for name, scores in {**results, **averaged}.items():

@@ -19,14 +19,14 @@ from nnet.training.callbacks.loggers import Console, Records, text_log
 from nnet.training.callbacks.wandb import WandB, require_wandb
 from nnet.training.checkpointing.provenance import Provenance
 from nnet.training.checkpointing.run_folder import RunFolder
-from nnet.training.compile import blocks as compilation
 from nnet.training.compile.activation_checkpointing import recomputed
+from nnet.training.compile.blocks import compiled, should_compile
 from nnet.training.data.loaders import EvaluationLoader, training_loader
-from nnet.training.distributed.context import Processes
-from nnet.training.evaluation import Scores, scores_table
+from nnet.training.distributed.context import DistributedContext
+from nnet.training.evaluation import EvaluationResult, scores_table
 from nnet.training.optim.ema import EMA
 from nnet.training.optim.schedules import Plateau
-from nnet.training.protocol import Dataset, Task, device_of
+from nnet.training.protocol import Dataset, TrainableModel, device_of
 from nnet.training.seeding import repeatable_sums
 from nnet.training.settings import Settings
 from nnet.training.trainer import Trainer
@@ -35,21 +35,21 @@ log = logging.getLogger(__name__)
 
 
 def fit(
-    model: Task,
+    model: TrainableModel,
     training: Dataset,
     validation: Mapping[str, Dataset],
     settings: Settings,
     callbacks: Sequence[Callback] = (),
     provenance: Provenance | None = None,
-) -> dict[str, Scores]:
+) -> dict[str, EvaluationResult]:
     """Train, and return the last validation. The folder's files change only once every check has passed."""
     check_arguments(model, validation, settings, callbacks)
-    processes, provenance = Processes.current(), provenance or Provenance()
+    processes, provenance = DistributedContext.current(), provenance or Provenance()
     folder = None if settings.callback_path is None else RunFolder(Path(settings.callback_path))
     with text_log() as text, full_disk_explained(folder.path if folder else Path()), ExitStack() as stack:
         if folder and processes.is_main:
             stack.enter_context(folder.claim())
-        source = processes.gather(resume.choose_checkpoint(folder, settings) if processes.is_main else None)[0]
+        source = processes.all_gather(resume.choose_checkpoint(folder, settings) if processes.is_main else None)[0]
         run, loaders = _open_data(model, training, validation, settings, stack)
         identity = resume.identify_run(run, next(iter(loaders.values()), None))
         in_place = source is not None and resume.resume(run, source, identity, provenance.options)
@@ -57,7 +57,7 @@ def fit(
             log.info("Nothing to do: %s", _why_stopped(run))
             return {}
         _prepare(run, loaders)
-        devices = processes.gather(_device_name(model))
+        devices = processes.all_gather(_device_name(model))
 
         reports: list[Callback] = []
         saving = [Checkpointing(folder, provenance, identity)] if folder else []
@@ -81,7 +81,7 @@ def fit(
 
 
 def check_arguments(
-    model: Task, validation: Mapping[str, Dataset], settings: Settings, callbacks: Sequence[Callback]
+    model: TrainableModel, validation: Mapping[str, Dataset], settings: Settings, callbacks: Sequence[Callback]
 ) -> None:
     if not validation and (isinstance(model.schedule, Plateau) or settings.patience):
         follower = "patience" if settings.patience else "a Plateau schedule"
@@ -102,9 +102,9 @@ def check_arguments(
 
 
 def _open_data(
-    model: Task, training: Dataset, validation: Mapping[str, Dataset], settings: Settings, stack: ExitStack
+    model: TrainableModel, training: Dataset, validation: Mapping[str, Dataset], settings: Settings, stack: ExitStack
 ) -> tuple[Trainer, dict[str, EvaluationLoader]]:
-    processes = Processes.current()
+    processes = DistributedContext.current()
     with processes.main_first():
         loader = training_loader(training, model, settings, processes)
         loaders = {name: EvaluationLoader(name, each, model, settings, processes) for name, each in validation.items()}
@@ -122,7 +122,7 @@ def _prepare(run: Trainer, loaders: Mapping[str, EvaluationLoader]) -> None:
         run.follow_parameters()
     for loader in loaders.values():
         model.check(loader.scored)
-    run.compiled = compilation.decide(run.settings.compile, model, run.position.total_steps, run.compiled)
+    run.compiled = should_compile(run.settings.compile, model, run.position.total_steps, run.compiled)
 
 
 def _take_over(
@@ -144,7 +144,7 @@ def _train(run: Trainer, callbacks: Sequence[Callback]) -> None:
     with (
         Progress("training", run.last_step, "step", done=run.step) as progress,
         repeatable_sums(device_of(model)),
-        compilation.compiled(model, bool(run.compiled), strict=settings.compile == "on"),
+        compiled(model, bool(run.compiled), strict=settings.compile == "on"),
         recomputed(model, settings.activation_checkpointing),
         torch.autograd.set_detect_anomaly(settings.detect_anomaly),
     ):
@@ -152,7 +152,7 @@ def _train(run: Trainer, callbacks: Sequence[Callback]) -> None:
         run.run()
 
 
-def _device_name(model: Task) -> str:
+def _device_name(model: TrainableModel) -> str:
     device = device_of(model)
     return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
 

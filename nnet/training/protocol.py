@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nnet.architecture import Blueprint
+from nnet.architecture import ArchitectureSpec
 
 if TYPE_CHECKING:
     from nnet.training.optim.ema import EMA
@@ -18,11 +18,11 @@ SAMPLES = "samples"  # what a loss is divided by, and what a batch costs, unless
 
 Dataset = Any  # has __len__ and __getitem__, or is an IterableDataset
 Collate = Callable[[list[Any]], Any]
-Ratio = tuple[Tensor | float, Tensor | float]  # a sum and its count; both add up over batches and processes
+SumAndCount = tuple[Tensor | float, Tensor | float]  # a sum and its count; both add up over batches and processes
 Rows = list[Any]  # joined over batches and processes, in any order
 
 
-class Task(Protocol):
+class TrainableModel(Protocol):
     """`nnet.Model` documents each member, and gives a default to all but `losses`."""
 
     optimizer: "Optimizer"
@@ -48,11 +48,11 @@ class Task(Protocol):
     def collate(self, samples: list[Any], collate_fn: Collate | None) -> Any: ...
     def counts(self, batch: Any) -> Mapping[str, float]: ...
     def losses(self, batch: Any) -> Mapping[str, Tensor]: ...
-    def metrics(self, batch: Any) -> Mapping[str, Ratio | Rows]: ...
+    def metrics(self, batch: Any) -> Mapping[str, SumAndCount | Rows]: ...
     def metrics_of_rows(self, rows: Mapping[str, Rows]) -> Mapping[str, float]: ...
     def pictures(self, dataset: Dataset) -> Mapping[str, np.ndarray]: ...
     def hot_blocks(self) -> Sequence[nn.Module]: ...
-    def blueprint(self) -> Blueprint: ...
+    def architecture_spec(self) -> ArchitectureSpec: ...
 
     # From torch.nn.Module.
     training: bool
@@ -65,5 +65,5 @@ class Task(Protocol):
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Any: ...
 
 
-def device_of(model: Task) -> torch.device:
+def device_of(model: TrainableModel) -> torch.device:
     return next((parameter.device for parameter in model.parameters()), torch.device("cpu"))

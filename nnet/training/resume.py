@@ -30,7 +30,7 @@ def choose_checkpoint(folder: RunFolder | None, settings: Settings) -> Path | No
 def identify_run(run: Trainer, validation: EvaluationLoader | None) -> dict[str, Any]:
     """Return what a checkpoint keeps so that a resume can be compared with it."""
     data = identify(run.loader.source)
-    if not all(same_data(data, other) for other in run.processes.gather(data)):
+    if not all(same_data(data, other) for other in run.processes.all_gather(data)):
         raise UserError(
             f"{data['name']} gives each process other samples. nnet divides the data itself, "
             "so every process must see all of them, in one order. Remove the dataset's own sharding, or seed it."
@@ -55,9 +55,9 @@ def _recipe(run: Trainer) -> dict[str, Any]:
         "clip_norm": model.clip_norm and float(model.clip_norm),
         "ema_tau": model.ema and model.ema.decay,
         "shuffle": run.loader.sampler.shuffle,
-        "processes": run.processes.size,
+        "processes": run.processes.world_size,
         **{name: getattr(run.settings, name) for name in (*names, *periods, "activation_checkpointing")},
-        **all_settings(model.blueprint()),
+        **all_settings(model.architecture_spec()),
     }
 
 
@@ -77,7 +77,7 @@ def resume(run: Trainer, source: Path, identity: Mapping[str, Any], options: Map
     log.info("Resuming from %s, after step %d.", source, checkpoint["step"])
     run.load_state_dict(checkpoint["step"], saved)
     announce_changes(saved["recipe"] | checkpoint["options"], {**identity["recipe"], **options})
-    in_place = run.processes.gather(run.is_main and run.path is not None and RunFolder(run.path).is_last(source))[0]
+    in_place = run.processes.all_gather(run.is_main and run.path is not None and RunFolder(run.path).is_last(source))[0]
     if run.best and not same_data(saved["validation"], identity["validation"]):
         log.info("The validation has changed, so the search for the best checkpoint starts again.")
         run.best, run.waited = None, 0

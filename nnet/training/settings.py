@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from numbers import Integral, Real
+from numbers import Real
 from pathlib import Path
 
-from nnet.errors import UserError, one_of
+from nnet.errors import UserError, one_of, whole_number
 
 COMPILE_CHOICES = ("auto", "on", "off")
 PRECISIONS = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
@@ -79,9 +79,3 @@ def _precision(value: object) -> str:
         if str(value).lower().removeprefix("torch.") in (name, dtype):
             return name
     raise UserError(f"precision must be one of {', '.join(PRECISIONS)}, not {value!r}.")
-
-
-def whole_number(name: str, value: object, smallest: int) -> int:
-    if not isinstance(value, Integral) or int(value) < smallest:
-        raise UserError(f"{name} must be a whole number of at least {smallest}, not {value!r}.")
-    return int(value)

@@ -12,33 +12,35 @@ import torch
 
 from nnet.errors import UserError
 from nnet.signals import Stopped
-from nnet.training.backward import Gradient, Gradients
+from nnet.training.backward import BackwardResult, GradientAccumulator
 from nnet.training.callback import Callback
 from nnet.training.data.loaders import Loader
 from nnet.training.data.sources import is_generated
-from nnet.training.distributed.context import Processes, SharedError
+from nnet.training.distributed.context import DistributedContext, SharedError
 from nnet.training.distributed.flat_gradient import FlatGradient
-from nnet.training.evaluation import Scores, with_total
+from nnet.training.evaluation import EvaluationResult, with_total
 from nnet.training.position import Position
-from nnet.training.protocol import Task
+from nnet.training.protocol import TrainableModel
 from nnet.training.settings import Settings
 
 log = logging.getLogger(__name__)
 
-MOST_SKIPPED_IN_A_ROW = 5
+MAX_SKIPPED_IN_A_ROW = 5
 
 
 class Trainer:
-    def __init__(self, model: Task, loader: Loader, settings: Settings, processes: Processes) -> None:
+    def __init__(
+        self, model: TrainableModel, loader: Loader, settings: Settings, processes: DistributedContext
+    ) -> None:
         self.model, self.loader, self.settings, self.processes = model, loader, settings, processes
         self.position = Position(settings.steps_per_epoch or loader.sampler.steps_per_pass, settings.epochs)
         self.parameters = list(model.named_parameters())  # walking the modules takes a millisecond
         self.optimizer = model.optimizer.build(self.parameters, model.lr_ratios)
-        self.gradients = Gradients(model, loader, settings, processes)
+        self.gradients = GradientAccumulator(model, loader, settings, processes)
         self.callbacks: Sequence[Callback] = ()
         self.best: dict[str, Any] | None = None  # the step and main metric of the best validation so far
         self.waited = 0  # validations since then
-        self.scores: dict[str, Scores] = {}  # of the latest validation
+        self.scores: dict[str, EvaluationResult] = {}  # of the latest validation
         self.validating = False  # true in a checkpoint if a signal cut that step's validation short
         self.skipped = self.skipped_in_a_row = 0
         self.compiled: bool | None = None
@@ -75,7 +77,7 @@ class Trainer:
         return self.position.total_steps if limit is None else min(limit, self.position.total_steps)
 
     def run(self) -> None:
-        self.processes.make_same([*self.model.parameters(), *self.model.buffers()])
+        self.processes.synchronize_([*self.model.parameters(), *self.model.buffers()])
         self.loader.sampler.stop = self.last_step
         self.model.train()
         for callback in self.callbacks:
@@ -113,7 +115,7 @@ class Trainer:
         self._update(gradient, rate)
         if self.step > 1 and not self.position.is_due(self.settings.step_log_period):
             return None
-        losses = self.processes.add_up({f"loss_{name}": float(loss) for name, loss in gradient.losses.items()})
+        losses = self.processes.all_reduce_dict({f"loss_{name}": float(loss) for name, loss in gradient.losses.items()})
         rates = {f"lr_{group['part']}": group["lr"] for group in self.optimizer.param_groups if group["part"]}
         return self._labelled(with_total(losses) | {"lr": rate, **rates, "grad_norm": gradient.norm})
 
@@ -130,7 +132,7 @@ class Trainer:
         if self.model.ema is not None:
             self.model.ema.follow(self.parameters)
 
-    def _update(self, gradient: Gradient, rate: float) -> None:
+    def _update(self, gradient: BackwardResult, rate: float) -> None:
         for group in self.optimizer.param_groups:
             group["lr"] = rate * self.model.lr_ratios.get(group["part"], 1)
         if self.model.clip_norm and gradient.norm > self.model.clip_norm:
@@ -142,7 +144,7 @@ class Trainer:
 
     def _skip(self, fault: str) -> None:
         self.skipped, self.skipped_in_a_row = self.skipped + 1, self.skipped_in_a_row + 1
-        if self.skipped_in_a_row >= MOST_SKIPPED_IN_A_ROW:
+        if self.skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW:
             raise self.diverged(f"{self.skipped_in_a_row} steps in a row failed. At step {self.step}, {fault}")
         log.warning("step %d makes no update: %s", self.step, fault)
 

@@ -8,7 +8,7 @@ from nnet.training.data.load_balancing import trade
 from nnet.training.data.micro_batches import pack
 from nnet.training.data.samplers import EvaluationSampler, TrainingSampler, shuffled
 from nnet.training.data.sources import fixed_subset
-from nnet.training.distributed.context import Processes
+from nnet.training.distributed.context import DistributedContext
 
 
 def global_batches(samplers):
@@ -17,7 +17,8 @@ def global_batches(samplers):
 
 def training(size, batch_size, ranks, start, stop):
     samplers = [
-        TrainingSampler(size, Processes(rank, ranks), batch_size, shuffle=True, seed=1) for rank in range(ranks)
+        TrainingSampler(size, DistributedContext(rank, ranks), batch_size, shuffle=True, seed=1)
+        for rank in range(ranks)
     ]
     for sampler in samplers:
         sampler.start, sampler.stop = start, stop
@@ -56,7 +57,9 @@ def test_evaluation_takes_each_sample_once_or_a_subset_that_ignores_the_ranks(se
     draw = random.Random(seed).randint
     size, ranks, batch_size = draw(1, 30), draw(1, 5), draw(1, 7)
     for most in (None, draw(1, 30)):
-        samplers = [EvaluationSampler(fixed_subset(size, most), Processes(n, ranks), batch_size) for n in range(ranks)]
+        samplers = [
+            EvaluationSampler(fixed_subset(size, most), DistributedContext(n, ranks), batch_size) for n in range(ranks)
+        ]
         taken = [index for batch in global_batches(samplers) for index in batch]
         assert taken == fixed_subset(size, most).tolist()
         assert len(set(taken)) == min(size, most or size) and set(taken) <= set(range(size))

@@ -7,17 +7,16 @@ import torch
 
 from nnet.cli.launch.spawn import spawn
 from nnet.cli.modes.table import run_mode
-from nnet.cli.resolve import Plan
-from nnet.errors import UserError
+from nnet.cli.resolve import ResolvedCommand
+from nnet.errors import UserError, whole_number
 from nnet.experiments.config import Config
 from nnet.training.distributed.context import LostContact
-from nnet.training.distributed.environment import Placement
-from nnet.training.settings import whole_number
+from nnet.training.distributed.environment import ClusterEnvironment
 
 
-def launch(plan: Plan, config: Config | None = None, seconds_to_stop: float = math.inf) -> int:
+def launch(plan: ResolvedCommand, config: Config | None = None, seconds_to_stop: float = math.inf) -> int:
     """Return the exit status, or raise `Stopped`. Without a `config`, even one rank gets a process of its own."""
-    placement = Placement.current()
+    placement = ClusterEnvironment.current()
     processes = _processes_here(plan, placement)
     if processes > 1 or config is None:
         return spawn(plan, placement.variables(processes), seconds_to_stop)
@@ -29,16 +28,16 @@ def launch(plan: Plan, config: Config | None = None, seconds_to_stop: float = ma
     return 0
 
 
-def _processes_here(plan: Plan, placement: Placement) -> int:
+def _processes_here(plan: ResolvedCommand, placement: ClusterEnvironment) -> int:
     gpus = 0 if plan.flags.get("cpu") else torch.cuda.device_count()
-    default = placement.copies * (max(gpus, 1) if placement.has_own_node else 1)
+    default = placement.num_tasks * (max(gpus, 1) if placement.has_own_node else 1)
     world_size = whole_number("--world_size", plan.flags.get("world_size", default), 1)
     if plan.mode == "pass":
         return 1
-    here, left_over = divmod(world_size, placement.copies)
+    here, left_over = divmod(world_size, placement.num_tasks)
     if left_over or (here > 1 and not placement.has_own_node):
         raise UserError(
-            f"--world_size is {world_size}, but the launcher started {placement.copies} tasks. Leave the flag out."
+            f"--world_size is {world_size}, but the launcher started {placement.num_tasks} tasks. Leave the flag out."
         )
     if 0 < gpus < here:
         raise UserError(f"--world_size asks for {here} GPUs here, but there are {gpus}. Lower it, or pass --cpu.")

@@ -19,7 +19,7 @@ import torch
 
 from nnet import signals
 from nnet.cli.modes.table import run_mode
-from nnet.cli.resolve import Plan
+from nnet.cli.resolve import ResolvedCommand
 from nnet.console import show_logs, silence_logs
 from nnet.errors import UserError
 from nnet.subprocesses import follow_parent
@@ -38,7 +38,7 @@ class Ending(NamedTuple):
     is_echo: bool = False  # of another rank's death
 
 
-def spawn(plan: Plan, environments: Sequence[dict[str, str]], seconds_to_stop: float) -> int:
+def spawn(plan: ResolvedCommand, environments: Sequence[dict[str, str]], seconds_to_stop: float) -> int:
     """Run a rank in each environment. Return the exit status, or raise `Stopped`."""
     context = multiprocessing.get_context("spawn")
     threads = torch.get_num_threads() // (1 if "OMP_NUM_THREADS" in os.environ else len(environments))
@@ -112,7 +112,7 @@ def _ending(receiver: Connection, process: BaseProcess) -> Ending:
     return Ending(1, f"{process.name} {cause}.", -code if -code in signals.STOP_SIGNALS else 0)
 
 
-def _run_rank(plan: Plan, variables: dict[str, str], threads: int, parent: Connection) -> None:
+def _run_rank(plan: ResolvedCommand, variables: dict[str, str], threads: int, parent: Connection) -> None:
     follow_parent()
     os.environ.update(variables)
     torch.set_num_threads(threads)

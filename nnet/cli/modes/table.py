@@ -8,14 +8,14 @@ from dataclasses import replace
 
 from nnet.cli.arguments import MODES_WITH_WEIGHTS
 from nnet.cli.modes import using
-from nnet.cli.resolve import Plan
+from nnet.cli.resolve import ResolvedCommand
 from nnet.console import table
 from nnet.errors import UserError
 from nnet.experiments.config import Config
 from nnet.signals import Stopped
 from nnet.training.checkpointing.run_folder import RunFolder
 from nnet.training.data.sources import is_generated, open_source
-from nnet.training.distributed.context import Processes, SharedError, leave_processes
+from nnet.training.distributed.context import DistributedContext, SharedError, leave_processes
 from nnet.training.evaluation import evaluating, name_datasets
 from nnet.training.fit import check_arguments, fit
 from nnet.training.protocol import Dataset
@@ -36,7 +36,7 @@ def datasets_of(config: Config) -> dict[str, Dataset]:
     return ({} if training is None else {"train": training}) | held_out
 
 
-def refuse_early(plan: Plan, config: Config) -> None:
+def refuse_early(plan: ResolvedCommand, config: Config) -> None:
     """Raise what can be known before any download, process or job starts."""
     model, settings = config.model, plan.settings(config)
     if plan.mode == "training":
@@ -56,10 +56,12 @@ def refuse_early(plan: Plan, config: Config) -> None:
         using.checkpoint_to_use(plan)
 
 
-def training(plan: Plan, config: Config) -> None:
+def training(plan: ResolvedCommand, config: Config) -> None:
     if "ema_tau" in config.names:
         config.model.set_ema(config.get("ema_tau"))
-    with Processes.current().main_first():  # a wrong path or kind of file should not wait for the end of training
+    with (
+        DistributedContext.current().main_first()
+    ):  # a wrong path or kind of file should not wait for the end of training
         for name, dataset in name_datasets(config.get("test_dataset"), "test").items():
             if getattr(dataset, "labelled", True):
                 with evaluating(config.model):
@@ -75,14 +77,14 @@ def training(plan: Plan, config: Config) -> None:
     using.score_tests_of_finished_run(plan, config)
 
 
-def compute_stats(plan: Plan, config: Config) -> None:
+def compute_stats(plan: ResolvedCommand, config: Config) -> None:
     datasets = using.inputs_of(plan, config) if "input" in plan.flags else datasets_of(config)
     if not datasets:
         config.require("training_dataset")
     config.model.write_statistics(datasets, RunFolder(plan.folder).results)
 
 
-def prepare_only(plan: Plan, config: Config) -> None:
+def prepare_only(plan: ResolvedCommand, config: Config) -> None:
     """Download, convert and check everything, and write nothing to the run folder."""
     model, datasets = config.model, datasets_of(config)
     to_relax = name_datasets(config.get("relaxation_dataset"), "relaxation")
@@ -95,7 +97,7 @@ def prepare_only(plan: Plan, config: Config) -> None:
     log.info("Ready. The run folder is %s", plan.folder)
 
 
-MODES: dict[str, Callable[[Plan, Config], None]] = {
+MODES: dict[str, Callable[[ResolvedCommand, Config], None]] = {
     "training": training,
     "evaluation": using.evaluation,
     "prediction": using.prediction,
@@ -114,11 +116,13 @@ def keep_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
 
 
-def run_mode(plan: Plan, config: Config) -> None:
+def run_mode(plan: ResolvedCommand, config: Config) -> None:
     keep_freed_memory()
     if plan.mode != "pass":
         config.model.distribute_strategy(cpu=plan.flags.get("cpu", False), backend=plan.flags.get("backend"))
-        plan = replace(plan, folder=Processes.current().gather(plan.folder)[0])  # each node may have read its own clock
+        plan = replace(
+            plan, folder=DistributedContext.current().all_gather(plan.folder)[0]
+        )  # each node may have read its own clock
     if plan.flags.get("show_modules"):
         log.info("%s", config.model)
     if plan.flags.get("show_dict"):

@@ -8,28 +8,27 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from nnet.cli.resolve import Plan
+from nnet.cli.resolve import ResolvedCommand
 from nnet.cli.sweep_record import SweepRecord
-from nnet.errors import UserError
+from nnet.errors import UserError, whole_number
 from nnet.experiments.config import Config
 from nnet.files import make_folder, write_json
-from nnet.inference.runner import Work
+from nnet.inference.runner import InferenceRunner
 from nnet.training.callbacks.loggers import text_log
 from nnet.training.checkpointing.checkpoints import read_checkpoint, restore_weights
 from nnet.training.checkpointing.run_folder import RunFolder, checkpoint_in
-from nnet.training.compile import blocks
-from nnet.training.distributed.context import Processes
-from nnet.training.evaluation import Scores, evaluate, means_of_parts, name_datasets, scores_table
+from nnet.training.compile.blocks import compiled, should_compile
+from nnet.training.distributed.context import DistributedContext
+from nnet.training.evaluation import EvaluationResult, evaluate, means_of_parts, name_datasets, scores_table
 from nnet.training.protocol import Dataset
 from nnet.training.resume import announce_changes
-from nnet.training.settings import whole_number
 
 log = logging.getLogger(__name__)
 
 RELAXATION_FLAGS = {"fmax": "fmax", "relaxation_steps": "steps", "max_move": "max_move", "trajectories": "trajectories"}
 
 
-def checkpoint_to_use(plan: Plan) -> Path:
+def checkpoint_to_use(plan: ResolvedCommand) -> Path:
     path = plan.whole_model or RunFolder(plan.folder).to_score(plan.flags.get("checkpoint"))
     if path is None and (runs := SweepRecord(plan.folder).runs):
         raise UserError(
@@ -40,13 +39,13 @@ def checkpoint_to_use(plan: Plan) -> Path:
     return path
 
 
-def _restore(plan: Plan, config: Config, path: Path) -> dict[str, Any]:
+def _restore(plan: ResolvedCommand, config: Config, path: Path) -> dict[str, Any]:
     """Give the model a checkpoint's weights, and return how reports name them."""
     if plan.whole_model:
         log.info("Using the model of %s as it is.", path)
         return {"checkpoint": str(path.absolute()), "step": 0, "weights": "raw"}
     model, checkpoint = config.model, read_checkpoint(path)
-    if len(set(Processes.current().gather(checkpoint["step"]))) > 1:
+    if len(set(DistributedContext.current().all_gather(checkpoint["step"]))) > 1:
         raise UserError(f"the run in {plan.folder} saved a checkpoint while it was being opened. Try again.")
     shapes = {name: getattr(value, "shape", None) for name, value in checkpoint["weights"].items()}
     # --no_strict may leave weights of the file unused, but none of the model's random.
@@ -59,7 +58,7 @@ def _restore(plan: Plan, config: Config, path: Path) -> dict[str, Any]:
 
 
 @contextmanager
-def _trained(plan: Plan, config: Config, path: Path | None = None) -> Iterator[dict[str, Any]]:
+def _trained(plan: ResolvedCommand, config: Config, path: Path | None = None) -> Iterator[dict[str, Any]]:
     """Restore the weights. What is logged meanwhile joins the folder's log, unless the mode fails."""
     with text_log() as text:
         if path is None:
@@ -67,12 +66,12 @@ def _trained(plan: Plan, config: Config, path: Path | None = None) -> Iterator[d
             if "checkpoint" not in plan.flags and not plan.whole_model:
                 RunFolder(plan.folder).warn_of_damaged(path)
         yield _restore(plan, config, path)
-        if Processes.current().is_main:
+        if DistributedContext.current().is_main:
             text.write_to(plan.folder / "log.txt")
 
 
 def _labelled_tests(config: Config) -> dict[str, Dataset]:
-    with Processes.current().main_first():
+    with DistributedContext.current().main_first():
         tests = name_datasets(config.get("test_dataset"), "test")
         labelled = {name: dataset for name, dataset in tests.items() if getattr(dataset, "labelled", True)}
     if unlabelled := [name for name in tests if name not in labelled]:
@@ -80,10 +79,12 @@ def _labelled_tests(config: Config) -> dict[str, Dataset]:
     return labelled
 
 
-def _score(plan: Plan, config: Config, datasets: Mapping[str, Dataset], about: Mapping[str, Any]) -> dict[str, Scores]:
+def _score(
+    plan: ResolvedCommand, config: Config, datasets: Mapping[str, Dataset], about: Mapping[str, Any]
+) -> dict[str, EvaluationResult]:
     model = config.model
     results = evaluate(model, datasets, plan.settings(config, whole_sets=True))
-    if Processes.current().is_main:
+    if DistributedContext.current().is_main:
         weights = f"{about['weights'].replace('ema', 'EMA')} weights of step {about['step']}"
         weights = f"the weights of {plan.whole_model}" if plan.whole_model else weights
         log.info(scores_table(results, model.units, model.baseline, weights))
@@ -100,7 +101,7 @@ def _score(plan: Plan, config: Config, datasets: Mapping[str, Dataset], about: M
     return results
 
 
-def evaluation(plan: Plan, config: Config) -> None:
+def evaluation(plan: ResolvedCommand, config: Config) -> None:
     datasets = name_datasets(config.get("evaluation_dataset"), "val") | _labelled_tests(config)
     if not datasets:
         config.require("evaluation_dataset")
@@ -108,9 +109,9 @@ def evaluation(plan: Plan, config: Config) -> None:
         _score(plan, config, datasets, about)
 
 
-def score_tests_of_finished_run(plan: Plan, config: Config) -> None:
+def score_tests_of_finished_run(plan: ResolvedCommand, config: Config) -> None:
     """Score with the best checkpoint, once. A start that finds the run finished catches up on this."""
-    folder, processes, state = RunFolder(plan.folder), Processes.current(), None
+    folder, processes, state = RunFolder(plan.folder), DistributedContext.current(), None
     names = name_datasets(config.get("test_dataset"), "test")
     if names and processes.is_main and (last := folder.last()):
         checkpoint = read_checkpoint(last)
@@ -118,7 +119,7 @@ def score_tests_of_finished_run(plan: Plan, config: Config) -> None:
         if checkpoint["training"]["finished"] and not any(line["split"] in names for line in lines):
             seconds = round(checkpoint["training"]["seconds"], 3)
             state = {"step": checkpoint["step"], "epoch": checkpoint["epoch"], "split": "", "seconds": seconds}
-    if (state := processes.gather(state)[0]) is None or not (tests := _labelled_tests(config)):
+    if (state := processes.all_gather(state)[0]) is None or not (tests := _labelled_tests(config)):
         return
     path = checkpoint_in(plan.folder)
     with _trained(plan, config, path) as about:
@@ -128,7 +129,7 @@ def score_tests_of_finished_run(plan: Plan, config: Config) -> None:
         folder.write_metrics([*folder.read_metrics(), *lines])
 
 
-def inputs_of(plan: Plan, config: Config) -> Mapping[str, Dataset]:
+def inputs_of(plan: ResolvedCommand, config: Config) -> Mapping[str, Dataset]:
     """Return what `--input` names, read as the config reads its own data, or else the config's set for this mode."""
     names = ["relaxation_dataset"] * (plan.mode == "relaxation") + ["test_dataset"]
     if "input" not in plan.flags:
@@ -148,37 +149,44 @@ def inputs_of(plan: Plan, config: Config) -> Mapping[str, Dataset]:
 
 
 @contextmanager
-def _working(plan: Plan, config: Config, passes: int, *recipe: Any) -> Iterator[tuple[Work, dict[str, Any]]]:
+def _working(
+    plan: ResolvedCommand, config: Config, passes: int, *recipe: Any
+) -> Iterator[tuple[InferenceRunner, dict[str, Any]]]:
     """`passes` is about how often each sample goes through the model."""
     model, settings, datasets = config.model, plan.settings(config), inputs_of(plan, config)
     with _trained(plan, config) as about:
         with Path(about["checkpoint"]).open("rb") as file:
             weights = hashlib.file_digest(file, "sha256").hexdigest()
-        with Processes.current().main_first():
+        with DistributedContext.current().main_first():
             sized = [each for each in datasets.values() if hasattr(each, "__len__")]
-            batches = sum(len(each) // getattr(each, "batch_size", 1) for each in sized) // Processes.current().size
-        worthwhile = blocks.decide(settings.compile, model, batches * passes)
-        with blocks.compiled(model, worthwhile, strict=settings.compile == "on"):
-            work = Work(
+            batches = (
+                sum(len(each) // getattr(each, "batch_size", 1) for each in sized)
+                // DistributedContext.current().world_size
+            )
+        worthwhile = should_compile(settings.compile, model, batches * passes)
+        with compiled(model, worthwhile, strict=settings.compile == "on"):
+            work = InferenceRunner(
                 datasets, RunFolder(plan.folder).results, settings, json.dumps([weights, settings.precision, *recipe])
             )
             yield work, about
 
 
-def prediction(plan: Plan, config: Config) -> None:
+def prediction(plan: ResolvedCommand, config: Config) -> None:
     with _working(plan, config, 1) as (work, _):
         config.model.write_predictions(work)
 
 
-def relaxation_protocol(plan: Plan, config: Config) -> Any:
+def relaxation_protocol(plan: ResolvedCommand, config: Config) -> Any:
     from nnet.models.atoms.force_field import force_field  # these import ASE
-    from nnet.simulation.relaxation.relax import Protocol
+    from nnet.simulation.relaxation.relax import RelaxationSettings
 
     force_field(config.model, "relaxing")
-    return Protocol(**{name: plan.flags[flag] for flag, name in RELAXATION_FLAGS.items() if flag in plan.flags})
+    return RelaxationSettings(
+        **{name: plan.flags[flag] for flag, name in RELAXATION_FLAGS.items() if flag in plan.flags}
+    )
 
 
-def relaxation(plan: Plan, config: Config) -> None:
+def relaxation(plan: ResolvedCommand, config: Config) -> None:
     from nnet.models.atoms.force_field import force_field
     from nnet.simulation.relaxation.writer import write_relaxations
 
@@ -193,7 +201,7 @@ def reported_model(config: Config) -> Any:
     return force_field(config.model, "--mode report")
 
 
-def report(plan: Plan, config: Config) -> None:
+def report(plan: ResolvedCommand, config: Config) -> None:
     from nnet.simulation.report.build import MD_STEPS, write_report
     from nnet.simulation.report.errors import curves
 
@@ -203,7 +211,7 @@ def report(plan: Plan, config: Config) -> None:
     elif not (datasets := name_datasets(config.get("evaluation_dataset"), "val") | _labelled_tests(config)):
         config.require("evaluation_dataset")
     with _trained(plan, config) as about:
-        if Processes.current().is_main:
+        if DistributedContext.current().is_main:
             path = Path(about["checkpoint"])
             planned = (read_checkpoint(path)["training"] or {}).get("total_steps")
             training = curves(RunFolder(path.parent).read_metrics(), about["step"], planned)

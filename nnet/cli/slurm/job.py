@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from nnet.cli.launch.local import launch
-from nnet.cli.resolve import Plan
+from nnet.cli.resolve import ResolvedCommand
 from nnet.cli.slurm.resources import Resources
 from nnet.cli.sweep_record import SweepRecord
 from nnet.console import show_logs
@@ -21,19 +21,19 @@ from nnet.files import atomic_write
 from nnet.inference.journal import journal_bytes
 from nnet.signals import Stopped
 from nnet.training.checkpointing.run_folder import RunFolder, find_last_checkpoint
-from nnet.training.distributed.environment import Placement
+from nnet.training.distributed.environment import ClusterEnvironment
 
 log = logging.getLogger(__name__)
 
 LOGS = "slurm"  # the folder of job scripts and their output
 REQUEUE_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 SHARE_FOR_SAVING = 0.75  # of the warning's time. Ranks that still run then are killed, so that the job is requeued
-MOST_IDLE_STARTS = 5  # in a row without a new checkpoint: the time limit is then too short to get anywhere
+MAX_IDLE_STARTS = 5  # in a row without a new checkpoint: the time limit is then too short to get anywhere
 
 
 @dataclass(frozen=True)
 class Job:
-    plan: Plan
+    plan: ResolvedCommand
     resources: Resources
     directory: Path  # where it was submitted from
     on_slurm: bool
@@ -43,7 +43,7 @@ class Job:
         os.chdir(self.directory)
         show_logs()
         status = self._run()
-        if self.sweep and self.on_slurm and Placement.current().number == 0:
+        if self.sweep and self.on_slurm and ClusterEnvironment.current().task_rank == 0:
             SweepRecord(self.sweep).report()
         if status and self.on_slurm:
             raise SystemExit(status)  # for SLURM's accounting and its mail
@@ -65,7 +65,7 @@ class Job:
         if not pre_empted and number not in REQUEUE_SIGNALS:
             return 128 + number
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        if Placement.current().number == 0:
+        if ClusterEnvironment.current().task_rank == 0:
             if self._is_stuck(advanced=pre_empted or self._progress() != before):
                 log.error(
                     "the job does not advance within its time limit. Give a longer --time, or fewer --eval_steps."
@@ -89,7 +89,7 @@ class Job:
         tally.parent.mkdir(parents=True, exist_ok=True)
         with atomic_write(tally) as file:
             file.write(b"%d\n" % idle)
-        return idle >= (1 if self.plan.mode == "evaluation" else MOST_IDLE_STARTS)
+        return idle >= (1 if self.plan.mode == "evaluation" else MAX_IDLE_STARTS)
 
     def _check(self) -> None:
         wants_gpus = self.resources.gpus and not self.plan.flags.get("cpu")

@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from nnet.errors import UserError
-from nnet.training.settings import whole_number
+from nnet.errors import UserError, whole_number
 
 FLAGS = ("partition", "nodes", "gpus", "memory", "time", "slurm")
 CORES_PER_GPU = 5  # a rank and its four loader workers

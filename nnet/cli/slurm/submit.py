@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from nnet import signals
-from nnet.cli.resolve import Plan
+from nnet.cli.resolve import ResolvedCommand
 from nnet.cli.slurm.job import LOGS, Job
 from nnet.cli.slurm.resources import Resources
 from nnet.errors import UserError
@@ -25,7 +25,7 @@ from nnet.training.checkpointing.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
-MOST_REQUEUES = 10**6
+MAX_REQUEUES = 10**6
 NO_LIMIT = 10**8  # seconds
 
 
@@ -33,7 +33,7 @@ def has_slurm() -> bool:
     return shutil.which("sbatch") is not None and shutil.which("srun") is not None
 
 
-def submit(plan: Plan, resources: Resources) -> int:
+def submit(plan: ResolvedCommand, resources: Resources) -> int:
     check_request(resources, plan.folder)
     if plan.mode == "training":
         if job := queued_jobs([plan.folder]).get(plan.folder):
@@ -48,7 +48,7 @@ def submit(plan: Plan, resources: Resources) -> int:
     return 0
 
 
-def _resumable(plan: Plan) -> Plan:
+def _resumable(plan: ResolvedCommand) -> ResolvedCommand:
     """Every start of a job passes --load_last, so an earlier run has to be out of the way before the first."""
     folder, flags = RunFolder(plan.folder), plan.flags | {"load_last": True}
     with folder.claim():
@@ -99,11 +99,13 @@ def queued_jobs(folders: Sequence[Path]) -> dict[Path, str]:
     return {folder: job for folder, job in ids.items() if job in alive}
 
 
-def submit_to_slurm(plans: Sequence[Plan], resources: Resources, folder: Path, sweep: bool = False) -> list[str]:
+def submit_to_slurm(
+    plans: Sequence[ResolvedCommand], resources: Resources, folder: Path, sweep: bool = False
+) -> list[str]:
     """Submit one job, or several as an array, and return their ids."""
     import submitit
 
-    executor = submitit.SlurmExecutor(_log_folder(folder), max_num_timeout=MOST_REQUEUES)
+    executor = submitit.SlurmExecutor(_log_folder(folder), max_num_timeout=MAX_REQUEUES)
     parameters = {name.replace("-", "_"): value for name, value in resources.sbatch_parameters().items()}
     cores = [f"--cpus-per-task={parameters['cpus_per_task']}"] if "cpus_per_task" in parameters else []
     executor.update_parameters(
@@ -136,12 +138,12 @@ def _log_folder(folder: Path) -> Path:
     return logs
 
 
-def run_locally(plan: Plan, resources: Resources) -> int:
+def run_locally(plan: ResolvedCommand, resources: Resources) -> int:
     """Run the job under submitit's stand-in for SLURM, time limit and requeueing included, and show its output."""
     import submitit
 
     log.warning("sbatch is not on PATH, so the job runs on this machine.")
-    executor = submitit.LocalExecutor(_log_folder(plan.folder), max_num_timeout=MOST_REQUEUES)
+    executor = submitit.LocalExecutor(_log_folder(plan.folder), max_num_timeout=MAX_REQUEUES)
     visible = [int(gpu) for gpu in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if gpu.isdecimal()]
     executor.update_parameters(
         timeout_min=(resources.seconds or NO_LIMIT) / 60,

@@ -15,7 +15,7 @@ from nnet.datasets.atoms.checks import frames as faults
 from nnet.datasets.atoms.checks.findings import Entry
 from nnet.datasets.atoms.discovery import find_files, is_companion
 from nnet.datasets.atoms.formats.base import Reader
-from nnet.datasets.atoms.hold_out import Outline, bonded_elements, hold_out, trajectories_of
+from nnet.datasets.atoms.hold_out import TrajectoryIndex, bonded_elements, hold_out, trajectories_of
 from nnet.datasets.atoms.structures import Structures
 from nnet.errors import UserError
 from nnet.options import earlier_run
@@ -23,9 +23,9 @@ from nnet.options import earlier_run
 log = logging.getLogger(__name__)
 
 Place = str | Path
-MOST_CHECKED = 10_000  # frames of each set
-MOST_SPLIT = 2_000_000
-MOST_STEPS_PER_EPOCH = 1000  # with the default batch size
+MAX_CHECKED = 10_000  # frames of each set
+MAX_SPLIT = 2_000_000
+MAX_STEPS_PER_EPOCH = 1000  # with the default batch size
 _WORDS = {"training": "train(ing)?", "validation": "val(id|idation)?", "test": "test(ing)?"}
 
 
@@ -59,11 +59,11 @@ class Calculations:
         places |= {name: [each] for name, each in {"training": train, "validation": val, "test": test}.items() if each}
         self.holds_out = "validation" not in places
         training = places.get("training", [])
-        self.training = Part(self, "training", training, **reading)
-        self.validation = Part(self, "validation", places.get("validation", training), **reading)
-        self.test = Part(self, "test", places["test"], **reading) if "test" in places else None
+        self.training = CalculationSplit(self, "training", training, **reading)
+        self.validation = CalculationSplit(self, "validation", places.get("validation", training), **reading)
+        self.test = CalculationSplit(self, "test", places["test"], **reading) if "test" in places else None
 
-    def choose(self, part: "Part") -> np.ndarray | None:
+    def choose(self, part: "CalculationSplit") -> np.ndarray | None:
         """Return the places in a part's files that belong to it, or None for all."""
         if self.holds_out and part is not self.test:
             return self._held_out if part is self.validation else np.setdiff1d(self.training.usable, self._held_out)
@@ -82,9 +82,9 @@ class Calculations:
         whole = self.training
         if self._earlier and (stored := self._restore(self._earlier)) is not None:
             return stored
-        if len(whole.usable) > MOST_SPLIT:
-            raise UserError(f"{whole.path} has over {MOST_SPLIT:,} frames, too many to split. Give val= as well.")
-        outline = Outline.of((entry.file, entry.frame) for entry in whole.entries(whole.usable))
+        if len(whole.usable) > MAX_SPLIT:
+            raise UserError(f"{whole.path} has over {MAX_SPLIT:,} frames, too many to split. Give val= as well.")
+        outline = TrajectoryIndex.of((entry.file, entry.frame) for entry in whole.entries(whole.usable))
         held = hold_out(outline, self._recipe["share"], int(self._recipe["seed"]))
         if not held.any():
             raise UserError(f"{whole.path} has {len(held)} frames, too few to hold any out. Give val= as well.")
@@ -123,9 +123,9 @@ class Calculations:
         parts = {}
         for part in (each for each in (self.training, self.validation, self.test) if each is not None):
             places = part.places
-            if len(places) > MOST_CHECKED:  # in stretches, which keeps neighbouring frames together
-                log.info("Checking %s of the %s %s frames.", f"{MOST_CHECKED:,}", f"{len(places):,}", part.role)
-                places = np.concatenate([each[:10] for each in np.array_split(places, MOST_CHECKED // 10)])
+            if len(places) > MAX_CHECKED:  # in stretches, which keeps neighbouring frames together
+                log.info("Checking %s of the %s %s frames.", f"{MAX_CHECKED:,}", f"{len(places):,}", part.role)
+                places = np.concatenate([each[:10] for each in np.array_split(places, MAX_CHECKED // 10)])
             parts[part.role] = list(part.entries(places))
         keys = self.training._keys
         if (key := keys.stress or keys.virial) and all(each.frame.stress is None for each in parts["training"]):
@@ -136,7 +136,7 @@ class Calculations:
         findings.check(parts, required, not self.training.is_property, whole_training_set=whole)
 
 
-class Part(Structures):
+class CalculationSplit(Structures):
     """One set of `Calculations`."""
 
     def __init__(self, whole: Calculations, role: str, sources: Sequence[Place], **reading: Any) -> None:
@@ -155,7 +155,7 @@ class Part(Structures):
         places = self.places[:: -(-len(self) // 200)]
         atoms = np.mean([len(entry.frame.numbers) for entry in self.entries(places)])
         size = self.whole.atoms_per_batch / atoms * (1 if self.role == "training" else 4)
-        return max(1, min(round(size), len(self)), len(self) // MOST_STEPS_PER_EPOCH)
+        return max(1, min(round(size), len(self)), len(self) // MAX_STEPS_PER_EPOCH)
 
     def __repr__(self) -> str:
         shared = self.whole.holds_out and self.role != "test"
@@ -200,7 +200,7 @@ class Part(Structures):
             log.warning(
                 "left out %d frames with an impossible geometry, or with no finite and converged label: %s.",
                 len(bad),
-                "; ".join(list(bad.values())[: findings.MOST_NAMED]),
+                "; ".join(list(bad.values())[: findings.MAX_NAMED]),
             )
             log.debug("Left out: %s", "; ".join(bad.values()))
         return np.setdiff1d(places, list(bad))

@@ -41,7 +41,7 @@ _GEOMETRIES = (
     "sdf",
     "mol",
 )
-MOST_NAMED = 5
+MAX_NAMED = 5
 
 
 def is_companion(path: Path) -> bool:
@@ -177,10 +177,10 @@ def _announce(readers: Sequence[StoreReader]) -> None:
     unfinished = [reader for reader in readers if reader.notes.unfinished]
     for place, reader in enumerate(unfinished):
         log.log(
-            logging.WARNING if place < MOST_NAMED else logging.DEBUG, "%s: %s.", reader.path, reader.notes.unfinished
+            logging.WARNING if place < MAX_NAMED else logging.DEBUG, "%s: %s.", reader.path, reader.notes.unfinished
         )
-    if len(unfinished) > MOST_NAMED:
-        log.warning("%d more calculations did not finish. log.txt names them.", len(unfinished) - MOST_NAMED)
+    if len(unfinished) > MAX_NAMED:
+        log.warning("%d more calculations did not finish. log.txt names them.", len(unfinished) - MAX_NAMED)
 
 
 def _natural_order(path: Path) -> list[tuple[str, int, str]]:

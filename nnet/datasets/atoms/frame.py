@@ -11,7 +11,7 @@ from nnet.datasets.atoms.labels import LabelKeys, find_value, labels_from
 from nnet.datasets.atoms.units import Units
 from nnet.errors import UserError
 
-MOST_ELEMENTS = 118
+MAX_ELEMENTS = 118
 
 
 @dataclass
@@ -48,8 +48,8 @@ class Frame:
         atoms = len(self.numbers)
         if not atoms:
             raise UserError("no atoms. Remove the frame.")
-        if self.numbers.min() < 0 or self.numbers.max() > MOST_ELEMENTS:
-            raise UserError(f"an atomic number is outside 0 to {MOST_ELEMENTS}. Correct or remove the frame.")
+        if self.numbers.min() < 0 or self.numbers.max() > MAX_ELEMENTS:
+            raise UserError(f"an atomic number is outside 0 to {MAX_ELEMENTS}. Correct or remove the frame.")
         shapes: dict[str, tuple[int, ...]] = {"fixed": (atoms,), "tags": (atoms,)}
         shapes |= dict.fromkeys(("positions", "forces", "relaxed_positions"), (atoms, 3))
         for name, shape in shapes.items():

@@ -7,16 +7,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nnet.datasets.atoms.frame import MOST_ELEMENTS, Frame
+from nnet.datasets.atoms.frame import MAX_ELEMENTS, Frame
 from nnet.geometry.neighbours import is_isolated_atom, nearest_image
 
 NEIGHBOURING = 0.5  # Å, root mean square: a frame this near to the one before continues its trajectory
 RESTART = 0.02  # Å
-MOST_HELD_OUT = 2000
+MAX_HELD_OUT = 2000
 LARGEST_WHOLE = 0.25  # of all frames: training cannot spare a longer trajectory
 
 
-class Outline(NamedTuple):
+class TrajectoryIndex(NamedTuple):
     """What the choice needs of each frame."""
 
     trajectories: np.ndarray  # [frames]: the same number for consecutive frames of one
@@ -25,7 +25,7 @@ class Outline(NamedTuple):
     elements: np.ndarray  # [frames, elements], bool; none for an isolated atom
 
     @classmethod
-    def of(cls, frames: Iterable[tuple[object, Frame]]) -> "Outline":
+    def of(cls, frames: Iterable[tuple[object, Frame]]) -> "TrajectoryIndex":
         """Take each frame with its file."""
         moves, geometries, elements = list[tuple[float, float]](), [], []
         recent, files = deque[Frame](maxlen=4), deque[object]([None, None], maxlen=2)
@@ -42,7 +42,7 @@ class Outline(NamedTuple):
             files.append(file)
         table = np.reshape(moves, (-1, 2))
         trajectories = np.cumsum(np.isnan(table[:, 0])) - 1
-        return cls(trajectories, table, np.array(geometries), np.reshape(elements, (-1, MOST_ELEMENTS + 1)))
+        return cls(trajectories, table, np.array(geometries), np.reshape(elements, (-1, MAX_ELEMENTS + 1)))
 
     def is_uncorrelated(self, frames: np.ndarray) -> bool:
         """Whether frames are as far from their neighbours as from earlier ones, as rattled copies of a crystal are."""
@@ -57,7 +57,7 @@ def geometry_key(frame: Frame) -> int:
 
 
 def bonded_elements(frame: Frame) -> np.ndarray:
-    present = np.bincount(frame.numbers, minlength=MOST_ELEMENTS + 1) > 0
+    present = np.bincount(frame.numbers, minlength=MAX_ELEMENTS + 1) > 0
     return present & (not is_isolated_atom(len(frame.numbers), np.nan_to_num(frame.cell), frame.pbc))
 
 
@@ -69,10 +69,10 @@ def _distance(before: Frame, frame: Frame) -> float:
     return float(np.sqrt(np.square(moves).sum(axis=1).mean()))
 
 
-def trajectories_of(outline: Outline) -> tuple[list[np.ndarray], list[np.ndarray]]:
+def trajectories_of(outline: TrajectoryIndex) -> tuple[list[np.ndarray], list[np.ndarray]]:
     """Return the frames of those that training can spare whole, and of the longer ones."""
     bonded = np.flatnonzero(outline.elements.any(axis=1))
-    longest, short, long = max(1, min(LARGEST_WHOLE * len(bonded), MOST_HELD_OUT)), [], []
+    longest, short, long = max(1, min(LARGEST_WHOLE * len(bonded), MAX_HELD_OUT)), [], []
     for frames in np.split(bonded, np.flatnonzero(np.diff(outline.trajectories[bonded])) + 1):
         if len(frames) <= longest:
             short.append(frames)
@@ -83,12 +83,12 @@ def trajectories_of(outline: Outline) -> tuple[list[np.ndarray], list[np.ndarray
     return short, long
 
 
-def hold_out(outline: Outline, share: float, seed: int) -> np.ndarray:
+def hold_out(outline: TrajectoryIndex, share: float, seed: int) -> np.ndarray:
     """Return a mask of about `share` of the frames: short trajectories whole, and the end of each long one.
 
     Isolated atoms stay in training, and so does whatever it needs to have seen every element.
     """
-    (short, long), share = trajectories_of(outline), min(share, MOST_HELD_OUT / max(len(outline.elements), 1))
+    (short, long), share = trajectories_of(outline), min(share, MAX_HELD_OUT / max(len(outline.elements), 1))
     held, trained_on = np.zeros(len(outline.elements), dtype=bool), outline.elements.sum(axis=0)
     order = np.argsort(outline.geometries, kind="stable")
     ordered = outline.geometries[order]

@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from nnet.datasets.proteins.files import MOST_BYTES, read_file
+from nnet.datasets.proteins.files import MAX_BYTES, read_file
 from nnet.errors import UserError, first_line
 from nnet.files import cache_entry, cache_folder, version_of, write_json
 
@@ -131,11 +131,11 @@ class Contents(ExitStack):
             if entry.span:
                 with entry.path.open("rb") as file:
                     file.seek(entry.span[0])
-                    return file.read(min(entry.span[1], MOST_BYTES + 1))
+                    return file.read(min(entry.span[1], MAX_BYTES + 1))
             if entry.path not in self._zips:
                 self._zips[entry.path] = self.enter_context(zipfile.ZipFile(entry.path))
             with self._zips[entry.path].open(entry.member) as member:
-                return member.read(MOST_BYTES + 1)
+                return member.read(MAX_BYTES + 1)
 
 
 @contextmanager

@@ -19,7 +19,7 @@ from nnet.errors import UserError, first_line
 # In the order of GearNet's residue types. Any other residue, selenomethionine too, has the type after the last.
 NAMES = "GLY ALA SER PRO VAL THR CYS ILE LEU ASN ASP GLN LYS GLU MET HIS PHE ARG TYR TRP".split()  # noqa: SIM905
 RESIDUE = np.dtype([("pos", "<f4", 3), ("chain", "<u4"), ("type", "u1"), ("letter", "S1")])
-MOST_BYTES = 2**31  # unpacked; the largest entries of the PDB have a few hundred million
+MAX_BYTES = 2**31  # unpacked; the largest entries of the PDB have a few hundred million
 _TYPES = {name: number for number, name in enumerate(NAMES)}
 # What AMBER and CHARMM call the states of a residue.
 _STATES = {"CYX": "CYS", "CYM": "CYS", "ASH": "ASP", "GLH": "GLU", "LYN": "LYS"}
@@ -59,7 +59,7 @@ def to_sample(residues: np.ndarray, **more: object) -> Data:
 def read_file(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
-            return file.read(MOST_BYTES + 1 if path.stat().st_size > MOST_BYTES else -1)
+            return file.read(MAX_BYTES + 1 if path.stat().st_size > MAX_BYTES else -1)
     except OSError as error:
         raise UserError(f"cannot be read ({error.strerror}). Check the path.") from None
 
@@ -98,8 +98,8 @@ def parse_residues(content: bytes, only_chain: str = "") -> np.ndarray:
 def _alpha_carbons(content: bytes) -> Iterator[AlphaCarbon]:
     if content.startswith(b"\x1f\x8b"):
         content = _unpacked(content)
-    if len(content) > MOST_BYTES:
-        raise UserError(f"is over {MOST_BYTES // 2**30} GiB, the most that is read. Split it.")
+    if len(content) > MAX_BYTES:
+        raise UserError(f"is over {MAX_BYTES // 2**30} GiB, the most that is read. Split it.")
     if content.startswith(b"PK\x03\x04") or content[257:262] == b"ustar":
         raise UserError("is an archive, or a damaged one, and not one structure. Unpack it.")
     return _of_hdf5(content) if content.startswith(b"\x89HDF") else _of_text(content.removeprefix(b"\xef\xbb\xbf"))
@@ -107,7 +107,7 @@ def _alpha_carbons(content: bytes) -> Iterator[AlphaCarbon]:
 
 def _unpacked(content: bytes) -> bytes:
     file, pieces, size = gzip.GzipFile(fileobj=io.BytesIO(content)), [], 0
-    while size <= MOST_BYTES and (piece := file.read(2**20)):
+    while size <= MAX_BYTES and (piece := file.read(2**20)):
         pieces.append(piece)
         size += len(piece)
     return b"".join(pieces)

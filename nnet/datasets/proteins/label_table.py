@@ -12,7 +12,7 @@ from itertools import islice
 from pathlib import Path
 
 from nnet.datasets.proteins.entries import Entry, find_entries, without_extension, without_twins
-from nnet.datasets.proteins.listing import Listing
+from nnet.datasets.proteins.listing import Manifest
 from nnet.errors import UserError, first_line, suggestion
 
 log = logging.getLogger(__name__)
@@ -22,8 +22,8 @@ LABEL_COLUMNS = ("label", "labels", "class", "classes", "target")
 OTHER_COLUMNS = ("split", "cluster", "chain", "")
 SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev"), "val")
-MOST_ABOVE_HEADER = 50  # rows
-MOST_BYTES = 2**30
+MAX_ABOVE_HEADER = 50  # rows
+MAX_BYTES = 2**30
 
 Rows = list[tuple[int, dict[str, str]]]  # each with its line
 
@@ -37,7 +37,7 @@ def find_table(location: Path) -> Path | None:
 
 def read_text(path: Path) -> str:
     try:
-        if path.stat().st_size > MOST_BYTES:
+        if path.stat().st_size > MAX_BYTES:
             raise UserError(f"{path} is over 1 GiB, the most that is read. Remove the columns that are not needed.")
         return path.read_text(encoding="utf-8-sig")
     except OSError as error:
@@ -46,7 +46,7 @@ def read_text(path: Path) -> str:
         raise UserError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
 
 
-def read_table(table: Path, column: str | None, labelled: bool) -> Listing:
+def read_table(table: Path, column: str | None, labelled: bool) -> Manifest:
     """`column` holds the labels. Even if they are not wanted, a split that has to be drawn follows from them."""
     rows = _rows(table)
     header, states_split = list(rows[0][1]), any(cells.get("split") for _, cells in rows)
@@ -89,7 +89,7 @@ def read_table(table: Path, column: str | None, labelled: bool) -> Listing:
     faults["train"] += [f"{entry.origin} has no row in {table.name}." for entry in spare if labelled]
     names = sorted({label for entries in sets.values() for entry in entries for label in entry.labels})
     ordered = {name: sorted(entries) for name, entries in sets.items()}
-    return Listing(ordered, names, multi_label, states_split, faults, spare)
+    return Manifest(ordered, names, multi_label, states_split, faults, spare)
 
 
 def _file_of(entry: Entry) -> tuple[str, str]:
@@ -109,7 +109,7 @@ def _rows(table: Path) -> Rows:
         filled = ((reader.line_num, [cell.strip() for cell in cells]) for cells in reader if "".join(cells).strip())
         header = None
         try:
-            headers = (list(map(_key, cells)) for _, cells in islice(filled, MOST_ABOVE_HEADER))
+            headers = (list(map(_key, cells)) for _, cells in islice(filled, MAX_ABOVE_HEADER))
             header = next((keys for keys in headers if sum(map(bool, keys)) > 1 and {*keys} & {*FILE_COLUMNS}), None)
             if header:
                 return _under(header, list(filled), table)

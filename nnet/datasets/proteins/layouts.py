@@ -5,7 +5,7 @@ from pathlib import Path
 
 from nnet.datasets.proteins.entries import Entry, find_entries
 from nnet.datasets.proteins.label_table import read_text
-from nnet.datasets.proteins.listing import Listing
+from nnet.datasets.proteins.listing import Manifest
 from nnet.errors import UserError
 
 # The folder that each archive unpacks to, and the file that tells it.
@@ -28,7 +28,7 @@ def layout_of(folder: Path) -> str | None:
     return next((name for name, (_, sign) in LAYOUTS.items() if (folder / sign).is_file()), None)
 
 
-def read_layout(folder: Path, layout: str, branch: str, test_cutoff: float) -> Listing:
+def read_layout(folder: Path, layout: str, branch: str, test_cutoff: float) -> Manifest:
     return _folds(folder) if layout == "fold" else _functions(folder, layout, branch, test_cutoff)
 
 
@@ -36,7 +36,7 @@ def _rows(path: Path, separator: str | None) -> list[list[str]]:
     return [[cell.strip() for cell in line.split(separator)] for line in read_text(path).splitlines() if line.strip()]
 
 
-def _functions(folder: Path, layout: str, branch: str, test_cutoff: float) -> Listing:
+def _functions(folder: Path, layout: str, branch: str, test_cutoff: float) -> Manifest:
     table = folder / LAYOUTS[layout][1]
     rows = _rows(table, "\t")
     # GO has four lines for each branch above the header: a title, the terms, a title, and their names.
@@ -60,10 +60,10 @@ def _functions(folder: Path, layout: str, branch: str, test_cutoff: float) -> Li
             if name != "test" or chain_of(each) not in too_similar
         ]
         sets[name] = _labelled(entries, chain_of, labels, set(terms), table, faults[name])
-    return Listing(sets, terms, multi_label=True, faults=faults)
+    return Manifest(sets, terms, multi_label=True, faults=faults)
 
 
-def _folds(folder: Path) -> Listing:
+def _folds(folder: Path) -> Manifest:
     rows = _rows(folder / "class_map.txt", None)
     numbered = {cells[-1]: cells[0] for cells in rows}
     if numbered.keys() != set(map(str, range(len(rows)))):
@@ -79,7 +79,7 @@ def _folds(folder: Path) -> Listing:
         sets[name] = _labelled(entries, lambda entry: entry.stem, labels, set(folds), table, faults[name])
         absent = sorted(labels.keys() - {entry.stem for entry in entries})
         faults[name] += [f"{table} lists {domain}, which has no file." for domain in absent]
-    return Listing(sets, folds, faults=faults)
+    return Manifest(sets, folds, faults=faults)
 
 
 def _structures(folder: Path, name: str, faults: list[str]) -> list[Entry]:

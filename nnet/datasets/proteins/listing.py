@@ -12,11 +12,11 @@ from nnet.datasets.proteins.entries import Entry
 log = logging.getLogger(__name__)
 
 HELD_OUT = 0.1  # for validation, and as much for testing, where the data state no split
-MOST_HELD_OUT = 2000  # of structures without labels
+MAX_HELD_OUT = 2000  # of structures without labels
 
 
 @dataclass(frozen=True)
-class Listing:
+class Manifest:
     sets: Mapping[str, Sequence[Entry]]  # "train", and any of "val", "test" and "test_*"
     labels: Sequence[str] = ()
     multi_label: bool = False
@@ -26,11 +26,11 @@ class Listing:
     drawn: Mapping[str, Any] | None = None  # the seed of a split that was drawn, and the names that it held out
 
 
-def held_out(listing: Listing, seed: int, earlier: Mapping[str, Any] | None) -> Listing:
+def held_out(listing: Manifest, seed: int, earlier: Mapping[str, Any] | None) -> Manifest:
     """Draw the sets that the data do not state. A run keeps its `earlier` draw, though files were added or moved."""
     sets, pool = dict(listing.sets), listing.sets["train"]
     wanted = [name for name in (["val"] if listing.states_split else ["test", "val"]) if name not in sets]
-    share = HELD_OUT if listing.labels else min(HELD_OUT, MOST_HELD_OUT / max(len(pool), 1))
+    share = HELD_OUT if listing.labels else min(HELD_OUT, MAX_HELD_OUT / max(len(pool), 1))
     before = earlier.get("sets", {}) if earlier and earlier.get("seed") == seed else {}
     shared = Counter(entry.key for entry in pool)
 

@@ -18,7 +18,7 @@ from nnet.datasets.proteins.entries import Entry, find_entries, without_twins
 from nnet.datasets.proteins.files import to_sample
 from nnet.datasets.proteins.label_table import find_table, read_table
 from nnet.datasets.proteins.layouts import BRANCHES, LAYOUTS, TEST_CUTOFFS, layout_of, read_layout, test_sets
-from nnet.datasets.proteins.listing import Listing, held_out, take_share
+from nnet.datasets.proteins.listing import Manifest, held_out, take_share
 from nnet.errors import UserError, one_of
 from nnet.files import cache_folder
 from nnet.options import earlier_run, only_help
@@ -35,14 +35,14 @@ OWN_LAYOUT = (
 class ProteinSet(Dataset[Data]):
     """Samples as `read_protein` gives them, with a `name`, and `labels` by name and as places `y` in `self.labels`."""
 
-    def __init__(self, title: str, listing: Callable[[], Listing], split: str, batch_size: int) -> None:
+    def __init__(self, title: str, listing: Callable[[], Manifest], split: str, batch_size: int) -> None:
         self.title, self._listing, self._split = title, listing, split
         self.batch_size, self.shuffle = batch_size, split == "train"
 
     @classmethod
     def at(cls, path: str | Path, batch_size: int) -> "ProteinSet":
         """Return every structure at a path, without labels."""
-        return cls(str(path), cache(lambda: Listing({"input": find_entries(path)})), "input", batch_size)
+        return cls(str(path), cache(lambda: Manifest({"input": find_entries(path)})), "input", batch_size)
 
     @cached_property
     def _parsed(self) -> Parsed:
@@ -157,7 +157,7 @@ class Proteins:
         return ProteinSet(f"{source} ({split})", lambda: self._listing, split, self._batch_size)
 
     @cached_property
-    def _listing(self) -> Listing:
+    def _listing(self) -> Manifest:
         listing = self._find()
         if not listing.sets.get("train"):
             return listing
@@ -174,13 +174,13 @@ class Proteins:
             listing, sets={**listing.sets, "train": training}, labels=listing.labels if self._labelled else ()
         )
 
-    def _find(self) -> Listing:
+    def _find(self) -> Manifest:
         official = self._official
         if not self._data:
             raise UserError(f"no data. {self._expected()}")
         if self._data == DOWNLOAD and official == "alphafold":
             tars = downloads.downloaded_alphafold(self._species)
-            return Listing({"train": [entry for tar in tars for entry in without_twins(find_entries(tar))]})
+            return Manifest({"train": [entry for tar in tars for entry in without_twins(find_entries(tar))]})
         path = downloads.downloaded_layout(official) if self._data == DOWNLOAD and official else Path(self._data)
         path = path.expanduser()
         if official in LAYOUTS and (path / LAYOUTS[official][0]).is_dir():
@@ -193,7 +193,7 @@ class Proteins:
             return read_table(table, self._column, self._labelled)
         if self._labelled:
             raise UserError(f"{path} {'has no labels' if path.exists() else 'does not exist'}. {self._expected()}")
-        return Listing({"train": without_twins(find_entries(path))})
+        return Manifest({"train": without_twins(find_entries(path))})
 
     def _expected(self) -> str:
         layout = OWN_LAYOUT if self._labelled else "a folder, zip or tar of PDB or mmCIF files"

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from torch.utils.data import Dataset
 
-from nnet.datasets.scenes.capture import Frame, opened
+from nnet.datasets.scenes.capture import PosedImage, opened
 from nnet.datasets.scenes.layouts import read_capture
 from nnet.datasets.scenes.views import View, upright
 from nnet.errors import UserError
@@ -47,7 +47,7 @@ class CameraPath(Dataset[View]):
         return self._title
 
 
-def _view_of(frame: Frame, path: Path) -> View:
+def _view_of(frame: PosedImage, path: Path) -> View:
     if frame.image.is_file():
         with opened(frame.image) as image:
             return View(frame.name, upright(frame, image)[0], frame.sequence)

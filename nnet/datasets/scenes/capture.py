@@ -14,8 +14,8 @@ from nnet.errors import UserError, first_line
 from nnet.geometry.cameras import Camera, share_without_rays
 
 HELD_OUT_EVERY = 8  # as LLFF's authors do
-MOST_BYTES = 2**31  # of a list of cameras
-MOST_WITHOUT_RAYS = 0.02  # of an image: its very corners
+MAX_BYTES = 2**31  # of a list of cameras
+MAX_WITHOUT_RAYS = 0.02  # of an image: its very corners
 BLACK, WHITE = (0.0, 0.0, 0.0), (1.0, 1.0, 1.0)
 
 
@@ -26,7 +26,7 @@ class DepthFile(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Frame:
+class PosedImage:
     name: str
     image: Path
     camera: Camera  # the file may hold a smaller or larger copy of its image
@@ -38,7 +38,7 @@ class Frame:
 @dataclass(frozen=True)
 class Capture:
     source: Path  # the file that lists the frames
-    sets: dict[str, list[Frame]]  # "train", and any of "val" and "test"
+    sets: dict[str, list[PosedImage]]  # "train", and any of "val" and "test"
     background: tuple[float, float, float] = WHITE
     depths: tuple[float, float] | None = None  # the least and greatest z that is seen
     notes: Sequence[str] = field(default_factory=list)
@@ -46,7 +46,7 @@ class Capture:
 
 def read_bytes(path: Path) -> bytes:
     try:
-        if path.stat().st_size > MOST_BYTES:
+        if path.stat().st_size > MAX_BYTES:
             raise UserError(f"{path} is over 2 GiB, the most that is read. Split the scene.")
         return path.read_bytes()
     except OSError as error:
@@ -89,7 +89,7 @@ def checked(camera: Camera, place: str) -> Camera:
         raise UserError(f"{place}: its focal length and size must be positive. Correct them.")
     if not np.allclose(camera.rotation @ camera.rotation.T, np.eye(3), atol=0.01) or np.linalg.det(camera.rotation) < 0:
         raise UserError(f"{place}: its pose is not a rotation. Give right-handed axes of one length.")
-    if camera.distortion.any() and (share := share_without_rays(tuple(camera.row()[12:]))) > MOST_WITHOUT_RAYS:
+    if camera.distortion.any() and (share := share_without_rays(tuple(camera.row()[12:]))) > MAX_WITHOUT_RAYS:
         raise UserError(
             f"{place}: its distortion cannot be undone in {share:.0%} of the image. "
             "Check k1 to k3, p1 and p2, or undistort the images first."

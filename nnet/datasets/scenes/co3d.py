@@ -9,10 +9,10 @@ import numpy as np
 
 from nnet.datasets.scenes.capture import (
     BLACK,
-    MOST_BYTES,
+    MAX_BYTES,
     Capture,
     DepthFile,
-    Frame,
+    PosedImage,
     checked,
     faults_at,
     parse_json,
@@ -36,7 +36,7 @@ def read_co3d(folder: Path, subset: str | None, sequence: str | None) -> Capture
     path = category / ANNOTATIONS
     try:
         with gzip.open(path) as file:
-            content = file.read(MOST_BYTES) if path.stat().st_size > MOST_BYTES // 1000 else file.read()
+            content = file.read(MAX_BYTES) if path.stat().st_size > MAX_BYTES // 1000 else file.read()
     except (OSError, EOFError, zlib.error) as error:
         raise UserError(f"{path} cannot be unpacked ({first_line(error)}). Download it again.") from None
     with faults_at(str(path)):
@@ -76,7 +76,7 @@ def _set_lists(
     return chosen
 
 
-def _frame(record: dict[str, Any], root: Path, source: Path) -> Frame:
+def _frame(record: dict[str, Any], root: Path, source: Path) -> PosedImage:
     with faults_at(place := f"{source}, frame {record['frame_number']} of {record['sequence_name']}"):
         if not record.get("viewpoint"):
             raise UserError(f"{place} has no viewpoint. Choose another sequence or subset.")
@@ -84,7 +84,7 @@ def _frame(record: dict[str, Any], root: Path, source: Path) -> Frame:
         if depth:
             depth = DepthFile(root / depth["path"], "co3d", float(depth["scale_adjustment"]))
         camera = checked(camera_of(record), place)
-        return Frame(
+        return PosedImage(
             name, root / name, camera, record["sequence_name"], root / mask["path"] if mask else None, depth or None
         )
 

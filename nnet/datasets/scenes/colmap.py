@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from nnet.datasets.scenes.capture import Capture, Frame, checked, faults_at, read_bytes
+from nnet.datasets.scenes.capture import Capture, PosedImage, checked, faults_at, read_bytes
 from nnet.datasets.scenes.image_folders import image_folder
 from nnet.errors import UserError
 from nnet.geometry.cameras import Camera
@@ -22,15 +22,15 @@ MODELS = [
     ("RADIAL", "f cx cy k1 k2"),
     ("OPENCV", "fx fy cx cy k1 k2 p1 p2"),
 ]
-MOST_POINTS = 20_000  # that depths are taken from
+MAX_POINTS = 20_000  # that depths are taken from
 
 
-class Lens(NamedTuple):
+class ColmapCamera(NamedTuple):
     size: tuple[int, int]
     values: dict[str, float]
 
 
-class Shot(NamedTuple):
+class ColmapImage(NamedTuple):
     name: str
     lens: int
     pose: Sequence[float]  # a quaternion with w first, and a translation
@@ -67,14 +67,14 @@ def read_colmap(scene: Path) -> Capture:
             distortion = np.array([values.get(name, 0.0) for name in ("k1", "k2", "p1", "p2", "k3")])
             centre = np.array([values["cx"], values["cy"]])
             camera = Camera(rotation, -rotation.T @ shot.pose[4:], focal, centre, size, distortion)
-            frames.append(Frame(shot.name, images / shot.name.replace("\\", "/"), checked(camera, place)))
+            frames.append(PosedImage(shot.name, images / shot.name.replace("\\", "/"), checked(camera, place)))
     points = np.array(list((_binary_points if binary else _text_points)(paths[2]) if paths[2].is_file() else ()))
     notes = [f"{folder} poses {len(frames)} images. For COLMAP's other reconstruction, give data={x}" for x in others]
     return Capture(paths[1], {"train": frames}, depths=_depths(frames, points.reshape(-1, 3)), notes=notes)
 
 
-def _depths(frames: Sequence[Frame], points: np.ndarray) -> tuple[float, float] | None:
-    points, seen = points[:: len(points) // MOST_POINTS + 1], [np.zeros(0)]
+def _depths(frames: Sequence[PosedImage], points: np.ndarray) -> tuple[float, float] | None:
+    points, seen = points[:: len(points) // MAX_POINTS + 1], [np.zeros(0)]
     for frame in frames[:: len(frames) // 50 + 1]:
         places, z = frame.camera.project(points)
         seen.append(z[(z > 0) & (places >= 0).all(axis=1) & (places < frame.camera.size).all(axis=1)])
@@ -112,18 +112,18 @@ class _Binary(io.BytesIO):
         return struct.unpack_from(f"<{layout}", self.content, self.skip(struct.calcsize(f"<{layout}")))
 
 
-def _binary_lenses(path: Path) -> Iterator[tuple[int, Lens]]:
+def _binary_lenses(path: Path) -> Iterator[tuple[int, ColmapCamera]]:
     for _ in (file := _Binary(path)).records():
         number, model, width, height = file.take("IiQQ")
         meanings = _meanings(model, f"{path}, camera {number}")
-        yield number, Lens((width, height), dict(zip(meanings, file.take(f"{len(meanings)}d"), strict=True)))
+        yield number, ColmapCamera((width, height), dict(zip(meanings, file.take(f"{len(meanings)}d"), strict=True)))
 
 
-def _binary_shots(path: Path) -> Iterator[Shot]:
+def _binary_shots(path: Path) -> Iterator[ColmapImage]:
     for _ in (file := _Binary(path)).records():
         _, *pose, lens = file.take("I7dI")
         start = file.skip(file.content.find(0, file.tell()) - file.tell())
-        yield Shot(file.content[start : file.tell()].decode(errors="surrogateescape"), lens, pose)
+        yield ColmapImage(file.content[start : file.tell()].decode(errors="surrogateescape"), lens, pose)
         file.skip(24 * file.take("xQ")[0])
 
 
@@ -141,7 +141,7 @@ def _lines(path: Path) -> Iterator[tuple[str, str]]:
     return ((f"{path}, line {n}", line.strip()) for n, line in enumerate(lines, 1) if not line.lstrip().startswith("#"))
 
 
-def _text_lenses(path: Path) -> Iterator[tuple[int, Lens]]:
+def _text_lenses(path: Path) -> Iterator[tuple[int, ColmapCamera]]:
     for place, line in _lines(path):
         if line:
             with faults_at(place):
@@ -150,17 +150,20 @@ def _text_lenses(path: Path) -> Iterator[tuple[int, Lens]]:
                     raise UserError(
                         f"{place}: {model} takes {' '.join(meanings)}, and there are {len(values)} numbers."
                     )
-                yield int(number), Lens((int(width), int(height)), dict(zip(meanings, map(float, values), strict=True)))
+                yield (
+                    int(number),
+                    ColmapCamera((int(width), int(height)), dict(zip(meanings, map(float, values), strict=True))),
+                )
 
 
-def _text_shots(path: Path) -> Iterator[Shot]:
+def _text_shots(path: Path) -> Iterator[ColmapImage]:
     for place, line in _lines(path):
         # An image's second line has its points: numbers alone, in threes. Editors drop it when it is empty.
         words = line.split()
         if len(words) % 3 or not all(word.lstrip("-").isdecimal() for word in words[2::3]):
             with faults_at(place):
                 _, *pose = line.split(maxsplit=9)
-                yield Shot(pose[8], int(pose[7]), list(map(float, pose[:7])))
+                yield ColmapImage(pose[8], int(pose[7]), list(map(float, pose[:7])))
 
 
 def _text_points(path: Path) -> Iterator[Sequence[float]]:

@@ -4,7 +4,7 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
-from nnet.datasets.scenes.capture import HELD_OUT_EVERY, Capture, Frame
+from nnet.datasets.scenes.capture import HELD_OUT_EVERY, Capture, PosedImage
 from nnet.datasets.scenes.co3d import categories_in, read_co3d
 from nnet.datasets.scenes.colmap import model_folder, read_colmap
 from nnet.datasets.scenes.llff import read_llff
@@ -13,7 +13,7 @@ from nnet.errors import UserError
 
 log = logging.getLogger(__name__)
 
-MOST_NAMED = 20
+MAX_NAMED = 20
 
 
 def read_capture(path: Path, subset: str | None = None, sequence: str | None = None) -> Capture:
@@ -52,7 +52,7 @@ def with_splits(capture: Capture) -> Capture:
             f"{capture.source}: none of its images is there, such as {listed[missing[0]].image}. Check the paths."
         )
     if missing:
-        names = ", ".join(missing[:MOST_NAMED]) + ", ..." * (len(missing) > MOST_NAMED)
+        names = ", ".join(missing[:MAX_NAMED]) + ", ..." * (len(missing) > MAX_NAMED)
         log.warning(
             "%s: %d of %d images are missing and left out: %s", capture.source, len(missing), len(listed), names
         )
@@ -75,8 +75,8 @@ def with_splits(capture: Capture) -> Capture:
     return replace(capture, sets={"train": train, "val": val or test, "test": test or val})
 
 
-def _every_eighth(frames: list[Frame]) -> tuple[list[Frame], list[Frame]]:
-    sequences: dict[str, list[Frame]] = {}
+def _every_eighth(frames: list[PosedImage]) -> tuple[list[PosedImage], list[PosedImage]]:
+    sequences: dict[str, list[PosedImage]] = {}
     for frame in sorted(frames, key=lambda frame: frame.name):
         sequences.setdefault(frame.sequence, []).append(frame)
     held = [frame for each in sequences.values() if len(each) > 1 for frame in each[::HELD_OUT_EVERY]]

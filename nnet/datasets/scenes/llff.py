@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from nnet.datasets.scenes.capture import Capture, Frame, checked, faults_at, read_bytes
+from nnet.datasets.scenes.capture import Capture, PosedImage, checked, faults_at, read_bytes
 from nnet.datasets.scenes.image_folders import image_folder, images_in
 from nnet.errors import UserError
 from nnet.geometry.cameras import Camera, from_opengl, looking_at
@@ -33,7 +33,7 @@ def read_llff(folder: Path) -> Capture:
     _, down, forward = np.mean([camera.rotation for camera in cameras], axis=0)
     to_mean = looking_at(forward, np.zeros(3), -down) * [[1], [-1], [-1]]
     frames = [
-        Frame(
+        PosedImage(
             image.name,
             image,
             replace(x, rotation=x.rotation @ to_mean.T, position=scale * to_mean @ (x.position - middle)),

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from nnet.console import Progress
-from nnet.datasets.scenes.capture import Frame
+from nnet.datasets.scenes.capture import PosedImage
 from nnet.datasets.scenes.views import Sizing, load_view
 from nnet.errors import UserError
 from nnet.files import atomic_write, cache_entry, cache_folder, version_of
@@ -21,7 +21,7 @@ FORMAT = 1
 
 
 class PixelStore:
-    def __init__(self, frames: Sequence[Frame], sizing: Sizing) -> None:
+    def __init__(self, frames: Sequence[PosedImage], sizing: Sizing) -> None:
         versions = [(version_of(x.image), x.mask and version_of(x.mask), x.camera.row().tolist()) for x in frames]
         digest = hashlib.sha256(repr((FORMAT, sizing, versions)).encode(errors="surrogateescape")).hexdigest()
         path = cache_folder() / "scenes" / f"{digest[:32]}.pixels"

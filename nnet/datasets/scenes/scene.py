@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from nnet.datasets.scenes.capture import Capture, Frame, opened
+from nnet.datasets.scenes.capture import Capture, PosedImage, opened
 from nnet.datasets.scenes.generated import generated_scene
 from nnet.datasets.scenes.layouts import read_capture, with_splits
 from nnet.datasets.scenes.pixels import PixelStore
-from nnet.datasets.scenes.survey import Survey, survey_of
+from nnet.datasets.scenes.survey import SceneBounds, survey_of
 from nnet.datasets.scenes.views import Sizing, View, load_view
 from nnet.errors import UserError
 
@@ -32,7 +32,7 @@ class Bundle(NamedTuple):
     cameras: np.ndarray  # [rays, a camera's row]
     pixels: np.ndarray  # counted row by row in each one's image
     rgba: np.ndarray
-    sequences: np.ndarray  # places in `Rays.sequences`
+    sequences: np.ndarray  # places in `RayDataset.sequences`
 
 
 class Scene:
@@ -65,7 +65,11 @@ class Scene:
         self._find: Callable[[], Capture] = lambda: read_capture(
             Path(data).expanduser() if data else generated_scene(), subset, sequence
         )
-        self.training, self.validation, self.test = Rays(self, batch_size), Views(self, "val"), Views(self, "test")
+        self.training, self.validation, self.test = (
+            RayDataset(self, batch_size),
+            ViewDataset(self, "val"),
+            ViewDataset(self, "test"),
+        )
 
     @cached_property
     def _capture(self) -> Capture:
@@ -82,7 +86,7 @@ class Scene:
         return self._asked._replace(downscale=float(downscale))
 
 
-class Rays(Dataset[Bundle]):
+class RayDataset(Dataset[Bundle]):
     shuffle = False  # every sample is a fresh draw
 
     def __init__(self, scene: Scene, rays: int) -> None:
@@ -111,14 +115,14 @@ class Rays(Dataset[Bundle]):
     def sequences(self) -> list[str]:
         return self._sequences[0].tolist()
 
-    def survey(self) -> Survey:
+    def survey(self) -> SceneBounds:
         return survey_of(self._scene._capture, self._store, self._sequences[1])
 
     def __repr__(self) -> str:
         return f"{self._scene._title} ({len(self._store.cameras):,} views, {BUNDLE} rays a sample)"
 
 
-class Views(Dataset[View]):
+class ViewDataset(Dataset[View]):
     """Whole views, each with the training view that was taken nearest to it."""
 
     batch_size = VIEWS_AT_ONCE
@@ -127,8 +131,8 @@ class Views(Dataset[View]):
         self._scene, self._split, self.generated = scene, split, scene.generated
 
     @cached_property
-    def _training(self) -> dict[str, list[Frame]]:
-        sequences: dict[str, list[Frame]] = {}
+    def _training(self) -> dict[str, list[PosedImage]]:
+        sequences: dict[str, list[PosedImage]] = {}
         for frame in self._scene._capture.sets["train"]:
             sequences.setdefault(frame.sequence, []).append(frame)
         return sequences

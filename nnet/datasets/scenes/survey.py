@@ -13,7 +13,7 @@ from nnet.geometry.cameras import Camera
 from nnet.geometry.spaces import Box, Space
 from nnet.geometry.visual_hull import hull_bounds
 
-MOST_SURVEYED = 48  # views of a sequence, and sequences
+MAX_SURVEYED = 48  # views of a sequence, and sequences
 TRANSPARENT = 0.05  # the least share of such pixels, in views of a masked object
 PLAIN_AT_BORDERS, PLAIN = 0.9, 0.25  # the least shares of pixels with the colour of a plain background
 FAINT = 25  # of 255: the alpha that matting leaves around an object
@@ -22,14 +22,14 @@ NOISE = 6  # of 255: what JPEG does to a plain colour
 BEHIND_PHOTOGRAPHS = (0.5, 0.5, 0.5)
 
 
-class Survey(NamedTuple):
+class SceneBounds(NamedTuple):
     space: Space
     background: Sequence[float]
     masked: bool  # whether alpha tells an object from its background
     cameras: list[Camera]  # of the first sequence
 
 
-def survey_of(capture: Capture, store: PixelStore, places: np.ndarray) -> Survey:
+def survey_of(capture: Capture, store: PixelStore, places: np.ndarray) -> SceneBounds:
     """`places` numbers each view's sequence."""
     groups = [_spread(np.flatnonzero(places == place).tolist()) for place in _spread(range(places.max() + 1))]
     rig = Rig([store.cameras[view] for views in groups for view in views])
@@ -38,13 +38,13 @@ def survey_of(capture: Capture, store: PixelStore, places: np.ndarray) -> Survey
     masked = bool((pixels[:, 3] < 128).mean() >= TRANSPARENT)
     plain = None if masked else _plain_colour([store.image(view) for view in groups[0]], pixels)
     if (masked or plain is not None) and (box := _box(store, groups, rig, plain)):
-        return Survey(box, capture.background if plain is None else (plain / 255).tolist(), masked, first)
+        return SceneBounds(box, capture.background if plain is None else (plain / 255).tolist(), masked, first)
     if masked:
         raise UserError(
             f"{capture.source}: no point lies inside the masks of all views, so the cameras do not fit "
             "the images. Check the poses' convention (docs/scene-data.md)."
         )
-    return Survey(rig.space_of_photographs(capture.depths), BEHIND_PHOTOGRAPHS, False, first)
+    return SceneBounds(rig.space_of_photographs(capture.depths), BEHIND_PHOTOGRAPHS, False, first)
 
 
 def _box(store: PixelStore, groups: Sequence[Sequence[int]], rig: Rig, plain: np.ndarray | None) -> Box | None:
@@ -61,7 +61,7 @@ def _box(store: PixelStore, groups: Sequence[Sequence[int]], rig: Rig, plain: np
 
 
 def _spread(items: Sequence[int]) -> Sequence[int]:
-    return items[:: -(-len(items) // MOST_SURVEYED)]
+    return items[:: -(-len(items) // MAX_SURVEYED)]
 
 
 def _has(colour: np.ndarray, rgba: np.ndarray) -> np.ndarray:

@@ -7,7 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from nnet.datasets.scenes.capture import Capture, DepthFile, Frame, checked, faults_at, opened, parse_json, read_bytes
+from nnet.datasets.scenes.capture import (
+    Capture,
+    DepthFile,
+    PosedImage,
+    checked,
+    faults_at,
+    opened,
+    parse_json,
+    read_bytes,
+)
 from nnet.errors import UserError
 from nnet.geometry.cameras import Camera, from_opengl
 
@@ -40,7 +49,7 @@ def read_transforms(path: Path) -> Capture:
                 size = unsized or (1, 1)  # it will be left out
             depths = glob.glob(f"{glob.escape(str(image.with_suffix('')))}_depth_*.png") if "rotation" in record else ()
             depth = DepthFile(Path(min(depths)), "blender") if depths else None
-            frames.append(Frame(name, image, checked(_camera(record, size, place), place), depth=depth))
+            frames.append(PosedImage(name, image, checked(_camera(record, size, place), place), depth=depth))
     sets = {split: [frame for frame in frames if frame.name in names] for split, names in named.items() if names}
     held_out = named["val"] | named["test"]
     sets.setdefault("train", [frame for frame in frames if frame.name not in held_out])

@@ -9,7 +9,7 @@ import torch
 from PIL import ExifTags, Image
 from torch.nn import functional
 
-from nnet.datasets.scenes.capture import DepthFile, Frame, opened
+from nnet.datasets.scenes.capture import DepthFile, PosedImage, opened
 from nnet.errors import UserError
 from nnet.geometry.cameras import Camera
 
@@ -36,7 +36,7 @@ class View:
         return self.name
 
 
-def load_view(frame: Frame, sizing: Sizing, with_depth: bool = True) -> View:
+def load_view(frame: PosedImage, sizing: Sizing, with_depth: bool = True) -> View:
     with opened(frame.image) as file:
         deep = file.mode.startswith("I")  # converting 16 bits of grey would clip them
         rgba = np.array((Image.fromarray((np.asarray(file) >> 8).astype(np.uint8)) if deep else file).convert("RGBA"))
@@ -53,7 +53,7 @@ def load_view(frame: Frame, sizing: Sizing, with_depth: bool = True) -> View:
     return view if sizing.downscale == 1 else resized(view, shrunk(view.camera.size, sizing.downscale))
 
 
-def upright(frame: Frame, image: Image.Image) -> tuple[Camera, int]:
+def upright(frame: PosedImage, image: Image.Image) -> tuple[Camera, int]:
     """Return the camera of the image as a viewer shows it, and the quarter turns that bring the stored pixels there.
 
     A pose is taken to be of the stored pixels, as COLMAP's are, unless its size only fits the turned ones.

@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nnet.architecture import Blueprint
-from nnet.datasets.atoms.calculations import Part
+from nnet.architecture import ArchitectureSpec
+from nnet.datasets.atoms.calculations import CalculationSplit
 from nnet.datasets.atoms.structures import Structures
 from nnet.errors import UserError
 from nnet.geometry.graph import AtomGraph
-from nnet.inference.runner import Work, in_batches
+from nnet.inference.runner import InferenceRunner, in_batches
 from nnet.models.atoms import statistics_report, writer
 from nnet.models.atoms.batch import (
     MASKED,
@@ -31,20 +31,20 @@ from nnet.models.atoms.batch import (
 )
 from nnet.models.atoms.checks import check_survey, refuse_unseen_elements, warn_of_energy_offset, warn_of_no_tags
 from nnet.models.atoms.normaliser import Normaliser
-from nnet.models.atoms.statistics import MOST_STRUCTURES, Survey, fit_references, robust_rms
+from nnet.models.atoms.statistics import MAX_STRUCTURES, DatasetStatistics, fit_references, robust_rms
 from nnet.models.model import Model
 from nnet.networks.atoms.base import ELEMENTS, AtomisticNetwork, AtomOutputs
 from nnet.training.collate import to_device
-from nnet.training.data.micro_batches import Budget, Weight
+from nnet.training.data.micro_batches import MicroBatchBudget, SampleCost
 from nnet.training.data.sources import DEFAULT_BATCH_SIZE, describe, fixed_subset, open_source
 from nnet.training.evaluation import BASELINE, evaluating
 from nnet.training.optim.amp import autocast
-from nnet.training.protocol import Collate, Dataset, Ratio, device_of
+from nnet.training.protocol import Collate, Dataset, SumAndCount, device_of
 
 log = logging.getLogger(__name__)
 
-MOST_CHECKED = 20_000  # structures, of a set that gives no statistics
-MOST_PREDICTED = 500  # structures, to refit a pretrained model's references
+MAX_CHECKED = 20_000  # structures, of a set that gives no statistics
+MAX_PREDICTED = 500  # structures, to refit a pretrained model's references
 SMALLEST_SCALE = 1e-3
 
 
@@ -102,17 +102,17 @@ class AtomModel(Model):
     def _losses(self, predicted: Prediction, batch: AtomBatch) -> dict[str, Tensor]:
         raise NotImplementedError
 
-    def _metrics(self, predicted: Prediction, batch: AtomBatch) -> dict[str, Ratio]:
+    def _metrics(self, predicted: Prediction, batch: AtomBatch) -> dict[str, SumAndCount]:
         raise NotImplementedError
 
-    def _trivial(self, batch: AtomBatch) -> Prediction:
+    def _baseline(self, batch: AtomBatch) -> Prediction:
         return Prediction(self.normaliser.baseline(batch.graph), batch.cell.new_zeros(batch.graph.atoms, 3))
 
-    def _take_statistics(self, survey: Survey) -> str:
+    def _take_statistics(self, survey: DatasetStatistics) -> str:
         """Set the normaliser's scales, and return them in words."""
         raise NotImplementedError
 
-    def _refit(self, dataset: Dataset, survey: Survey, elements: Sequence[int]) -> None:
+    def _refit(self, dataset: Dataset, survey: DatasetStatistics, elements: Sequence[int]) -> None:
         """Move the references of these elements so that the predictions meet a new set's labels on average."""
         references, free = self.normaliser.references, np.isin(np.arange(ELEMENTS), elements)
         compositions, energies = survey.with_energy  # first without the network, so that every element is covered
@@ -167,27 +167,27 @@ class AtomModel(Model):
             self.normaliser.seen.index_fill_(0, batch.graph.atomic_numbers[batch.graph.target], True)
         return self._losses(self(batch), batch)
 
-    def metrics(self, batch: AtomBatch) -> dict[str, Ratio]:
+    def metrics(self, batch: AtomBatch) -> dict[str, SumAndCount]:
         refuse_unseen_elements(self.normaliser, batch)
         predicted, counts, structures = self(batch), self.counts(batch), batch.graph.structures
         losses = self._losses(predicted, batch)
         return {
             **self._metrics(predicted, batch),
-            **{BASELINE + name: ratio for name, ratio in self._metrics(self._trivial(batch), batch).items()},
+            **{BASELINE + name: ratio for name, ratio in self._metrics(self._baseline(batch), batch).items()},
             **{f"loss_{name}": (loss, counts.get(name, structures)) for name, loss in losses.items()},
         }
 
     def hot_blocks(self) -> Sequence[nn.Module]:
         return self.network.hot_blocks()
 
-    def blueprint(self) -> Blueprint:
+    def architecture_spec(self) -> ArchitectureSpec:
         built_in = "NAME" in vars(type(self))
-        return Blueprint(
+        return ArchitectureSpec(
             name=self.NAME if built_in else type(self).__name__,
             built_in=built_in,
             arguments=self._arguments(),
             settings=self._settings(),
-            parts={"network": self.network.blueprint()},
+            parts={"network": self.network.architecture_spec()},
         )
 
     # Statistics.
@@ -205,7 +205,7 @@ class AtomModel(Model):
         self.adaptation = Adaptation(source, refit, [name for name in weights if name not in taken])
 
     def prepare(self, dataset: Dataset) -> None:
-        if isinstance(dataset, Part):
+        if isinstance(dataset, CalculationSplit):
             dataset.whole.check(
                 [name for name in ("energy", "forces") if name in self.labels and self.missing != "mask"]
             )
@@ -214,11 +214,11 @@ class AtomModel(Model):
             left = ", ".join([*adaptation.not_loaded, "the optimiser's state"])
             log.info("Starting from %s. Not loaded: %s.", adaptation.source, left)
         if self.normaliser.seen.any():  # loaded weights only make sense with their own normalisers
-            survey = self._survey_for_training(dataset, MOST_STRUCTURES if adaptation else MOST_CHECKED)
+            survey = self._survey_for_training(dataset, MAX_STRUCTURES if adaptation else MAX_CHECKED)
             if adaptation:
                 self._adapt(dataset, survey, adaptation.refit)
             return
-        survey = self._survey_for_training(dataset, MOST_STRUCTURES)
+        survey = self._survey_for_training(dataset, MAX_STRUCTURES)
         self.normaliser.seen[survey.elements] = True
         self.normaliser.tagged.fill_(survey.tagged)
         if not adaptation:
@@ -229,15 +229,15 @@ class AtomModel(Model):
             self._take_statistics(survey),
         )
 
-    def _survey_for_training(self, dataset: Dataset, most: int) -> Survey:
-        survey = Survey.of(dataset, self.network, self.labels, most)
+    def _survey_for_training(self, dataset: Dataset, most: int) -> DatasetStatistics:
+        survey = DatasetStatistics.of(dataset, self.network, self.labels, most)
         if "energy" in self.labels and (lacking := int(np.isnan(survey.energies).sum())):
             if not len(survey.with_energy[1]):
                 raise UserError(f"no structure of {describe(dataset)} has the label '{self.target}'. Check its name.")
             log.info("%d of %d structures have no %s, which is masked.", lacking, len(survey.energies), self.target)
         return survey
 
-    def _adapt(self, dataset: Dataset, survey: Survey, refit: bool) -> None:
+    def _adapt(self, dataset: Dataset, survey: DatasetStatistics, refit: bool) -> None:
         """Fit a pretrained model to a new training set. Its scales stay, and a new element needs a reference anyway."""
         new = [number for number in survey.elements if not self.normaliser.seen[number]]
         self.normaliser.seen[new] = True
@@ -247,16 +247,16 @@ class AtomModel(Model):
             self._refit(dataset, survey, refitted)
             log.info("Refitted the references of %s to this training set.", symbols(refitted))
 
-    def _errors(self, dataset: Dataset, survey: Survey) -> tuple[np.ndarray, np.ndarray]:
+    def _errors(self, dataset: Dataset, survey: DatasetStatistics) -> tuple[np.ndarray, np.ndarray]:
         """Return compositions, and labels minus predictions, for a fixed subset of the surveyed structures."""
         source, rows = open_source(dataset, "the dataset", needs_size=False), np.isfinite(survey.energies)
         rows = np.flatnonzero(rows & survey.bonded)
-        rows = rows[fixed_subset(len(rows), MOST_PREDICTED).numpy()]
-        samples = map(source.read, source.subset(MOST_STRUCTURES)[rows].tolist())
+        rows = rows[fixed_subset(len(rows), MAX_PREDICTED).numpy()]
+        samples = map(source.read, source.subset(MAX_STRUCTURES)[rows].tolist())
         predicted = [row[self.target] for row in Model.predict(self, samples, batch_size=1)]
         return survey.compositions[rows], survey.energies[rows] - np.array(predicted)
 
-    def _fit_energies(self, survey: Survey, per_element: bool, least_scale: float = 0.0) -> float:
+    def _fit_energies(self, survey: DatasetStatistics, per_element: bool, least_scale: float = 0.0) -> float:
         """Subtract an energy per element, or the mean, and return the spread of what is left."""
         compositions, energies = survey.with_energy
         if per_element:
@@ -274,7 +274,7 @@ class AtomModel(Model):
         return scale
 
     def check(self, dataset: Dataset) -> None:
-        survey = Survey.of(dataset, self.network, self.labels, MOST_CHECKED)
+        survey = DatasetStatistics.of(dataset, self.network, self.labels, MAX_CHECKED)
         check_survey(self.normaliser, survey, describe(dataset))
         if self.target == "energy" and "energy" in self.labels:
             warn_of_energy_offset(self.normaliser, survey, describe(dataset))
@@ -292,16 +292,20 @@ class AtomModel(Model):
         return super().predict([sample for _, sample in self.checking_tags(enumerate(samples))], batch_size)
 
     def predictions(self, inputs: list[Any]) -> list[dict[str, Any]]:
-        return self.predict_structures([to_structure(each, self.network) for each in inputs], Budget(None, "edges"))
+        return self.predict_structures(
+            [to_structure(each, self.network) for each in inputs], MicroBatchBudget(None, "edges")
+        )
 
-    def predict_structures(self, structures: Sequence[Structure], budget: Budget) -> list[dict[str, Any]]:
+    def predict_structures(self, structures: Sequence[Structure], budget: MicroBatchBudget) -> list[dict[str, Any]]:
         def rows(group: Sequence[Structure]) -> list[dict[str, Any]]:
             batch = to_device(make_batch(group), device_of(self))
             refuse_unseen_elements(self.normaliser, batch)
             outputs = self._outputs(self(batch), group)
             return [{name: x[row] for name, x in outputs.items() if x[row] is not None} for row in range(len(group))]
 
-        return budget.map(rows, structures, [Weight(origin_of(each.sample), self.cost(each)) for each in structures])
+        return budget.map(
+            rows, structures, [SampleCost(origin_of(each.sample), self.cost(each)) for each in structures]
+        )
 
     def inputs_at(self, path: str | Path) -> Mapping[str, Dataset]:
         return Structures(path).inputs_at(path)
@@ -315,8 +319,8 @@ class AtomModel(Model):
                 warned = True
             yield number, sample
 
-    def write_predictions(self, work: Work) -> None:
-        budget = Budget(work.settings.micro_batch_budget, self.cost_unit)
+    def write_predictions(self, work: InferenceRunner) -> None:
+        budget = MicroBatchBudget(work.settings.micro_batch_budget, self.cost_unit)
         tasks = writer.submitted_tasks(work.datasets, self.leaderboard_tasks)
 
         def predict(numbered: Iterator[tuple[int, Any]], batch_size: int) -> Iterator[tuple[int, Any]]:
@@ -326,6 +330,6 @@ class AtomModel(Model):
                 for number, sample, row in zip(numbers, samples, rows, strict=True):
                     yield number, writer.record_of(sample, row, tasks, self.target)
 
-        with evaluating(self), work.through("prediction", predict, writer.outputs("predictions")) as finished:
+        with evaluating(self), work.run("prediction", predict, writer.outputs("predictions")) as finished:
             if finished:
                 writer.write(finished, work.datasets, tasks, "predictions")

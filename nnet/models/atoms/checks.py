@@ -8,20 +8,20 @@ import numpy as np
 from nnet.errors import UserError
 from nnet.models.atoms.batch import AtomBatch, symbols
 from nnet.models.atoms.normaliser import Normaliser
-from nnet.models.atoms.statistics import Survey
+from nnet.models.atoms.statistics import DatasetStatistics
 
 log = logging.getLogger(__name__)
 
 SUSPICIOUS_OFFSET = 2.0  # eV per atom: total and adsorption energies differ by about 5
 
 
-def check_survey(normaliser: Normaliser, survey: Survey, subject: str) -> None:
+def check_survey(normaliser: Normaliser, survey: DatasetStatistics, subject: str) -> None:
     _refuse_unseen(normaliser, survey.first_with)
     if not survey.tagged:
         warn_of_no_tags(normaliser, subject)
 
 
-def warn_of_energy_offset(normaliser: Normaliser, survey: Survey, subject: str) -> None:
+def warn_of_energy_offset(normaliser: Normaliser, survey: DatasetStatistics, subject: str) -> None:
     compositions, energies = survey.with_energy
     trivial = compositions @ normaliser.references.numpy(force=True) + float(normaliser.energy_shift)
     offset = float(np.median((energies - trivial) / compositions.sum(axis=1))) if len(energies) else 0.0

@@ -6,7 +6,7 @@ import numpy as np
 
 from nnet.errors import UserError
 
-MOST_CHOSEN = 0.75  # of a structure's atoms; with more, it is left as it is
+MAX_CHOSEN = 0.75  # of a structure's atoms; with more, it is left as it is
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,5 +28,5 @@ class DeNS:
         random = np.random.default_rng(np.random.randint(2**32))  # noqa: NPY002 (the loader seeds it per sample)
         chosen = (random.random(len(free)) < self.share) & (random.random() < self.probability)
         too_strong = self.max_force is not None and np.linalg.norm(forces, axis=1).max() > self.max_force
-        chosen &= free & (chosen.mean() <= MOST_CHOSEN and not too_strong)
+        chosen &= free & (chosen.mean() <= MAX_CHOSEN and not too_strong)
         return random.normal(size=forces.shape) * chosen[:, None]

@@ -18,10 +18,10 @@ from nnet.models.atoms.batch import AtomBatch, Structure, symbols, to_structure
 from nnet.models.atoms.denoising import DeNS
 from nnet.models.atoms.derivatives import differentiate, frozen_unless_training
 from nnet.models.atoms.priors import PhysicalLimits
-from nnet.models.atoms.statistics import Survey, robust_rms
+from nnet.models.atoms.statistics import DatasetStatistics, robust_rms
 from nnet.models.model import Model
 from nnet.networks.atoms.base import ELEMENTS, AtomisticNetwork, AtomOutputs
-from nnet.training.protocol import Dataset, Ratio
+from nnet.training.protocol import Dataset, SumAndCount
 
 log = logging.getLogger(__name__)
 
@@ -122,13 +122,13 @@ class ForceField(AtomModel):
             losses["denoising"] = self.denoising.weight * (errors * noised.atoms).sum()
         return losses
 
-    def _trivial(self, batch: AtomBatch) -> Prediction:
+    def _baseline(self, batch: AtomBatch) -> Prediction:
         zeros = (None if label is None else 0 * label for label in (batch.forces, batch.stress))
         return Prediction(self.normaliser.baseline(batch.graph), *zeros)
 
-    def _metrics(self, predicted: Prediction, batch: AtomBatch) -> dict[str, Ratio]:
+    def _metrics(self, predicted: Prediction, batch: AtomBatch) -> dict[str, SumAndCount]:
         errors, scored = batch.energy_errors(predicted.energy), batch.has_forces
-        metrics: dict[str, Ratio] = {"energy_mae": (errors.abs().sum(), batch.has_energy.sum())}
+        metrics: dict[str, SumAndCount] = {"energy_mae": (errors.abs().sum(), batch.has_energy.sum())}
         if predicted.vectors is not None and batch.forces is not None:
             forces = predicted.vectors[scored].double(), batch.forces[scored]
             metrics |= s2ef_metrics.force_metrics(*forces, batch.graph.structure[scored], errors)
@@ -144,7 +144,7 @@ class ForceField(AtomModel):
         self._check_loss()  # a config may have changed that of a loaded model
         super().prepare(dataset)
 
-    def _take_statistics(self, survey: Survey) -> str:
+    def _take_statistics(self, survey: DatasetStatistics) -> str:
         force_scale = robust_rms(survey.force_sizes)
         # If the references fit the energies exactly, the work of a typical force over 1 Å still gives a scale.
         # A network that averages over atoms feels each one that much less.
@@ -155,7 +155,7 @@ class ForceField(AtomModel):
         self.normaliser.stress_scale.fill_(robust_rms(survey.stress_sizes) or 1.0)
         return f"energy scale {energy_scale:.3g} eV" + f", force scale {force_scale:.3g} eV/Å" * bool(self.forces)
 
-    def _refit(self, dataset: Dataset, survey: Survey, elements: Sequence[int]) -> None:
+    def _refit(self, dataset: Dataset, survey: DatasetStatistics, elements: Sequence[int]) -> None:
         references, isolated = self.normaliser.references, survey.isolated_energies
         for number in elements:
             if np.isfinite(isolated[number]):  # what compositions leave open follows the isolated atom
@@ -163,7 +163,7 @@ class ForceField(AtomModel):
         super()._refit(dataset, survey, elements)
         self._take_isolated_atoms(survey, elements)
 
-    def _take_isolated_atoms(self, survey: Survey, elements: Sequence[int] = range(ELEMENTS)) -> None:
+    def _take_isolated_atoms(self, survey: DatasetStatistics, elements: Sequence[int] = range(ELEMENTS)) -> None:
         isolated, (compositions, energies) = survey.isolated_energies, survey.with_energy
         known = [number for number in elements if np.isfinite(isolated[number])]
         if self.limits is not None:
@@ -184,7 +184,7 @@ class ForceField(AtomModel):
                 cure,
             )
 
-    def _survey_for_training(self, dataset: Dataset, most: int) -> Survey:
+    def _survey_for_training(self, dataset: Dataset, most: int) -> DatasetStatistics:
         survey = super()._survey_for_training(dataset, most)
         if self.forces and self.missing == "mask":
             log.info("%d of %d structures have forces to learn.", len(survey.force_sizes), len(survey.energies))

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from nnet.training.protocol import Ratio
+from nnet.training.protocol import SumAndCount
 
 ENERGY_THRESHOLD = 0.02  # eV
 FORCE_THRESHOLD = 0.03  # eV/Å
@@ -20,7 +20,7 @@ UNITS: Mapping[str, str] = {
 }
 
 
-def force_metrics(predicted: Tensor, label: Tensor, structure: Tensor, energy_error: Tensor) -> dict[str, Ratio]:
+def force_metrics(predicted: Tensor, label: Tensor, structure: Tensor, energy_error: Tensor) -> dict[str, SumAndCount]:
     """Score the free atoms' forces [atoms, 3]. `structure` [atoms] indexes `energy_error` [structures]."""
     error, atoms = (predicted - label).abs(), len(label)
     worst = torch.zeros_like(energy_error).scatter_reduce(0, structure, error.amax(dim=1), "amax")

@@ -4,7 +4,7 @@ import torch
 from ase.data import covalent_radii
 from torch import Tensor
 
-from nnet.geometry.graph import AtomGraph, fade
+from nnet.geometry.graph import AtomGraph, envelope
 from nnet.models.atoms.normaliser import Float64Buffers
 from nnet.networks.atoms.base import ELEMENTS
 
@@ -39,5 +39,5 @@ class PhysicalLimits(Float64Buffers):
         screened = (
             (torch.exp(lengths[:, None] * rates) * weights).sum(dim=1) * (COULOMB * charges.prod(dim=0)) / lengths
         )
-        repulsion = graph.sum_at_targets(screened * fade(lengths / reach).square() / 2)  # each pair has two edges
+        repulsion = graph.sum_at_targets(screened * envelope(lengths / reach).square() / 2)  # each pair has two edges
         return graph.sum_per_structure(repulsion.double() + self.lone_offsets[numbers] * graph.solitude(self.cutoff))

@@ -13,9 +13,9 @@ from nnet.errors import UserError, one_of
 from nnet.geometry.graph import AtomGraph
 from nnet.models.atoms.base import AtomModel, Prediction
 from nnet.models.atoms.batch import AtomBatch
-from nnet.models.atoms.statistics import Survey, fit_references
+from nnet.models.atoms.statistics import DatasetStatistics, fit_references
 from nnet.networks.atoms.base import AtomisticNetwork, AtomOutputs
-from nnet.training.protocol import Dataset, Ratio
+from nnet.training.protocol import Dataset, SumAndCount
 
 log = logging.getLogger(__name__)
 
@@ -67,10 +67,10 @@ class Property(AtomModel):
     def _losses(self, predicted: Prediction, batch: AtomBatch) -> dict[str, Tensor]:
         return {"property": batch.energy_errors(predicted.energy).abs().sum() / self.normaliser.energy_scale}
 
-    def _metrics(self, predicted: Prediction, batch: AtomBatch) -> dict[str, Ratio]:
+    def _metrics(self, predicted: Prediction, batch: AtomBatch) -> dict[str, SumAndCount]:
         return {self.main_metric: (batch.energy_errors(predicted.energy).abs().sum(), batch.has_energy.sum())}
 
-    def _take_statistics(self, survey: Survey) -> str:
+    def _take_statistics(self, survey: DatasetStatistics) -> str:
         if self.averaged == "auto":
             compositions, values = survey.with_energy
             self.takes_mean.fill_(not _grows_with_size(compositions, values))
@@ -88,7 +88,7 @@ class Property(AtomModel):
     def _per_element(self) -> bool:
         return self.extensive and not (self.averaged and self.takes_mean)
 
-    def _refit(self, dataset: Dataset, survey: Survey, elements: Sequence[int]) -> None:
+    def _refit(self, dataset: Dataset, survey: DatasetStatistics, elements: Sequence[int]) -> None:
         if self._per_element:
             super()._refit(dataset, survey, elements)
 

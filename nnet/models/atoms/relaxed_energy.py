@@ -12,9 +12,9 @@ from nnet.models.atoms import relaxed_metrics
 from nnet.models.atoms.base import AtomModel, Prediction, per_structure
 from nnet.models.atoms.batch import AtomBatch, Structure, free_atoms, to_structure, way_to_relaxed
 from nnet.models.atoms.noisy_nodes import NoisyNodes
-from nnet.models.atoms.statistics import Survey, robust_rms
+from nnet.models.atoms.statistics import DatasetStatistics, robust_rms
 from nnet.networks.atoms.base import AtomisticNetwork
-from nnet.training.protocol import Ratio
+from nnet.training.protocol import SumAndCount
 
 
 class RelaxedEnergy(AtomModel):
@@ -61,14 +61,14 @@ class RelaxedEnergy(AtomModel):
             losses["positions"] = self.noisy_nodes.weight_at(self.progress) * error / self.normaliser.vector_scale
         return losses
 
-    def _metrics(self, predicted: Prediction, batch: AtomBatch) -> dict[str, Ratio]:
+    def _metrics(self, predicted: Prediction, batch: AtomBatch) -> dict[str, SumAndCount]:
         assert batch.energy is not None
         metrics = relaxed_metrics.energy_metrics(predicted.energy - batch.energy)
         if batch.to_relaxed is not None and predicted.vectors is not None:
             metrics |= relaxed_metrics.displacement_metrics(predicted.vectors, batch)
         return metrics
 
-    def _take_statistics(self, survey: Survey) -> str:
+    def _take_statistics(self, survey: DatasetStatistics) -> str:
         self.normaliser.vector_scale.fill_(robust_rms(survey.move_sizes) or 1.0)
         return f"energy scale {self._fit_energies(survey, per_element=False):.3g} eV"
 

@@ -10,13 +10,13 @@ from nnet.geometry.neighbours import nearest_image
 from nnet.models.atoms.batch import AtomBatch
 from nnet.models.atoms.metrics import ENERGY_THRESHOLD
 from nnet.training.distributed.context import added
-from nnet.training.protocol import Ratio
+from nnet.training.protocol import SumAndCount
 
 DISTANCE_THRESHOLDS = np.arange(10, 500) / 1000  # Å
 UNITS: Mapping[str, str] = {"energy_mae": "eV", "positions_error": "Å"}
 
 
-def energy_metrics(error: Any) -> dict[str, Ratio]:
+def energy_metrics(error: Any) -> dict[str, SumAndCount]:
     """Score [structures], a tensor or an array."""
     return {"energy_mae": (abs(error).sum(), len(error)), "ewt": ((abs(error) < ENERGY_THRESHOLD).sum(), len(error))}
 
@@ -30,7 +30,7 @@ def position_metrics(error: np.ndarray, periodic_cell: np.ndarray) -> dict[str, 
     return {"positions_error": np.array([distances.sum(), len(distances)]), "adwt": np.array([within, 1])}
 
 
-def displacement_metrics(predicted: Tensor, batch: AtomBatch) -> dict[str, Ratio]:
+def displacement_metrics(predicted: Tensor, batch: AtomBatch) -> dict[str, SumAndCount]:
     assert batch.to_relaxed is not None
     error = (predicted - batch.to_relaxed)[batch.free].numpy(force=True)
     structure = batch.graph.structure[batch.free].numpy(force=True)

@@ -10,9 +10,9 @@ from nnet.errors import UserError
 from nnet.models.atoms import relaxed_metrics
 from nnet.models.atoms.base import AtomModel, Prediction, per_structure
 from nnet.models.atoms.batch import AtomBatch, Structure
-from nnet.models.atoms.statistics import Survey, robust_rms
+from nnet.models.atoms.statistics import DatasetStatistics, robust_rms
 from nnet.networks.atoms.base import AtomisticNetwork
-from nnet.training.protocol import Ratio
+from nnet.training.protocol import SumAndCount
 
 
 class RelaxedPositions(AtomModel):
@@ -44,11 +44,11 @@ class RelaxedPositions(AtomModel):
         assert predicted.vectors is not None and batch.to_relaxed is not None
         return {"positions": ((predicted.vectors - batch.to_relaxed).norm(dim=1) * batch.free).sum()}
 
-    def _metrics(self, predicted: Prediction, batch: AtomBatch) -> dict[str, Ratio]:
+    def _metrics(self, predicted: Prediction, batch: AtomBatch) -> dict[str, SumAndCount]:
         assert predicted.vectors is not None
         return relaxed_metrics.displacement_metrics(predicted.vectors, batch)
 
-    def _take_statistics(self, survey: Survey) -> str:
+    def _take_statistics(self, survey: DatasetStatistics) -> str:
         scale = robust_rms(survey.move_sizes)
         if not self.network.predicts_positions:
             self.normaliser.vector_scale.fill_(scale or 1.0)

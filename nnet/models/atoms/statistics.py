@@ -23,15 +23,15 @@ from nnet.models.atoms.batch import (
 )
 from nnet.networks.atoms.base import ELEMENTS, AtomisticNetwork
 from nnet.training.data.sources import Source, fixed_subset, open_source
-from nnet.training.distributed.context import Processes
+from nnet.training.distributed.context import DistributedContext
 from nnet.training.protocol import Dataset
 
-MOST_STRUCTURES = 100_000
-MOST_GRAPHS = 10_000
+MAX_STRUCTURES = 100_000
+MAX_GRAPHS = 10_000
 
 
 @dataclass(frozen=True)
-class Survey:
+class DatasetStatistics:
     """The compositions and labels of a fixed subset of a dataset. Reading it also checks those structures."""
 
     compositions: np.ndarray  # [structures, ELEMENTS]: atoms of each element
@@ -46,13 +46,13 @@ class Survey:
     first_with: dict[int, str]  # for each element, where it first appears
 
     @classmethod
-    def of(cls, dataset: Dataset, network: AtomisticNetwork, labels: Collection[str], most: int) -> "Survey":
+    def of(cls, dataset: Dataset, network: AtomisticNetwork, labels: Collection[str], most: int) -> "DatasetStatistics":
         """Every process reads a stretch, and all get the survey that one alone would."""
         source = open_source(dataset, "the dataset", needs_size=False)
-        indices, processes = source.subset(most), Processes.current()
-        with_graph = set(indices[fixed_subset(len(indices), MOST_GRAPHS)].tolist())
-        mine = indices.tensor_split(processes.size)[processes.rank].tolist()
-        parts = processes.gather(cls._read(source, network, labels, mine, with_graph))
+        indices, processes = source.subset(most), DistributedContext.current()
+        with_graph = set(indices[fixed_subset(len(indices), MAX_GRAPHS)].tolist())
+        mine = indices.tensor_split(processes.world_size)[processes.rank].tolist()
+        parts = processes.all_gather(cls._read(source, network, labels, mine, with_graph))
         return cls(
             np.concatenate([part.compositions for part in parts]),
             np.concatenate([part.energies for part in parts]),
@@ -74,7 +74,7 @@ class Survey:
         labels: Collection[str],
         indices: list[int],
         with_graph: set[int],
-    ) -> "Survey":
+    ) -> "DatasetStatistics":
         compositions = np.zeros((len(indices), ELEMENTS), dtype=np.int32)
         energies, isolated = np.full(len(indices), np.nan), np.zeros(len(indices), dtype=bool)
         force_sizes, stress_sizes, graph_sizes, has_crystals, tagged = [], [], [], False, False

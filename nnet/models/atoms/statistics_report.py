@@ -13,10 +13,10 @@ from nnet.console import Progress, table
 from nnet.datasets.atoms.labels import RELAXED_POSITIONS
 from nnet.files import atomic_write, make_folder, write_json
 from nnet.models.atoms import batch
-from nnet.models.atoms.statistics import MOST_STRUCTURES, fit_references
+from nnet.models.atoms.statistics import MAX_STRUCTURES, fit_references
 from nnet.networks.atoms.base import ELEMENTS, AtomisticNetwork
 from nnet.training.data.sources import describe, is_generated, open_source
-from nnet.training.distributed.context import Processes
+from nnet.training.distributed.context import DistributedContext
 from nnet.training.protocol import Dataset
 
 log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ MEANINGS = {
 BINS, COLUMNS = 40, 3
 
 
-class Census(NamedTuple):
+class DatasetSummary(NamedTuple):
     size: int
     values: dict[str, np.ndarray]
     compositions: np.ndarray  # [structures, ELEMENTS]
@@ -42,7 +42,7 @@ class Census(NamedTuple):
 
 def report(datasets: Mapping[str, Dataset], network: AtomisticNetwork, target: str, unit: str, folder: Path) -> None:
     censuses = {name: _census(name, dataset, network, target) for name, dataset in datasets.items()}
-    if not Processes.current().is_main:
+    if not DistributedContext.current().is_main:
         return
     units = UNITS | {target: unit, f"{target}_per_atom": unit}
     summaries = {name: _summary(censuses[name], dataset, target) for name, dataset in datasets.items()}
@@ -56,22 +56,24 @@ def report(datasets: Mapping[str, Dataset], network: AtomisticNetwork, target: s
     log.info("\nWrote %s and statistics.pdf", folder / "statistics.json")
 
 
-def _census(name: str, dataset: Dataset, network: AtomisticNetwork, target: str) -> Census:
-    processes = Processes.current()
+def _census(name: str, dataset: Dataset, network: AtomisticNetwork, target: str) -> DatasetSummary:
+    processes = DistributedContext.current()
     with processes.main_first():
         source = open_source(dataset, f"the dataset '{name}'")
-    mine = source.subset(MOST_STRUCTURES).tensor_split(processes.size)[processes.rank].tolist()
+    mine = source.subset(MAX_STRUCTURES).tensor_split(processes.world_size)[processes.rank].tolist()
     found: dict[str, list[Any]] = defaultdict(list)
     with Progress(f"reading {name}", len(mine), "structure") as progress:
         for index in mine:
             for key, values in _measure(source.read(index), network, target).items():
                 found[key].append(np.ravel(values))
             progress.update()
-    parts = processes.gather({key: np.concatenate(values) for key, values in found.items()})
+    parts = processes.all_gather({key: np.concatenate(values) for key, values in found.items()})
     keys = dict.fromkeys(key for part in parts for key in part)
     values = {key: np.concatenate([part[key] for part in parts if key in part]) for key in keys}
     compositions, has_energy = values.pop("composition").reshape(-1, ELEMENTS), values.pop("has_energy")
-    return Census(source.size, {key: each for key, each in values.items() if len(each)}, compositions, has_energy)
+    return DatasetSummary(
+        source.size, {key: each for key, each in values.items() if len(each)}, compositions, has_energy
+    )
 
 
 def _measure(sample: Any, network: AtomisticNetwork, target: str) -> dict[str, Any]:
@@ -91,7 +93,7 @@ def _measure(sample: Any, network: AtomisticNetwork, target: str) -> dict[str, A
     return values
 
 
-def _summary(census: Census, dataset: Dataset, target: str) -> dict[str, Any]:
+def _summary(census: DatasetSummary, dataset: Dataset, target: str) -> dict[str, Any]:
     summary: dict[str, Any] = {"source": describe(dataset), "generated": is_generated(dataset)}
     summary |= {"structures": census.size, "read": len(census.compositions)}
     summary["quantities"] = {
@@ -135,7 +137,7 @@ def _tables(name: str, summary: Mapping[str, Any], units: Mapping[str, str]) -> 
     return "\n".join(lines)
 
 
-def _plot(censuses: Mapping[str, Census], units: Mapping[str, str], path: Path) -> None:
+def _plot(censuses: Mapping[str, DatasetSummary], units: Mapping[str, str], path: Path) -> None:
     from matplotlib.figure import Figure
 
     keys = list(dict.fromkeys(key for census in censuses.values() for key in census.values))

@@ -12,7 +12,7 @@ from ase.constraints import FixAtoms
 
 from nnet.datasets.atoms.labels import RELAXED_POSITIONS
 from nnet.datasets.atoms.oc20.submission import Submission
-from nnet.inference.runner import Finished
+from nnet.inference.runner import InferenceResults
 from nnet.models.atoms.batch import array_of, free_atoms, origin_of, periodicity, required
 from nnet.training.data.sources import is_generated
 from nnet.training.protocol import Dataset
@@ -76,7 +76,7 @@ def outputs(name: str) -> list[str]:
     return [f"{name}.extxyz", f"*_{name}.npz"]
 
 
-def write(finished: Finished, datasets: Mapping[str, Dataset], tasks: Sequence[str], name: str) -> None:
+def write(finished: InferenceResults, datasets: Mapping[str, Dataset], tasks: Sequence[str], name: str) -> None:
     submissions = [Submission(task) for task in tasks]
     with (finished.folder / f"{name}.extxyz").open("w") as file:
         for set_name, dataset in datasets.items():

@@ -9,26 +9,26 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nnet.architecture import Blueprint
+from nnet.architecture import ArchitectureSpec
 from nnet.datasets.proteins.files import read_protein
 from nnet.datasets.proteins.sets import ProteinSet
 from nnet.errors import UserError
 from nnet.geometry.residue_graph import Protein, ProteinGraph, residue_edges
-from nnet.inference.runner import Work, in_batches
+from nnet.inference.runner import InferenceRunner, in_batches
 from nnet.models.model import Model
 from nnet.models.proteins import writer
 from nnet.networks.proteins.gearnet.network import ProteinNetwork
 from nnet.training.collate import to_device
-from nnet.training.data.micro_batches import Budget, Weight
+from nnet.training.data.micro_batches import MicroBatchBudget, SampleCost
 from nnet.training.data.sources import DEFAULT_BATCH_SIZE
-from nnet.training.distributed.context import Processes
+from nnet.training.distributed.context import DistributedContext
 from nnet.training.evaluation import evaluating
 from nnet.training.optim.amp import autocast
 from nnet.training.protocol import Collate, Dataset, device_of
 
 log = logging.getLogger(__name__)
 
-MOST_PREDICTED = 2000  # residues at once; GearNet-Edge needs about 1 MB for each
+MAX_PREDICTED = 2000  # residues at once; GearNet-Edge needs about 1 MB for each
 
 
 class ProteinModel(Model):
@@ -81,21 +81,21 @@ class ProteinModel(Model):
     def prepare(self, dataset: Dataset) -> None:
         if self.source:
             log.info("Starting from the encoder of %s. The head is new.", self.source)
-        processes = Processes.current().size
+        processes = DistributedContext.current().world_size
         if getattr(dataset, "batch_size", DEFAULT_BATCH_SIZE) < 2 * processes and self.network.training:
             log.warning("batch norm learns little from one protein. Give a batch_size of at least %d.", 2 * processes)
 
     def hot_blocks(self) -> Sequence[nn.Module]:
         return self.network.hot_blocks()
 
-    def blueprint(self) -> Blueprint:
+    def architecture_spec(self) -> ArchitectureSpec:
         built_in = "NAME" in vars(type(self))
-        return Blueprint(
+        return ArchitectureSpec(
             name=self.NAME if built_in else type(self).__name__,
             built_in=built_in,
             arguments=self._arguments,
             settings=self._settings,
-            parts={"network": self.network.blueprint()},
+            parts={"network": self.network.architecture_spec()},
         )
 
     # Predicting.
@@ -105,9 +105,9 @@ class ProteinModel(Model):
         return super().predict([inputs] if isinstance(inputs, str | Path) else inputs, batch_size)
 
     def predictions(self, inputs: list[Any]) -> list[dict[str, Any]]:
-        return self._predict(list(map(as_sample, inputs)), Budget(MOST_PREDICTED, "residues"))
+        return self._predict(list(map(as_sample, inputs)), MicroBatchBudget(MAX_PREDICTED, "residues"))
 
-    def _predict(self, samples: Sequence[Any], budget: Budget) -> list[dict[str, Any]]:
+    def _predict(self, samples: Sequence[Any], budget: MicroBatchBudget) -> list[dict[str, Any]]:
         def rows(group: list[Any]) -> list[dict[str, Any]]:
             proteins, residues = self.network(to_device(self._join(list(map(self._graph_of, group))), device_of(self)))
             ends = np.cumsum([len(each.pos) for each in group[:-1]], dtype=int)
@@ -115,13 +115,13 @@ class ProteinModel(Model):
             columns |= {"residue_embeddings": np.split(residues.numpy(force=True), ends), **self._outputs(proteins)}
             return [{name: values[row] for name, values in columns.items()} for row in range(len(group))]
 
-        return budget.map(rows, samples, [Weight(getattr(x, "origin", "a protein"), len(x.pos)) for x in samples])
+        return budget.map(rows, samples, [SampleCost(getattr(x, "origin", "a protein"), len(x.pos)) for x in samples])
 
     def inputs_at(self, path: str | Path) -> Mapping[str, Dataset]:
         return {"input": ProteinSet.at(path, DEFAULT_BATCH_SIZE)}
 
-    def write_predictions(self, work: Work) -> None:
-        budget = Budget(work.settings.micro_batch_budget or MOST_PREDICTED, "residues")
+    def write_predictions(self, work: InferenceRunner) -> None:
+        budget = MicroBatchBudget(work.settings.micro_batch_budget or MAX_PREDICTED, "residues")
 
         def predict(numbered: Iterator[tuple[int, Any]], batch_size: int) -> Iterator[tuple[int, Any]]:
             for numbers, inputs in in_batches(numbered, batch_size):
@@ -131,7 +131,7 @@ class ProteinModel(Model):
                 for number, sample, row in zip(numbers, samples, rows, strict=True):
                     yield number, writer.record_of(getattr(sample, "name", str(number)), row)
 
-        with evaluating(self), work.through("prediction", predict, writer.OUTPUTS) as finished:
+        with evaluating(self), work.run("prediction", predict, writer.OUTPUTS) as finished:
             if finished:
                 writer.write_embeddings(writer.records(finished, work.datasets), finished.folder)
                 self._write_outputs(writer.records(finished, work.datasets), finished.folder)

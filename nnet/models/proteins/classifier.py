@@ -21,11 +21,11 @@ from nnet.networks.proteins.gearnet.network import ProteinNetwork
 from nnet.options import earlier_run
 from nnet.training.data.sources import describe, open_source
 from nnet.training.evaluation import BASELINE
-from nnet.training.protocol import Collate, Dataset, Ratio, Rows
+from nnet.training.protocol import Collate, Dataset, Rows, SumAndCount
 
 log = logging.getLogger(__name__)
 
-MOST_COUNTED = 100_000  # samples of a user's own dataset, for the frequencies of labels
+MAX_COUNTED = 100_000  # samples of a user's own dataset, for the frequencies of labels
 
 
 class LabelledBatch(NamedTuple):
@@ -127,7 +127,7 @@ class ProteinClassifier(ProteinModel):
                 )
             return [self._places_of(dataset.labels_of(index)) for index in range(len(dataset))]
         source = open_source(dataset, "the dataset", needs_size=False)
-        return [self._places_of(source.read(index)) for index in source.subset(MOST_COUNTED).tolist()]
+        return [self._places_of(source.read(index)) for index in source.subset(MAX_COUNTED).tolist()]
 
     def prepare(self, dataset: Dataset) -> None:
         super().prepare(dataset)
@@ -177,7 +177,7 @@ class ProteinClassifier(ProteinModel):
     def losses(self, batch: LabelledBatch) -> dict[str, Tensor]:
         return {"labels": self._loss(self(batch.graph), batch.truth)}
 
-    def metrics(self, batch: LabelledBatch) -> dict[str, Ratio | Rows]:
+    def metrics(self, batch: LabelledBatch) -> dict[str, SumAndCount | Rows]:
         logits = self(batch.graph)
         scores = logits if self.multi_label else logits.log_softmax(dim=1)  # probabilities would round to ties
         return {"scores": [(scores, batch.truth)], "loss_labels": (self._loss(logits, batch.truth), len(logits))}

@@ -14,10 +14,10 @@ from nnet.networks.precision import full_precision
 from nnet.networks.proteins.gearnet.layers import MLP
 from nnet.networks.proteins.gearnet.network import ProteinNetwork
 from nnet.training.evaluation import BASELINE
-from nnet.training.protocol import Collate, Ratio
+from nnet.training.protocol import Collate, SumAndCount
 
 STRETCH = 50  # residues
-RADIUS, FEWEST_IN_BALL = 15.0, 15  # Å, and residues
+RADIUS, MIN_IN_BALL = 15.0, 15  # Å, and residues
 EDGES_REMOVED = 0.15
 
 
@@ -30,7 +30,7 @@ def stretch(protein: Protein) -> np.ndarray:
 def ball(protein: Protein) -> np.ndarray:
     centre = protein.positions[int(torch.randint(len(protein.types), ()))]
     distances = np.linalg.norm(protein.positions - centre, axis=1)
-    return distances < max(RADIUS, 1.5 * np.sort(distances)[:FEWEST_IN_BALL][-1])
+    return distances < max(RADIUS, 1.5 * np.sort(distances)[:MIN_IN_BALL][-1])
 
 
 def with_fewer_edges(protein: Protein) -> Protein:
@@ -72,7 +72,7 @@ class MultiviewContrast(ProteinModel):
     def losses(self, batch: Views) -> dict[str, Tensor]:
         return {"contrast": -self(batch).log_softmax(dim=1).trace()}
 
-    def metrics(self, batch: Views) -> dict[str, Ratio]:
+    def metrics(self, batch: Views) -> dict[str, SumAndCount]:
         logits, count = self(batch), batch.first.proteins
         loss, right = -logits.log_softmax(dim=1).trace(), logits.argmax(dim=1).cpu() == torch.arange(count)
         return {

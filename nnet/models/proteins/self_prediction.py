@@ -15,10 +15,10 @@ from nnet.networks.proteins.gearnet.layers import MLP
 from nnet.networks.proteins.gearnet.network import ProteinNetwork
 from nnet.training.data.sources import open_source
 from nnet.training.evaluation import BASELINE
-from nnet.training.protocol import Collate, Dataset, Ratio
+from nnet.training.protocol import Collate, Dataset, SumAndCount
 
 WINDOW = 100  # residues
-MOST_SURVEYED = 500  # proteins, for the trivial prediction
+MAX_SURVEYED = 500  # proteins, for the trivial prediction
 
 
 class QuestionBatch(NamedTuple):
@@ -46,7 +46,7 @@ class SelfPrediction(ProteinModel):
     def prepare(self, dataset: Dataset) -> None:
         super().prepare(dataset)
         source = open_source(dataset, "the dataset", needs_size=False)
-        drawn = (self.preprocess(source.read(index)) for index in source.subset(MOST_SURVEYED).tolist())
+        drawn = (self.preprocess(source.read(index)) for index in source.subset(MAX_SURVEYED).tolist())
         answers = np.concatenate([each.answers for each in drawn])
         if self._is_number:
             self.trivial.fill_(answers.mean())
@@ -84,7 +84,7 @@ class SelfPrediction(ProteinModel):
     def losses(self, batch: QuestionBatch) -> dict[str, Tensor]:
         return {self.target: self._loss(self(batch), batch.answers)}
 
-    def metrics(self, batch: QuestionBatch) -> dict[str, Ratio]:
+    def metrics(self, batch: QuestionBatch) -> dict[str, SumAndCount]:
         predicted, answers = self(batch), batch.answers
         sums = {f"loss_{self.target}": self._loss(predicted, answers)}
         for prefix, outputs in {"": predicted, BASELINE: self.trivial.expand_as(predicted)}.items():

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from nnet.inference.runner import Finished
+from nnet.inference.runner import InferenceResults
 
 EMBEDDINGS, LABELS = OUTPUTS = "embeddings.npz", "predictions.csv"
 
@@ -22,7 +22,7 @@ def record_of(name: str, row: Mapping[str, Any]) -> Record:
     return {"name": name} | {key: base64.b64encode(value).decode() for key, value in arrays.items()}
 
 
-def records(finished: Finished, sets: Collection[str]) -> Iterator[Record]:
+def records(finished: InferenceResults, sets: Collection[str]) -> Iterator[Record]:
     """Yield them in input order, with arrays. Of several sets, each is a folder in the names."""
     for name in sets:
         for record in finished.records(name):

@@ -9,7 +9,7 @@ from PIL import Image, ImageOps
 
 from nnet.datasets.scenes.views import View
 
-MILLISECONDS_A_FRAME, MOST_ANIMATED = 50, 640  # the latter in pixels a side
+MILLISECONDS_A_FRAME, MAX_ANIMATED = 50, 640  # the latter in pixels a side
 
 
 class Picture(NamedTuple):
@@ -47,7 +47,7 @@ def write_animation(frames: Sequence[Path], path: Path) -> None:
             return ImageOps.pad(image, size)
 
     with Image.open(frames[0]) as first:
-        first.thumbnail((MOST_ANIMATED, MOST_ANIMATED))
+        first.thumbnail((MAX_ANIMATED, MAX_ANIMATED))
         size = first.size
     opened(frames[0]).save(
         path, save_all=True, append_images=map(opened, frames[1:]), duration=MILLISECONDS_A_FRAME, loop=0

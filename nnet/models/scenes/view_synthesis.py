@@ -11,24 +11,23 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from nnet.architecture import Blueprint
+from nnet.architecture import ArchitectureSpec
 from nnet.datasets.scenes.camera_path import CameraPath
-from nnet.datasets.scenes.scene import Bundle
-from nnet.datasets.scenes.scene import Rays as RaySet
+from nnet.datasets.scenes.scene import Bundle, RayDataset
 from nnet.datasets.scenes.views import View, resized
 from nnet.errors import UserError
 from nnet.files import atomic_write
 from nnet.geometry.camera_rigs import Rig
 from nnet.geometry.cameras import Camera, from_opengl, rays_through
 from nnet.geometry.spaces import Box
-from nnet.inference.runner import Work
+from nnet.inference.runner import InferenceRunner
 from nnet.models.model import Model
 from nnet.models.scenes.metrics import scores_of
 from nnet.models.scenes.pictures import Picture, depth_picture, to_bytes, write_animation
 from nnet.networks.scenes.base import Rays, SceneNetwork
 from nnet.training.evaluation import BASELINE, evaluating
 from nnet.training.optim.amp import autocast
-from nnet.training.protocol import Collate, Dataset, Ratio, device_of
+from nnet.training.protocol import Collate, Dataset, SumAndCount, device_of
 
 log = logging.getLogger(__name__)
 
@@ -77,14 +76,14 @@ class ViewSynthesis(Model):
                 owner, _, own_name = name.rpartition(".")
                 setattr(self.get_submodule(owner), own_name, nn.Parameter(parameter.new_zeros(weights[name].shape)))
 
-    def blueprint(self) -> Blueprint:
+    def architecture_spec(self) -> ArchitectureSpec:
         built_in = type(self) is ViewSynthesis
-        return Blueprint(
+        return ArchitectureSpec(
             name="view_synthesis" if built_in else type(self).__name__,
             built_in=built_in,
             arguments={},
             settings={"mask_weight": self.mask_weight, "random_background": self.random_background},
-            parts={"network": self.network.blueprint()},
+            parts={"network": self.network.architecture_spec()},
         )
 
     def hot_blocks(self) -> Sequence[nn.Module]:
@@ -93,7 +92,7 @@ class ViewSynthesis(Model):
     # Training.
 
     def prepare(self, dataset: Dataset) -> None:
-        if not isinstance(dataset, RaySet):
+        if not isinstance(dataset, RayDataset):
             raise UserError(f"the training set is a {type(dataset).__name__}. Give nnet.datasets.Scene(data).training.")
         known, sequences = self._scene["sequences"], dataset.sequences
         if known and self.network.is_set_up(len(known)):  # loaded weights only make sense in their own space
@@ -176,7 +175,7 @@ class ViewSynthesis(Model):
             return ours
         return Picture(ours.over(self._scene["background"]), np.ones_like(depth), depth / np.maximum(ours.mask, 1e-6))
 
-    def metrics(self, batch: list[View]) -> dict[str, Ratio]:
+    def metrics(self, batch: list[View]) -> dict[str, SumAndCount]:
         if isinstance(batch, RayBatch):
             raise UserError("whole views are scored, and these are rays. Give the scene's validation or test.")
         scores: dict[str, list[float]] = {}
@@ -225,7 +224,7 @@ class ViewSynthesis(Model):
     def inputs_at(self, path: str | Path) -> Mapping[str, Dataset]:
         return {"input": CameraPath.at(Path(path).expanduser())}
 
-    def write_predictions(self, work: Work) -> None:
+    def write_predictions(self, work: InferenceRunner) -> None:
         folder = work.staging("prediction") / "frames"
 
         def render(views: Iterator[tuple[int, Any]], batch_size: int) -> Iterator[tuple[int, Any]]:
@@ -237,7 +236,7 @@ class ViewSynthesis(Model):
                     Image.fromarray(to_bytes(row["image"])).save(file, "PNG")
                 yield number, f"{number:04d}.png"
 
-        with evaluating(self), work.through("prediction", render, ["frames", "fly_around.gif"]) as finished:
+        with evaluating(self), work.run("prediction", render, ["frames", "fly_around.gif"]) as finished:
             if finished:
                 files = [folder / file for name in work.datasets for file in finished.records(name)]
                 write_animation(files, finished.folder / "fly_around.gif")

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from torch import Tensor, nn
 
-from nnet.architecture import Blueprint, blueprint_of_own_class
+from nnet.architecture import ArchitectureSpec, spec_of_own_class
 from nnet.geometry.graph import AtomGraph
 
 ELEMENTS = 119  # atomic numbers 0 to 118
@@ -52,8 +52,8 @@ class AtomisticNetwork(nn.Module):
         """Return the modules worth compiling."""
         return [self]
 
-    def blueprint(self) -> Blueprint:
-        return blueprint_of_own_class(self)
+    def architecture_spec(self) -> ArchitectureSpec:
+        return spec_of_own_class(self)
 
 
 class ImportedNetwork(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from nnet.architecture import Blueprint, blueprint_of_network
+from nnet.architecture import ArchitectureSpec, spec_of_network
 from nnet.geometry.spaces import Box, Space
 
 SPAN = 1.5  # half the longest side of a space, in a field's coordinates: that of the box around NeRF's objects
@@ -64,5 +64,5 @@ class SceneNetwork(nn.Module):
     def set_extra_state(self, state: Any) -> None:
         self.space = Space.of_state(state["space"])
 
-    def blueprint(self) -> Blueprint:
-        return blueprint_of_network(self, self._arguments, self._settings)
+    def architecture_spec(self) -> ArchitectureSpec:
+        return spec_of_network(self, self._arguments, self._settings)

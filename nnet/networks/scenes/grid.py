@@ -12,7 +12,7 @@ from nnet.networks.scenes.grid_field import GridField
 from nnet.networks.scenes.marching import march
 from nnet.networks.scenes.voxels import FACTORISATIONS
 
-FIRST_VOXELS, FEWEST_CELLS = 32**3, 4  # in all, and along a side
+FIRST_VOXELS, MIN_CELLS = 32**3, 4  # in all, and along a side
 UPSAMPLED_AT = (0.05, 0.1, 0.2, 0.3)  # shares of the run
 CELLS_PER_PIXEL = 1.5  # the most that are worth having
 # The density that counts as something: at first, less than a new grid has everywhere; after one upsampling, more.
@@ -50,7 +50,7 @@ class RadianceGrid(SceneNetwork):
         last = min(self.voxels, math.prod(self.space.pixels) * CELLS_PER_PIXEL**3)
         voxels = last * min(FIRST_VOXELS / last, 1) ** (1 - self.stage / len(UPSAMPLED_AT))
         per_pixel = (voxels / math.prod(self.space.pixels)) ** (1 / 3)
-        return [max(round(side * per_pixel), FEWEST_CELLS) for side in self.space.pixels]
+        return [max(round(side * per_pixel), MIN_CELLS) for side in self.space.pixels]
 
     def set_up(self, space: Space, sequences: int) -> None:
         super().set_up(space, sequences)
@@ -59,7 +59,7 @@ class RadianceGrid(SceneNetwork):
             grid.draw(self._resolution())
 
     def is_set_up(self, sequences: int) -> bool:
-        return all(min(grid.resolution) >= FEWEST_CELLS for grid in self._grids)
+        return all(min(grid.resolution) >= MIN_CELLS for grid in self._grids)
 
     def advance(self, progress: float) -> bool:
         if (stage := sum(progress >= share for share in UPSAMPLED_AT)) <= self.stage:

@@ -11,7 +11,7 @@ from nnet.networks.scenes.harmonics import embedded, embedded_width
 from nnet.networks.scenes.voxels import VoxelGrid
 
 DIRECTION_OCTAVES = 1
-FIRST_LOG_DENSITY, MOST_LOG_DENSITY = -1.0, 9.0  # of the thickness per unit of the cube
+FIRST_LOG_DENSITY, MAX_LOG_DENSITY = -1.0, 9.0  # of the thickness per unit of the cube
 
 
 class Density(NamedTuple):
@@ -23,7 +23,7 @@ class Density(NamedTuple):
         return self.cells > math.log(least or 1e-30) - FIRST_LOG_DENSITY
 
     def mean(self) -> float:
-        return float((self.cells.detach()[::3, ::3, ::3] + FIRST_LOG_DENSITY).clamp(max=MOST_LOG_DENSITY).exp().mean())
+        return float((self.cells.detach()[::3, ::3, ::3] + FIRST_LOG_DENSITY).clamp(max=MAX_LOG_DENSITY).exp().mean())
 
     def at(self, points: Tensor, parts: int = 1) -> Tensor:
         """Map [3, points] to [points]. A CPU gives each of `parts`, which must divide the points, its own thread."""
@@ -31,7 +31,7 @@ class Density(NamedTuple):
         cells = self.cells[None, None].expand(parts, -1, -1, -1, -1)
         values = functional.grid_sample(cells, places, padding_mode="border", align_corners=True).flatten()
         values = values + FIRST_LOG_DENSITY
-        return (values - (values.detach() - MOST_LOG_DENSITY).relu()).exp()  # a clamp would stop the gradient
+        return (values - (values.detach() - MAX_LOG_DENSITY).relu()).exp()  # a clamp would stop the gradient
 
 
 class Decoder(nn.Module):

@@ -3,15 +3,15 @@
 import logging
 from typing import Any
 
+from nnet.errors import whole_number
 from nnet.models.atoms.force_field import force_field
-from nnet.simulation.relaxation.relax import Protocol, relaxed
+from nnet.simulation.relaxation.relax import RelaxationSettings, relaxed
 from nnet.training.callback import Callback
-from nnet.training.data.micro_batches import Budget
+from nnet.training.data.micro_batches import MicroBatchBudget
 from nnet.training.data.sources import describe, is_generated, open_source
 from nnet.training.distributed.context import added
-from nnet.training.evaluation import BASELINE, Scores, evaluating, means
+from nnet.training.evaluation import BASELINE, EvaluationResult, evaluating, means
 from nnet.training.protocol import Dataset
-from nnet.training.settings import whole_number
 from nnet.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -25,20 +25,20 @@ class RelaxationCheck(Callback):
         dataset: Dataset,
         structures: int = 8,
         *,
-        fmax: float = Protocol.fmax,
-        steps: int = Protocol.steps,
-        max_move: float = Protocol.max_move,
+        fmax: float = RelaxationSettings.fmax,
+        steps: int = RelaxationSettings.steps,
+        max_move: float = RelaxationSettings.max_move,
     ) -> None:
         self.dataset, self.structures = dataset, whole_number("structures", structures, 1)
-        self.protocol = Protocol(fmax=fmax, steps=steps, max_move=max_move)
+        self.protocol = RelaxationSettings(fmax=fmax, steps=steps, max_move=max_move)
 
     def on_start(self, run: Trainer) -> None:
         model: Any = run.model
         self._model, self._due = force_field(model, "relaxing"), False
-        self._budget = Budget(run.settings.micro_batch_budget, model.cost_unit)
+        self._budget = MicroBatchBudget(run.settings.micro_batch_budget, model.cost_unit)
         with run.processes.main_first():
             source = open_source(self.dataset, "the dataset to relax", needs_size=False)
-        indices = source.subset(self.structures)[run.processes.rank :: run.processes.size].tolist()
+        indices = source.subset(self.structures)[run.processes.rank :: run.processes.world_size].tolist()
         self._samples = [(index, source.read(index)) for index in indices]
         model.predict([sample for _, sample in self._samples])  # refuses bad input before any training
 
@@ -50,9 +50,12 @@ class RelaxationCheck(Callback):
             return
         with evaluating(self._model):
             done = relaxed(self._model, iter(self._samples), self.protocol, self.structures, self._budget)
-            totals = run.processes.add_up(added(each.sums() for each in done))
+            totals = run.processes.all_reduce_dict(added(each.sums() for each in done))
         metrics, samples = means(totals), int(totals["converged"][1])
-        run.log("relaxation", Scores(samples, metrics, describe(self.dataset), is_generated(self.dataset)).as_dict())
+        run.log(
+            "relaxation",
+            EvaluationResult(samples, metrics, describe(self.dataset), is_generated(self.dataset)).as_dict(),
+        )
         shown = (f"{name} {value:.3g}" for name, value in metrics.items() if not name.startswith(BASELINE))
         log.info("%d relaxations%s: %s", samples, " (generated data)" * is_generated(self.dataset), ", ".join(shown))
         self._due = False

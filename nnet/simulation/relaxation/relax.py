@@ -11,7 +11,7 @@ import ase
 import numpy as np
 
 from nnet.datasets.atoms.labels import RELAXED_POSITIONS
-from nnet.errors import UserError
+from nnet.errors import UserError, whole_number
 from nnet.models.atoms import relaxed_metrics
 from nnet.models.atoms.batch import (
     Structure,
@@ -26,13 +26,12 @@ from nnet.models.atoms.force_field import ForceField, force_field
 from nnet.models.atoms.writer import to_atoms
 from nnet.models.model import Model
 from nnet.simulation.relaxation.lbfgs import LBFGS
-from nnet.training.data.micro_batches import Budget
+from nnet.training.data.micro_batches import MicroBatchBudget
 from nnet.training.evaluation import BASELINE, evaluating
-from nnet.training.settings import whole_number
 
 
 @dataclass(frozen=True, kw_only=True)
-class Protocol:
+class RelaxationSettings:
     fmax: float = 0.05  # eV/Å: done once no free atom has a larger force
     steps: int = 200
     max_move: float = 0.04  # Å, of any atom in one step
@@ -57,7 +56,7 @@ class Relaxing:
     row: dict[str, Any] = field(default_factory=dict)  # the latest positions, their predictions, and how far it is
     trajectory: list[dict[str, Any]] = field(default_factory=list)
 
-    def advance(self, predicted: dict[str, Any], model: ForceField, protocol: Protocol) -> bool:
+    def advance(self, predicted: dict[str, Any], model: ForceField, protocol: RelaxationSettings) -> bool:
         """Take the predictions at the latest positions, and move on. Return False if this is the end."""
         sample, steps = self.structure.sample, self.row.get("steps", -1) + 1
         forces = predicted["forces"] * self.structure.free[:, None]
@@ -92,9 +91,9 @@ class Relaxing:
 def relaxed(
     model: ForceField,
     samples: Iterator[tuple[int, Any]],
-    protocol: Protocol,
+    protocol: RelaxationSettings,
     batch_size: int,
-    budget: Budget,
+    budget: MicroBatchBudget,
     gives_up: Callable[[], object] = bool,
 ) -> Iterator[Relaxing]:
     """Yield each numbered sample as it finishes. `gives_up` is asked before each step."""
@@ -116,16 +115,18 @@ def relax(
     model: Model,
     structures: Iterable[Any],
     *,
-    fmax: float = Protocol.fmax,
-    steps: int = Protocol.steps,
-    max_move: float = Protocol.max_move,
+    fmax: float = RelaxationSettings.fmax,
+    steps: int = RelaxationSettings.steps,
+    max_move: float = RelaxationSettings.max_move,
     batch_size: int = 32,
 ) -> list[ase.Atoms]:
     """Return relaxed copies, with their energy and forces, and `converged`, `steps` and `fmax` in their `info`."""
-    field, protocol = force_field(model, "relaxing"), Protocol(fmax=fmax, steps=steps, max_move=max_move)
+    field, protocol = force_field(model, "relaxing"), RelaxationSettings(fmax=fmax, steps=steps, max_move=max_move)
     inputs = enumerate([structures] if isinstance(structures, ase.Atoms) else structures)
     samples = ((number, as_sample(each, f"input {number}")) for number, each in inputs)
     with evaluating(field):
-        done = relaxed(field, samples, protocol, whole_number("batch_size", batch_size, 1), Budget(None, "edges"))
+        done = relaxed(
+            field, samples, protocol, whole_number("batch_size", batch_size, 1), MicroBatchBudget(None, "edges")
+        )
         results = {each.number: to_atoms(each.structure.sample, each.row) for each in done}
     return [results[number] for number in range(len(results))]

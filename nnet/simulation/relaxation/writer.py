@@ -8,14 +8,14 @@ import numpy as np
 
 from nnet import signals
 from nnet.files import write_json
-from nnet.inference.runner import Finished, Work
+from nnet.inference.runner import InferenceResults, InferenceRunner
 from nnet.models.atoms import relaxed_metrics, writer
 from nnet.models.atoms.force_field import ForceField
-from nnet.simulation.relaxation.relax import Protocol, relaxed
-from nnet.training.data.micro_batches import Budget
+from nnet.simulation.relaxation.relax import RelaxationSettings, relaxed
+from nnet.training.data.micro_batches import MicroBatchBudget
 from nnet.training.data.sources import describe, is_generated
 from nnet.training.distributed.context import added
-from nnet.training.evaluation import Scores, evaluating, means, means_of_parts, scores_table
+from nnet.training.evaluation import EvaluationResult, evaluating, means, means_of_parts, scores_table
 from nnet.training.optim.amp import autocast
 from nnet.training.protocol import device_of
 
@@ -24,10 +24,12 @@ log = logging.getLogger(__name__)
 OUTPUTS = (*writer.outputs("relaxed"), "relaxation.json", "trajectories")
 
 
-def write_relaxations(model: ForceField, work: Work, protocol: Protocol, about: dict[str, Any]) -> None:
+def write_relaxations(
+    model: ForceField, work: InferenceRunner, protocol: RelaxationSettings, about: dict[str, Any]
+) -> None:
     """`about` names the weights, for the report."""
     budget, trajectories = (
-        Budget(work.settings.micro_batch_budget, model.cost_unit),
+        MicroBatchBudget(work.settings.micro_batch_budget, model.cost_unit),
         work.staging("relaxation") / "trajectories",
     )
     tasks = writer.submitted_tasks(work.datasets, ("is2re", "is2rs"))
@@ -45,14 +47,14 @@ def write_relaxations(model: ForceField, work: Work, protocol: Protocol, about: 
     with (
         evaluating(model),
         autocast(device_of(model), work.settings.precision),
-        work.through("relaxation", relax, OUTPUTS) as finished,
+        work.run("relaxation", relax, OUTPUTS) as finished,
     ):
         if finished:
             writer.write(finished, work.datasets, tasks, "relaxed")
             _report(finished, work, about | vars(protocol))
 
 
-def _report(finished: Finished, work: Work, about: dict[str, Any]) -> None:
+def _report(finished: InferenceResults, work: InferenceRunner, about: dict[str, Any]) -> None:
     results, unconverged = {}, []
     for name, dataset in work.datasets.items():
         totals: dict[str, Any] = {}
@@ -60,7 +62,9 @@ def _report(finished: Finished, work: Work, about: dict[str, Any]) -> None:
             totals = added([totals, {key: np.array(pair) for key, pair in record["sums"].items()}])
             if not record["sums"]["converged"][0]:
                 unconverged.append(record["number"])
-        results[name] = Scores(int(totals["converged"][1]), means(totals), describe(dataset), is_generated(dataset))
+        results[name] = EvaluationResult(
+            int(totals["converged"][1]), means(totals), describe(dataset), is_generated(dataset)
+        )
     log.info(scores_table(results, relaxed_metrics.UNITS, "the initial positions", f"fmax {about['fmax']:g} eV/Å"))
     if unconverged and about["fmax"]:
         log.warning("%d structures did not converge. relaxation.json lists them.", len(unconverged))

@@ -26,9 +26,9 @@ from nnet.training.protocol import Dataset, device_of
 
 log = logging.getLogger(__name__)
 
-MOST_FRAMES = 2000  # of each set
-MOST_PAIRS, PROBED = 12, 5
-MD_STEPS, MOST_MD_ATOMS = 1000, 200
+MAX_FRAMES = 2000  # of each set
+MAX_PAIRS, PROBED = 12, 5
+MD_STEPS, MAX_MD_ATOMS = 1000, 200
 
 
 def write_report(
@@ -47,7 +47,7 @@ def write_report(
         log.info(lines[-1])
     for name, dataset in datasets.items():
         source = open_source(dataset, f"the dataset '{name}'")
-        indices = source.subset(MOST_FRAMES).tolist()
+        indices = source.subset(MAX_FRAMES).tolist()
         own = list(map(source.read, indices))
         samples += own
         frames += _compare(model, name, own)
@@ -100,13 +100,13 @@ def _probe(model: ForceField, samples: Sequence[Any], md_steps: int) -> Iterator
         for pair in combinations_with_replacement(np.unique(batch.required(sample, "atomic_numbers")).tolist(), 2)
     )
     precise = Calculator(model, device=device_of(model), dtype="float64")
-    yield physics.dimers(precise, [pair for pair, _ in pairs.most_common(MOST_PAIRS)], model.network.cutoff)
+    yield physics.dimers(precise, [pair for pair, _ in pairs.most_common(MAX_PAIRS)], model.network.cutoff)
     movable = [each for each in samples if batch.free_atoms(each).sum() > 1]
     if not movable:
         yield Section("dynamics", "Energy drift", "skipped", "No frame has two atoms that are free to move.")
         return
     smallest = min(len(each.pos) for each in movable)
-    movable = [each for each in movable if len(each.pos) <= max(smallest, MOST_MD_ATOMS)]
+    movable = [each for each in movable if len(each.pos) <= max(smallest, MAX_MD_ATOMS)]
     structures = [to_atoms(each, {}) for each in movable[:: -(-len(movable) // PROBED)]]
     yield physics.rotation(precise, structures)
     yield physics.gradient(precise, structures)

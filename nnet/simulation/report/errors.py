@@ -11,9 +11,9 @@ from nnet.simulation.report.html import SEVERITY, Section, Verdict, panels
 
 GOOD_FORCES, POOR_FORCES = 0.15, 0.3  # of the mean absolute force
 GOOD_ENERGY, GOOD_ENERGY_SHARE = 0.01, 0.1  # eV per atom, or of the error of the references alone
-STILL_FALLING, FEWEST_STEPS = 0.25, 100
+STILL_FALLING, MIN_STEPS = 0.25, 100
 STANDS_OUT, FAR_OUT = 3, 8  # times the typical error
-WORST_LISTED, MOST_GROUPS, MOST_POINTS = 10, 120, 20_000
+WORST_LISTED, MAX_GROUPS, MAX_POINTS = 10, 120, 20_000
 
 
 class Compared(NamedTuple):
@@ -69,7 +69,7 @@ def curves(records: Sequence[Mapping[str, Any]], step: int, total_steps: int | N
     verdict: Verdict = "caution"
     if (last := max(record["step"] for record in records)) < total_steps / 2:
         finding = f"Undertrained: the run has stopped at step {last:,} of {total_steps:,}. Continue with --load_last."
-    elif last < FEWEST_STEPS:  # a falling rate flattens any curve
+    elif last < MIN_STEPS:  # a falling rate flattens any curve
         finding = f"Undertrained: {last} steps are too few, however flat the curve. Raise epochs=."
     elif len(losses) < 3:
         finding = f"Perhaps undertrained: {len(losses)} validations cannot show a curve level off. Raise epochs=."
@@ -87,9 +87,9 @@ def curves(records: Sequence[Mapping[str, Any]], step: int, total_steps: int | N
 
 def _thinned(pairs: np.ndarray) -> np.ndarray:
     """Of very many points, keep all of the worst, and ever fewer of the better ones."""
-    if pairs.shape[1] <= MOST_POINTS:
+    if pairs.shape[1] <= MAX_POINTS:
         return pairs
-    ranks = np.unique(np.geomspace(1, pairs.shape[1], MOST_POINTS).astype(int)) - 1
+    ranks = np.unique(np.geomspace(1, pairs.shape[1], MAX_POINTS).astype(int)) - 1
     return pairs[:, np.argsort(-np.abs(pairs[1] - pairs[0]))[ranks]]
 
 
@@ -145,7 +145,7 @@ def by_config_type(frames: Sequence[Compared]) -> Section:
         members[frame.config_type or "(none)"].append(frame)
     groups = {name: _joined(each, "forces") for name, each in members.items()}
     rows = [["config_type", "frames", "energy, meV/atom", "forces, meV/Å", "stress, meV/Å³"]]
-    for name in sorted(members, key=lambda name: -np.nan_to_num(_mae(groups[name])))[:MOST_GROUPS]:
+    for name in sorted(members, key=lambda name: -np.nan_to_num(_mae(groups[name])))[:MAX_GROUPS]:
         errors = (_milli(_mae(_joined(members[name], label))) for label in ("energy", "forces", "stress"))
         rows.append([name, f"{len(members[name]):,}", *errors])
     return _of_groups("config_types", "config_type", groups, rows)

@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 def _stop_if_signalled(run: Trainer, number: int | None = None) -> None:
     """Stop every rank if any has had a signal. `number` is that signal, if the ranks have just compared notes."""
     if number is None:
-        (number,) = run.processes.highest(signals.received())
+        (number,) = run.processes.all_reduce_max(signals.received())
     if number:
         stopped = signals.Stopped(number)
         log.info("%s: stopping after step %d. Continue with --load_last.", stopped.signal.name, run.step)
@@ -49,11 +49,11 @@ class Checkpointing(Callback):
 
     def before_validation(self, run: Trainer) -> None:
         """A save that is due does not wait for the validation, which may take long or fail."""
-        if any(run.processes.highest(self._is_due(run))) and self._saved[0] != run.step:
+        if any(run.processes.all_reduce_max(self._is_due(run))) and self._saved[0] != run.step:
             self.save(run)
 
     def after_step(self, run: Trainer) -> None:
-        signal, due = run.processes.highest(signals.received(), self._is_due(run) or self._saved[0] == run.step)
+        signal, due = run.processes.all_reduce_max(signals.received(), self._is_due(run) or self._saved[0] == run.step)
         is_best = run.best is not None and run.best["step"] == run.step
         if due or is_best:
             self.save(run, periodic=bool(due), best=is_best)
@@ -69,7 +69,7 @@ class Checkpointing(Callback):
     def save(self, run: Trainer, periodic: bool = True, best: bool = False) -> None:
         if not torch.nn.utils.get_total_norm(run.model.parameters(), math.inf).isfinite():
             raise run.diverged(f"the weights are not finite at step {run.step}.")
-        run.processes.make_same(run.model.buffers())
+        run.processes.synchronize_(run.model.buffers())
         if run.is_main:
             self._write(run, periodic, best)
         if periodic:
@@ -106,7 +106,7 @@ class Validation(Callback):
         run.validating = False
 
     def _validate(self, run: Trainer) -> None:
-        run.processes.make_same(run.model.buffers())
+        run.processes.synchronize_(run.model.buffers())
         check = partial(_stop_if_signalled, run)
         run.scores = {
             name: score(run.model, name, loader, run.settings.precision, check) for name, loader in self.loaders.items()

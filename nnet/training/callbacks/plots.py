@@ -10,7 +10,7 @@ from nnet.files import atomic_write
 from nnet.training.evaluation import BASELINE
 
 BOOKKEEPING = ("step", "epoch", "split", "seconds", "samples", "generated", "skipped")
-MOST_POINTS = 1000
+MAX_POINTS = 1000
 COLUMNS = 3
 
 Records = Sequence[Mapping[str, Any]]
@@ -51,7 +51,7 @@ def _draw(axes: Any, records: Records, name: str) -> None:
                 (r["step"], r[key]) for r in records if r["split"] == split and isinstance(r.get(key), int | float)
             ]
             if points:
-                groups = np.array_split(np.array(points, dtype=float), min(len(points), MOST_POINTS))
+                groups = np.array_split(np.array(points, dtype=float), min(len(points), MAX_POINTS))
                 steps, values = np.array([group.mean(axis=0) for group in groups]).T
                 axes.plot(steps, values, style, color=f"C{colour}", marker="." * (len(points) < 40), label=label)
                 everything.extend(values)

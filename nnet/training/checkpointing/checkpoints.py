@@ -17,7 +17,7 @@ from nnet.files import atomic_write
 from nnet.safe_load import read_weights_file
 from nnet.training.collate import map_tensors
 from nnet.training.optim.ema import EMA
-from nnet.training.protocol import Task
+from nnet.training.protocol import TrainableModel
 
 log = logging.getLogger(__name__)
 
@@ -26,12 +26,12 @@ FORMAT = 1
 Checkpoint = dict[str, Any]
 
 
-def checkpoint_of(model: Task) -> Checkpoint:
+def checkpoint_of(model: TrainableModel) -> Checkpoint:
     """Describe the model alone. A run adds its position, its options and its training state."""
     return {
         "format": FORMAT,
         "nnet": __version__,
-        "architecture": model.blueprint(),
+        "architecture": model.architecture_spec(),
         "weights": dict(model.state_dict()),
         "ema": model.ema.state_dict() if model.ema is not None and model.ema.updates else None,
         "step": 0,
@@ -78,9 +78,9 @@ def read_checkpoint(path: Path) -> Checkpoint:
     return checkpoint
 
 
-def restore_weights(model: Task, checkpoint: Checkpoint, path: Path, strict: bool = True) -> bool:
+def restore_weights(model: TrainableModel, checkpoint: Checkpoint, path: Path, strict: bool = True) -> bool:
     """Load the weights and their average. Return whether all fitted; with `strict`, a misfit changes nothing."""
-    if not (causes := list(differences(checkpoint["architecture"], model.blueprint()))):
+    if not (causes := list(differences(checkpoint["architecture"], model.architecture_spec()))):
         model.take_shapes(checkpoint["weights"])
     saved, current = checkpoint["weights"], model.state_dict()
     fitting = {

@@ -9,7 +9,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from nnet.training.compile.blocks import replaced
-from nnet.training.protocol import Task
+from nnet.training.protocol import TrainableModel
 
 
 def _recomputing(forward: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
@@ -19,7 +19,7 @@ def _recomputing(forward: Callable[..., Any], *arguments: Any, **named: Any) -> 
 
 
 @contextmanager
-def recomputed(model: Task, enabled: bool = True) -> Iterator[None]:
+def recomputed(model: TrainableModel, enabled: bool = True) -> Iterator[None]:
     with ExitStack() as stack:
         for block in model.hot_blocks() if enabled else ():
             stack.enter_context(replaced(block, "forward", partial(_recomputing, block.forward)))

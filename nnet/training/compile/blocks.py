@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from nnet.errors import UserError, first_line
-from nnet.training.protocol import Task, device_of
+from nnet.training.protocol import TrainableModel, device_of
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ INDUCTOR_OPTIONS = {
 }
 
 
-def decide(choice: str, model: Task, planned_steps: int, earlier: bool | None = None) -> bool:
+def should_compile(choice: str, model: TrainableModel, planned_steps: int, earlier: bool | None = None) -> bool:
     """Resolve "auto", "on" or "off", and say why. `earlier` is what the run being resumed chose."""
     device = device_of(model).type
     if choice != "auto":
@@ -53,7 +53,7 @@ def _missing_compiler(device: torch.device) -> str | None:
 
 
 @contextmanager
-def compiled(model: Task, enabled: bool = True, strict: bool = True) -> Iterator[None]:
+def compiled(model: TrainableModel, enabled: bool = True, strict: bool = True) -> Iterator[None]:
     """Run the model's hot blocks compiled, or its `losses` if it names none. Names of weights do not change.
 
     With `strict`, code that keeps recompiling is an error; otherwise torch falls back to running it eagerly.
@@ -72,7 +72,7 @@ def compiled(model: Task, enabled: bool = True, strict: bool = True) -> Iterator
         # Sizes that happen to be equal in the first batch must not be taken as equal for good.
         stack.enter_context(shapes.patch(use_duck_shape=False))  # type: ignore[attr-defined]
         stack.enter_context(dynamo.patch(recompile_limit=32, fail_on_recompile_limit_hit=strict, specialize_float=True))
-        stack.enter_context(autograd.patch(backward_pass_autocast="off"))  # as in `Gradients`
+        stack.enter_context(autograd.patch(backward_pass_autocast="off"))  # as in `GradientAccumulator`
         # Otherwise torch compiles again when a sum, such as one over the edges, crosses 4,096 terms.
         stack.enter_context(replaced(CppKernel, "need_use_acc_helper", lambda _, kind, *__: kind == "welford_reduce"))
         for owner, name in targets:
@@ -80,7 +80,7 @@ def compiled(model: Task, enabled: bool = True, strict: bool = True) -> Iterator
         yield
 
 
-def _compile(method: Callable[..., Any], model: Task) -> Callable[..., Any]:
+def _compile(method: Callable[..., Any], model: TrainableModel) -> Callable[..., Any]:
     from nnet.training.compile.double_backward import twice_differentiable
 
     build: Any = partial(torch.compile, method, dynamic=True, options=INDUCTOR_OPTIONS)

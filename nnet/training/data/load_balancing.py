@@ -4,22 +4,22 @@ from collections.abc import Sequence
 from itertools import product
 from typing import TypeVar
 
-from nnet.training.distributed.context import Processes
+from nnet.training.distributed.context import DistributedContext
 
 T = TypeVar("T")
 
 TOLERATED_GAP = 0.04  # of a rank's cost. Closing it would save half of that, which the message takes
-MOST_TRADES = 4
-MOST_CANDIDATES = 32  # samples of each rank that are considered for a trade
+MAX_TRADES = 4
+MAX_CANDIDATES = 32  # samples of each rank that are considered for a trade
 
 
-def balance(samples: list[T], costs: list[int], processes: Processes) -> list[T]:
+def balance(samples: list[T], costs: list[int], processes: DistributedContext) -> list[T]:
     """Pair the rank that has most with the one that has least, and so on inwards, and let each pair trade samples.
 
     A rank thus sends one message, however many ranks there are, and no sample is read or preprocessed twice.
     """
-    all_costs = processes.gather(costs)
-    order = sorted(range(processes.size), key=lambda rank: sum(all_costs[rank]))
+    all_costs = processes.all_gather(costs)
+    order = sorted(range(processes.world_size), key=lambda rank: sum(all_costs[rank]))
     partner = order[-1 - order.index(processes.rank)]
     if partner == processes.rank:
         return samples
@@ -28,7 +28,7 @@ def balance(samples: list[T], costs: list[int], processes: Processes) -> list[T]
     if not any(leaving):
         return samples
     mine = leaving[pair.index(processes.rank)]
-    arriving = processes.swap(partner, [samples[position] for position in mine])
+    arriving = processes.send_recv(partner, [samples[position] for position in mine])
     return [sample for position, sample in enumerate(samples) if position not in mine] + arriving
 
 
@@ -36,9 +36,9 @@ def trade(first: Sequence[int], second: Sequence[int]) -> tuple[list[int], list[
     """Choose a few positions of each list to hand to the other, so that the two sums come close."""
     gap = sum(first) - sum(second)
     # -1 stands for giving nothing in return.
-    offers = [dict(enumerate(costs[:MOST_CANDIDATES])) | {-1: 0} for costs in (first, second)]
+    offers = [dict(enumerate(costs[:MAX_CANDIDATES])) | {-1: 0} for costs in (first, second)]
     leaving: tuple[list[int], list[int]] = [], []
-    for _ in range(MOST_TRADES):
+    for _ in range(MAX_TRADES):
         gaps = {(a, b): gap - 2 * (offers[0][a] - offers[1][b]) for a, b in product(*offers)}
         best = min(gaps, key=lambda positions: abs(gaps[positions]))
         if abs(gaps[best]) >= abs(gap) or abs(gap) <= TOLERATED_GAP * sum(first):

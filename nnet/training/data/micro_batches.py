@@ -16,13 +16,13 @@ T = TypeVar("T")
 U = TypeVar("U")
 
 KEPT_AFTER_SHORTAGE = 0.75
-MOST_NAMED = 5
+MAX_NAMED = 5
 # Libraries below torch, and its allocator on a CPU, raise a plain RuntimeError.
 _SHORTAGE_WORDS = ("out of memory", "can't allocate memory", "_ALLOC_FAILED")
 _CURES = "Use a device with more memory, --precision bf16, or in training --activation_checkpointing."
 
 
-class Weight(NamedTuple):
+class SampleCost(NamedTuple):
     """What is known of a sample once its data are in a batch."""
 
     name: str
@@ -56,14 +56,14 @@ def pack(costs: Sequence[int], limit: int | None, at_least: int = 1) -> list[lis
     return groups
 
 
-class Budget:
+class MicroBatchBudget:
     def __init__(self, asked: int | None, unit: str, divisible: bool = True) -> None:
         self.asked, self.unit, self.divisible = asked, unit, divisible
         self.limit = asked if divisible else None
-        self._failed_alone: set[Weight] = set()
+        self._failed_alone: set[SampleCost] = set()
         self._named: set[str] = set()
 
-    def lower(self, failed: Sequence[Sequence[Weight]], when: str) -> None:
+    def lower(self, failed: Sequence[Sequence[SampleCost]], when: str) -> None:
         """Take the samples of each pass that ran out of memory. Raise if trying again cannot help."""
         if not self.divisible:
             raise UserError(
@@ -79,7 +79,7 @@ class Budget:
         smaller = f" with at most {self.limit:,} {self.unit} at once" if self.limit else ""
         log.warning("out of memory %s. Trying again%s.", when, smaller)
 
-    def map(self, function: Callable[[list[T]], list[U]], items: Sequence[T], weights: Sequence[Weight]) -> list[U]:
+    def map(self, function: Callable[[list[T]], list[U]], items: Sequence[T], weights: Sequence[SampleCost]) -> list[U]:
         """Apply a function of batches to pieces under the budget, which is lowered whenever memory runs out."""
         results: dict[int, U] = {}
         while left := [place for place in range(len(items)) if place not in results]:
@@ -100,17 +100,17 @@ class Budget:
     def sufficed(self) -> None:
         self._failed_alone.clear()
 
-    def exceeded_by(self, weights: Iterable[Weight]) -> list[Weight]:
+    def exceeded_by(self, weights: Iterable[SampleCost]) -> list[SampleCost]:
         return [weight for weight in weights if self.limit and weight.cost > self.limit]
 
-    def name_too_large(self, weights: Iterable[Weight]) -> None:
+    def name_too_large(self, weights: Iterable[SampleCost]) -> None:
         for name, cost in weights:
-            if name not in self._named and len(self._named) < MOST_NAMED:
+            if name not in self._named and len(self._named) < MAX_NAMED:
                 self._named.add(name)
                 log.warning(
                     "%s has %s %s, over the budget of %s. It goes through the model alone.%s",
                     *(name, f"{cost:,}", self.unit, f"{self.limit:,}"),
-                    " Further such samples are not named." * (len(self._named) == MOST_NAMED),
+                    " Further such samples are not named." * (len(self._named) == MAX_NAMED),
                 )
 
     def state_dict(self) -> dict[str, Any]:

@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from torch.utils.data import DistributedSampler
 
-from nnet.training.distributed.context import Processes
+from nnet.training.distributed.context import DistributedContext
 from nnet.training.seeding import derive_seed
 
 FEISTEL_ROUNDS = 8
 SHUFFLED_AT_ONCE = 4096
 
 
-class Share(NamedTuple):
+class Shard(NamedTuple):
     """One process's part of a batch. With an index, `seed` and `epoch` fix the random numbers of that sample."""
 
     indices: list[int]
@@ -22,11 +22,13 @@ class Share(NamedTuple):
     epoch: int
 
 
-class ShareSampler(DistributedSampler[Share]):
+class ShardSampler(DistributedSampler[Shard]):
     """Yields this process's share of batches `start` to `stop`."""
 
-    def __init__(self, size: int, processes: Processes, batch_size: int, shuffle: bool = False, seed: int = 0) -> None:
-        super().__init__(range(size), processes.size, processes.rank, shuffle, seed)  # type: ignore[arg-type]
+    def __init__(
+        self, size: int, processes: DistributedContext, batch_size: int, shuffle: bool = False, seed: int = 0
+    ) -> None:
+        super().__init__(range(size), processes.world_size, processes.rank, shuffle, seed)  # type: ignore[arg-type]
         self.size, self.batch_size = size, batch_size
         self.steps_per_pass = -(-size // batch_size)
         self.start, self.stop = 0, self.steps_per_pass
@@ -35,10 +37,10 @@ class ShareSampler(DistributedSampler[Share]):
         return max(self.stop - self.start, 0)
 
 
-class TrainingSampler(ShareSampler):
+class TrainingSampler(ShardSampler):
     """Global batches are cut from one order per pass over the data, whatever the number of processes."""
 
-    def __iter__(self) -> Iterator[Share]:
+    def __iter__(self) -> Iterator[Shard]:
         step, batches_at_once = self.start, -(-SHUFFLED_AT_ONCE // self.batch_size)
         while step < self.stop:
             epoch, batch = divmod(step, self.steps_per_pass)
@@ -48,22 +50,22 @@ class TrainingSampler(ShareSampler):
                 order = shuffled(order, self.size, derive_seed(self.seed, "order", epoch))
             for first in range(0, len(order), self.batch_size):
                 mine = order[first : first + self.batch_size][self.rank :: self.num_replicas]
-                yield Share(mine.tolist(), derive_seed(self.seed, "training"), epoch)
+                yield Shard(mine.tolist(), derive_seed(self.seed, "training"), epoch)
                 step += 1
 
 
-class EvaluationSampler(ShareSampler):
+class EvaluationSampler(ShardSampler):
     """Yields each of `indices` once over all processes."""
 
-    def __init__(self, indices: torch.Tensor, processes: Processes, batch_size: int) -> None:
+    def __init__(self, indices: torch.Tensor, processes: DistributedContext, batch_size: int) -> None:
         super().__init__(len(indices), processes, batch_size)
         self.indices = indices
 
-    def __iter__(self) -> Iterator[Share]:
+    def __iter__(self) -> Iterator[Shard]:
         for number in range(self.start, self.stop):
             batch = self.indices[number * self.batch_size : (number + 1) * self.batch_size]
             # Ranks take turns at the larger share.
-            yield Share(batch[(self.rank + number) % self.num_replicas :: self.num_replicas].tolist(), 0, 0)
+            yield Shard(batch[(self.rank + number) % self.num_replicas :: self.num_replicas].tolist(), 0, 0)
 
 
 def shuffled(places: np.ndarray, size: int, seed: int) -> np.ndarray:

@@ -8,17 +8,16 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset
 
-from nnet.errors import UserError
+from nnet.errors import UserError, whole_number
 from nnet.training.protocol import Dataset
 from nnet.training.seeding import derive_seed, seed_host
-from nnet.training.settings import whole_number
 
 log = logging.getLogger(__name__)
 
 DEFAULT_BATCH_SIZE = 8
 ENDLESS = 2**62  # the size of a stream whose end is not looked for
-MOST_COUNTED = 1_000_000
-MOST_SKIPPED_SILENTLY = 10_000
+MAX_COUNTED = 1_000_000
+MAX_SKIPPED_SILENTLY = 10_000
 _END = object()
 
 
@@ -70,12 +69,12 @@ class Stream(Source):
             first = index if hasattr(self.dataset, "iter_from") else 0
             self._samples, self._next, self._draws = self._passes(seed, epoch, first), first, (seed, epoch)
         skipped, self._next = index - self._next, index + 1
-        if skipped >= MOST_SKIPPED_SILENTLY:
+        if skipped >= MAX_SKIPPED_SILENTLY:
             log.info("Reading past %s samples of %s, which has no iter_from.", f"{skipped:,}", describe(self.dataset))
         return next(islice(self._samples, skipped, None))
 
     def subset(self, most: int | None) -> torch.Tensor:
-        size = count_samples(self.dataset, most or MOST_COUNTED) if self.size == ENDLESS else self.size
+        size = count_samples(self.dataset, most or MAX_COUNTED) if self.size == ENDLESS else self.size
         return torch.arange(min(size, most or size))
 
     def _passes(self, seed: int, epoch: int, first: int) -> Iterator[Any]:
@@ -132,10 +131,10 @@ def open_source(dataset: Dataset, name: str, needs_size: bool = True) -> Source:
 
 def _count(dataset: Dataset, name: str) -> int:
     log.info("Counting the samples of %s, which has no __len__.", name)
-    size = count_samples(dataset, MOST_COUNTED + 1)
-    if size > MOST_COUNTED:
+    size = count_samples(dataset, MAX_COUNTED + 1)
+    if size > MAX_COUNTED:
         raise UserError(
-            f"{name} has no __len__, and did not end within {MOST_COUNTED:,} samples. "
+            f"{name} has no __len__, and did not end within {MAX_COUNTED:,} samples. "
             "Give it __len__, or set steps_per_epoch for a training set and eval_steps for others."
         )
     return size

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from nnet.errors import UserError, first_line
-from nnet.training.distributed.environment import Placement
+from nnet.training.distributed.environment import ClusterEnvironment
 
 T = TypeVar("T")
 
@@ -35,12 +35,12 @@ class LostContact(RuntimeError):
 
 def join_processes(cpu: bool = False, backend: str | None = None) -> torch.device:
     """Join the processes that a launcher started with this one, if any, and return this process's device."""
-    device, placement = torch.device("cpu"), Placement.current()
+    device, placement = torch.device("cpu"), ClusterEnvironment.current()
     if not cpu and torch.cuda.is_available():
         # A scheduler may show each process only its own GPU.
-        device = torch.device("cuda", placement.local_number % torch.cuda.device_count())
+        device = torch.device("cuda", placement.local_rank % torch.cuda.device_count())
         torch.cuda.set_device(device)
-    if placement.copies > 1 and not dist.is_initialized():
+    if placement.num_tasks > 1 and not dist.is_initialized():
         # Its functions take the group as a default argument, so a later import would keep the group alive for good.
         import_module("torch.distributed.nn.functional")
         os.environ.update(placement.variables()[0])
@@ -51,7 +51,7 @@ def join_processes(cpu: bool = False, backend: str | None = None) -> torch.devic
 
 
 def leave_processes() -> None:
-    Processes.current().barrier()
+    DistributedContext.current().barrier()
     _end_groups()
 
 
@@ -77,23 +77,23 @@ def _talking() -> Iterator[Any]:
 
 
 @dataclass(frozen=True)
-class Processes:
+class DistributedContext:
     """Every rank must call the same methods in the same order."""
 
     rank: int = 0
-    size: int = 1
+    world_size: int = 1
 
     @classmethod
-    def current(cls) -> "Processes":
+    def current(cls) -> "DistributedContext":
         return cls(dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else cls()
 
     @property
     def is_main(self) -> bool:
         return self.rank == 0
 
-    def gather(self, value: T) -> list[T]:
+    def all_gather(self, value: T) -> list[T]:
         """Return every rank's value, on every rank."""
-        if self.size == 1:
+        if self.world_size == 1:
             return [value]
         # `all_gather_object` always takes two rounds, the first for the lengths. What a step sends fits in one.
         content = pickle.dumps(value)
@@ -104,18 +104,18 @@ class Processes:
 
     def _gather_bytes(self, content: bytes, length: int) -> list[bytes]:
         mine = torch.frombuffer(bytearray(content[:length].ljust(length)), dtype=torch.uint8)
-        everyones = mine.new_empty(self.size, length)
+        everyones = mine.new_empty(self.world_size, length)
         with _talking() as group:
             dist.all_gather(list(everyones), mine, group=group)
         return [row.tobytes() for row in everyones.numpy()]
 
-    def add_up(self, values: Mapping[str, Any]) -> dict[str, Any]:
+    def all_reduce_dict(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """Sum by name over the ranks. A rank may lack some names, or all."""
-        return added(self.gather(dict(values)))
+        return added(self.all_gather(dict(values)))
 
-    def highest(self, *numbers: int) -> list[int]:
+    def all_reduce_max(self, *numbers: int) -> list[int]:
         """Return the maximum of each number over the ranks."""
-        if self.size == 1:
+        if self.world_size == 1:
             return list(numbers)
         values = torch.tensor(numbers, dtype=torch.int64)
         with _talking() as group:
@@ -123,9 +123,9 @@ class Processes:
         return values.tolist()
 
     def barrier(self) -> None:
-        self.highest(0)
+        self.all_reduce_max(0)
 
-    def swap(self, partner: int, value: T) -> T:
+    def send_recv(self, partner: int, value: T) -> T:
         """Give a value to one rank, and return the one that it gives."""
         box = [value]
         with _talking() as group:
@@ -136,15 +136,15 @@ class Processes:
                 dist.send_object_list([value], partner, group)
         return box[0]
 
-    def add_in_place(self, tensor: Tensor) -> None:
-        if self.size > 1:
+    def all_reduce_sum_(self, tensor: Tensor) -> None:
+        if self.world_size > 1:
             with _talking():
                 dist.all_reduce(tensor)
 
     @torch.no_grad()
-    def make_same(self, tensors: Iterable[Tensor]) -> None:
+    def synchronize_(self, tensors: Iterable[Tensor]) -> None:
         """Give all ranks the same values: a flag raised on any rank holds, and other values are the main rank's."""
-        for tensor in tensors if self.size > 1 else ():
+        for tensor in tensors if self.world_size > 1 else ():
             merged = tensor.to(torch.uint8) if tensor.dtype == torch.bool else tensor.contiguous()
             with _talking():
                 if tensor.dtype == torch.bool:
@@ -164,7 +164,7 @@ class Processes:
         self.wait_long()
 
     def wait_long(self) -> None:
-        if self.size > 1:
+        if self.world_size > 1:
             with _talking() as group:
                 dist.monitored_barrier(group, PREPARATION_TIMEOUT)
 

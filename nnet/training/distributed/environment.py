@@ -16,18 +16,18 @@ def get_open_port() -> int:
 
 
 @dataclass(frozen=True)
-class Placement:
+class ClusterEnvironment:
     """This copy of the command, among those that a launcher started together."""
 
-    number: int = 0
-    copies: int = 1
-    local_number: int = 0
+    task_rank: int = 0
+    num_tasks: int = 1
+    local_rank: int = 0
     has_own_node: bool = True  # if so, it is ours to start a process per GPU
     address: str = "127.0.0.1"
     port: str | None = None
 
     @classmethod
-    def current(cls) -> "Placement":
+    def current(cls) -> "ClusterEnvironment":
         given = os.environ
         if "RANK" in given and "WORLD_SIZE" in given:
             numbers = int(given["RANK"]), int(given["WORLD_SIZE"]), int(given.get("LOCAL_RANK", 0))
@@ -49,9 +49,9 @@ class Placement:
     def variables(self, processes: int = 1) -> list[dict[str, str]]:
         """Return torch.distributed's variables for each of this copy's processes."""
         shared = {"MASTER_ADDR": self.address, "MASTER_PORT": self.port or str(get_open_port())}
-        shared["WORLD_SIZE"] = str(self.copies * processes)
+        shared["WORLD_SIZE"] = str(self.num_tasks * processes)
         return [
-            shared | {"RANK": str(self.number * processes + each), "LOCAL_RANK": str(self.local_number + each)}
+            shared | {"RANK": str(self.task_rank * processes + each), "LOCAL_RANK": str(self.local_rank + each)}
             for each in range(processes)
         ]
 

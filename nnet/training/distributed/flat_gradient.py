@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from nnet.training.distributed.context import Processes
+from nnet.training.distributed.context import DistributedContext
 
 LONGEST_SUM = 2**18
 
@@ -32,11 +32,11 @@ class FlatGradient:
             if parameter.grad is not view:
                 parameter.grad = view
 
-    def add_over(self, processes: Processes, loss: Tensor | float) -> Tensor:
+    def add_over(self, processes: DistributedContext, loss: Tensor | float) -> Tensor:
         """Add the gradient over the ranks, and return the sum of their losses, which travels with it."""
         self._messages[0][0] = loss
         for message in self._messages:
-            processes.add_in_place(message)
+            processes.all_reduce_sum_(message)
         return self._messages[0][0].real
 
     def scale(self, factor: float) -> None:

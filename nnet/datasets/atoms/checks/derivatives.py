@@ -19,10 +19,10 @@ from nnet.geometry.neighbours import nearest_image
 
 FARTHEST_MOVE, LARGEST_STRAIN = 0.3, 0.08  # Å, of any atom; beyond these the trapezoid rule is poor
 STILL = 0.02  # Å: atoms that move less within a strained cell do no work worth counting
-MOST_PAIRS, FEWEST_PAIRS = 300, 3
+MAX_PAIRS, MIN_PAIRS = 300, 3
 # The pair potential that stands in where no frames are near to each other.
 PAIR_CUTOFF, PAIR_CENTRES, PAIR_WIDTH = 4.0, np.linspace(0.7, 3.4, 19), 0.17  # Å
-MOST_FITTED_ATOMS, FEWEST_FITTED_FRAMES, MOST_FITTED_ELEMENTS = 3000, 10, 6
+MAX_FITTED_ATOMS, MIN_FITTED_FRAMES, MAX_FITTED_ELEMENTS = 3000, 10, 6
 ROUGHLY = 6.0  # on true labels it is off by up to 3; a wrong unit of energy is off by at least 13
 
 
@@ -67,14 +67,14 @@ def _nearest_pairs(frames: Sequence[Frame]) -> list[tuple[int, int]]:
             distances, nearest = KDTree(points).query(points, k=2)
             near = [(numbers[i], numbers[j]) for i, j in np.sort(nearest[distances[:, 1] < 2], axis=1)]
             pairs |= {*near, *pairwise(numbers)}
-    return sorted(pairs)[:: -(-len(pairs) // MOST_PAIRS) or 1]
+    return sorted(pairs)[:: -(-len(pairs) // MAX_PAIRS) or 1]
 
 
 def _common_ratio(rows: np.ndarray) -> Factor | None:
     """Take the pairs with the larger works, and give their ratio if most of them agree on it."""
     rows = rows[(np.abs(rows[:, 0]) > 1e-5) & (rows[:, 1] != 0)]
-    rows = rows[np.argsort(-np.abs(rows[:, 1]))][: max(FEWEST_PAIRS, len(rows) // 2)]
-    if len(rows) < FEWEST_PAIRS:
+    rows = rows[np.argsort(-np.abs(rows[:, 1]))][: max(MIN_PAIRS, len(rows) // 2)]
+    if len(rows) < MIN_PAIRS:
         return None
     ratios = rows[:, 0] / rows[:, 1]
     ratio = float(np.median(ratios))
@@ -85,15 +85,15 @@ def _common_ratio(rows: np.ndarray) -> Factor | None:
 def from_pair_potential(frames: Sequence[Frame]) -> dict[str, Factor]:
     """Fit a pair potential to the forces alone, and see how the energies and stresses follow its own."""
     numbers = [number for number, frame in enumerate(frames) if frame.forces is not None and frame.forces.any()]
-    if len(numbers) < FEWEST_FITTED_FRAMES:
+    if len(numbers) < MIN_FITTED_FRAMES:
         return {}
     sizes = np.array([np.abs(frames[number].forces).max() for number in numbers])  # type: ignore[arg-type]
     numbers = np.array(numbers)[sizes <= 10 * np.median(sizes)].tolist()
     atoms = sum(len(frames[number].numbers) for number in numbers)
-    numbers = numbers[:: max(1, min(atoms // MOST_FITTED_ATOMS, len(numbers) // (3 * FEWEST_FITTED_FRAMES)))]
+    numbers = numbers[:: max(1, min(atoms // MAX_FITTED_ATOMS, len(numbers) // (3 * MIN_FITTED_FRAMES)))]
     fitted = [frames[number] for number in numbers]
     elements = np.unique(np.concatenate([frame.numbers for frame in fitted]))
-    if len(elements) > MOST_FITTED_ELEMENTS:
+    if len(elements) > MAX_FITTED_ELEMENTS:
         return {}
     energies, forces, virials = zip(*(_pair_terms(frame, elements) for frame in fitted), strict=True)
     normal: Any = sum(each.T @ each for each in forces)
@@ -112,7 +112,7 @@ def from_pair_potential(frames: Sequence[Frame]) -> dict[str, Factor]:
     rows = [row for row, frame in enumerate(fitted) if frame.stress is not None and frame.pbc.all()]
     shear = [virials[row] @ weights / abs(np.linalg.det(fitted[row].cell)) for row in rows]
     labels = [fitted[row].stress[3:] for row in rows]
-    if len(rows) >= FEWEST_FITTED_FRAMES and (
+    if len(rows) >= MIN_FITTED_FRAMES and (
         of_stress := _slope(np.ravel(shear), np.ravel(labels), [b""] * 3 * len(rows))
     ):
         factors["stress"] = Factor(of_forces / of_stress, ROUGHLY, ())

@@ -5,16 +5,16 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.spatial import KDTree
 
-from nnet.datasets.atoms.frame import MOST_ELEMENTS, Frame
+from nnet.datasets.atoms.frame import MAX_ELEMENTS, Frame
 
-FEWEST_FRAMES = 5
+MIN_FRAMES = 5
 SMALLEST_OFFSET, PLAIN_OFFSET = 0.01, 2.0  # eV per atom; the second needs no frames that are alike
-MOST_COMPARED = 50
+MAX_COMPARED = 50
 
 
 def excess_energies(frames: Sequence[Frame]) -> np.ndarray:
     """Return each frame's energy per atom, less a fit per element that outliers do not bend."""
-    counts = np.array([np.bincount(frame.numbers, minlength=MOST_ELEMENTS + 1) for frame in frames])
+    counts = np.array([np.bincount(frame.numbers, minlength=MAX_ELEMENTS + 1) for frame in frames])
     shares = counts[:, counts.any(axis=0)] / counts.sum(axis=1, keepdims=True)
     energies = np.array([frame.energy for frame in frames]) / counts.sum(axis=1)
     weights = np.ones(len(frames))
@@ -26,7 +26,7 @@ def excess_energies(frames: Sequence[Frame]) -> np.ndarray:
 
 def far_out(values: np.ndarray, least_spread: float) -> np.ndarray:
     """Mark what lies beyond the middle 80% by over three times its width. That spares a second phase or a hot run."""
-    if len(values) < 2 * FEWEST_FRAMES:
+    if len(values) < 2 * MIN_FRAMES:
         return np.zeros(len(values), dtype=bool)
     low, high = np.quantile(values, 0.1, method="higher"), np.quantile(values, 0.9, method="lower")
     margin = 3 * max(high - low, least_spread)
@@ -40,12 +40,12 @@ def offsets(frames: Sequence[Frame], excess: np.ndarray, groups: np.ndarray) -> 
     sizes, found = np.bincount(groups), dict[int, tuple[float, int]]()
     for group in np.argsort(-sizes, kind="stable")[::-1].tolist():  # of two that differ, the smaller or later is named
         own, others = np.flatnonzero(groups == group), np.flatnonzero(~np.isin(groups, [group, *found]))
-        if min(len(own), len(others)) < FEWEST_FRAMES:
+        if min(len(own), len(others)) < MIN_FRAMES:
             continue
-        own, others = own[:: -(-len(own) // MOST_COMPARED)], others[:: -(-len(others) // (20 * MOST_COMPARED))]
+        own, others = own[:: -(-len(own) // MAX_COMPARED)], others[:: -(-len(others) // (20 * MAX_COMPARED))]
         distances, nearest = KDTree(looks[others]).query(looks[own])
         differences, alike = excess[own] - excess[others[nearest]], distances < 1
-        least = SMALLEST_OFFSET if alike.sum() >= max(FEWEST_FRAMES, len(own) / 3) else PLAIN_OFFSET
+        least = SMALLEST_OFFSET if alike.sum() >= max(MIN_FRAMES, len(own) / 3) else PLAIN_OFFSET
         differences = differences[alike] if least == SMALLEST_OFFSET else differences
         offset = float(np.median(differences))
         if abs(offset) > max(least, 4 * np.median(np.abs(differences - offset))):
@@ -55,7 +55,7 @@ def offsets(frames: Sequence[Frame], excess: np.ndarray, groups: np.ndarray) -> 
 
 def _look(frame: Frame) -> np.ndarray:
     """Describe a frame so that two less than 1 apart should have like energies: make-up, size, density and forces."""
-    shares = np.bincount(frame.numbers, minlength=MOST_ELEMENTS + 1) / len(frame.numbers)
+    shares = np.bincount(frame.numbers, minlength=MAX_ELEMENTS + 1) / len(frame.numbers)
     volume = abs(np.linalg.det(frame.cell)) / len(frame.numbers) if frame.pbc.all() else 1.0
     force = 0.0 if frame.forces is None else np.sqrt(np.mean(np.square(frame.forces, dtype=float)))
     return np.append(shares / 0.01, np.log([len(frame.numbers), volume, force + 0.05]) / [0.5, 0.02, 0.15])

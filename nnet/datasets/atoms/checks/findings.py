@@ -20,8 +20,8 @@ from nnet.errors import UserError
 
 log = logging.getLogger(__name__)
 
-MOST_NAMED = 5  # places of a finding, on the screen
-MOST_FITTED_FILES = 20
+MAX_NAMED = 5  # places of a finding, on the screen
+MAX_FITTED_FILES = 20
 # No data of interest have these as their typical size. They are in eV/Å and eV/Å³.
 IMPLAUSIBLE = {"forces": 10.0, "stress": 2.0}
 DROP = "Correct them, or pass drop=true to leave them out."
@@ -67,10 +67,10 @@ def check(
     log.info("Checked %s frames: %s finding%s.", counts, len(findings) or "no", "s" * (len(findings) != 1))
     for finding in findings:
         if not finding.stops:
-            log.warning(finding.text(MOST_NAMED))
-            if len(finding.places) > MOST_NAMED:
+            log.warning(finding.text(MAX_NAMED))
+            if len(finding.places) > MAX_NAMED:
                 log.debug(finding.text(None))
-    if stopping := [finding.text(2 * MOST_NAMED) for finding in findings if finding.stops]:
+    if stopping := [finding.text(2 * MAX_NAMED) for finding in findings if finding.stops]:
         raise UserError("\n".join(stopping))
 
 
@@ -137,7 +137,7 @@ def _by_file(entries: Sequence[Entry]) -> dict[str, list[int]]:
         by_path[entry.file].append(number)
     for depth in range(max(len(path.parts) for path in by_path), 0, -1):
         for path in [path for path in by_path if len(path.parts) == depth]:
-            if len(by_path[path]) < energy_check.FEWEST_FRAMES:
+            if len(by_path[path]) < energy_check.MIN_FRAMES:
                 by_path[path.parent] += by_path.pop(path)
     return {str(path): numbers for path, numbers in by_path.items()}
 
@@ -206,7 +206,7 @@ def _of_signs_and_units(entries: Sequence[Entry], files: Mapping[str, list[int]]
         frames = [entries[number].frame for number in numbers]
         factors = derivatives.from_nearby_frames(frames)
         wanted = {label for label in findings if any(getattr(frame, label) is not None for frame in frames)}
-        if wanted - factors.keys() and rank < MOST_FITTED_FILES:
+        if wanted - factors.keys() and rank < MAX_FITTED_FILES:
             factors = derivatives.from_pair_potential(frames) | factors
         for label, factor in factors.items():
             if factor.is_wrong:

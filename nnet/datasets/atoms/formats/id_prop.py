@@ -14,7 +14,7 @@ from nnet.datasets.atoms.labels import LabelKeys, find_value
 from nnet.errors import UserError
 
 TARGET = "target"  # stands for the first column of numbers
-MOST_COLUMNS_SEARCHED = 20  # for the names
+MAX_COLUMNS_SEARCHED = 20  # for the names
 _CIF = re.compile(r"\.cif(\.(gz|bz2|xz))?$", re.IGNORECASE)
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|nan|[-+]?inf", re.IGNORECASE)
 
@@ -83,7 +83,7 @@ def _split(text: str, cifs: Mapping[str, Path]) -> Rows:
         for _, cells in rows[:1]:  # NumPy writes its header as a comment
             cells[:] = filter(None, [cells[0].lstrip("# "), *cells[1:]]) if cells[0].startswith("#") else cells
         rows = [(line, cells) for line, cells in rows if not "".join(cells[:1]).startswith("#")]
-        for column in range(min(MOST_COLUMNS_SEARCHED, max((len(cells) for _, cells in rows), default=0))):
+        for column in range(min(MAX_COLUMNS_SEARCHED, max((len(cells) for _, cells in rows), default=0))):
             found = sum(_name(cells[column:]) in cifs for _, cells in rows if len(cells) > 1)
             best = max(best, (found, rows, column), key=lambda each: each[0])
     found, rows, column = best

@@ -8,7 +8,7 @@ from torch.utils.data import get_worker_info
 
 from nnet.errors import UserError
 
-MOST_OPEN = 128
+MAX_OPEN = 128
 
 _open_in_worker: dict[tuple[int, int], lmdb.Environment] = {}
 
@@ -20,7 +20,7 @@ def _open(path: Path) -> AbstractContextManager[lmdb.Environment]:
     status = path.stat()
     file = status.st_dev, status.st_ino  # one key, however the path is spelled
     if file not in _open_in_worker:
-        if len(_open_in_worker) >= MOST_OPEN:
+        if len(_open_in_worker) >= MAX_OPEN:
             _open_in_worker.pop(next(iter(_open_in_worker))).close()
         _open_in_worker[file] = _new_handle(path)
     return nullcontext(_open_in_worker[file])

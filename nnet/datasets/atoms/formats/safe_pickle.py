@@ -62,13 +62,13 @@ def _tensor(storage: np.ndarray, offset: int, shape: tuple[int, ...], strides: t
     size = storage.itemsize
     if 0 in shape:
         return np.empty(shape, storage.dtype)
-    if offset < 0 or math.prod(map(int, shape)) > _MOST_VALUES:
+    if offset < 0 or math.prod(map(int, shape)) > _MAX_VALUES:
         raise UserError(f"it holds a tensor of shape {shape} at offset {offset}, which no structure needs.")
     # NumPy checks that the view stays inside the storage.
     return np.ndarray(shape, storage.dtype, storage, offset * size, [stride * size for stride in strides])
 
 
-_MOST_VALUES = 10**8
+_MAX_VALUES = 10**8
 # torch pickles a storage in its old file format: pickles that name its type and list its key, a length, the values.
 _STORAGE_HEADER = re.compile(rb"ctorch\n(\w+)Storage\n.*?\]q\x00X.{4}\d+q\x01a\.(.{8})", re.DOTALL)
 _STORAGES = {

@@ -25,8 +25,8 @@ log = logging.getLogger(__name__)
 
 CHOICES = {"split": ("train", "val", "test"), "task": ("s2ef", "is2re"), "energy": ("auto", "adsorption", "total")}
 SHORTEST_HOLD_OUT_PERIOD = 5
-MOST_HELD_OUT = 10_000
-MOST_SEARCHED_FOR_RARE_ELEMENTS = 1000
+MAX_HELD_OUT = 10_000
+MAX_SEARCHED_FOR_RARE_ELEMENTS = 1000
 
 
 class OC20(Structures):
@@ -126,14 +126,14 @@ class OC20(Structures):
 
     @property
     def _hold_out_period(self) -> int:
-        return max(SHORTEST_HOLD_OUT_PERIOD, -(-int(self._starts[-1]) // MOST_HELD_OUT))
+        return max(SHORTEST_HOLD_OUT_PERIOD, -(-int(self._starts[-1]) // MAX_HELD_OUT))
 
     @cached_property
     def _held_out(self) -> np.ndarray:
         """Every so many frames. In a small set, an earlier one stands in if training would lack an element."""
         total, period = int(self._starts[-1]), self._hold_out_period
         places = list(range(period - 1, total, period))
-        if total <= MOST_SEARCHED_FOR_RARE_ELEMENTS:
+        if total <= MAX_SEARCHED_FOR_RARE_ELEMENTS:
             elements = [set(self._sample_at(place).atomic_numbers.tolist()) for place in range(total)]
             trained_on, ends, places = Counter(chain(*elements)), places, []
             for end in ends:

@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 VERSION = 1  # part of the cache folder's name: raise it with any change below
 STRUCTURES = {"s2ef": {"train": 800, "val": 100}, "is2re": {"train": 320, "val": 60}}
-RELAXED_FORCE, MOST_STEPS = 0.05, 200  # eV/Å
+RELAXED_FORCE, MAX_STEPS = 0.05, 200  # eV/Å
 LATTICE_CONSTANTS = {"Ni": 3.49, "Cu": 3.59, "Pd": 3.88, "Pt": 3.92, "Ag": 4.06, "Au": 4.06}  # Å
 # Heights above the first atom, in Å.
 ADSORBATES = {"H": [0.0], "C": [0.0], "N": [0.0], "O": [0.0], "CO": [0.0, 1.15], "OH": [0.0, 0.98], "NH": [0.0, 1.03]}
@@ -71,7 +71,7 @@ def relaxation(system: int) -> ase.Atoms:
     atoms, reference = generate(system, {})
     relaxed, atoms.calc = atoms.copy(), None
     relaxed.calc = EMT()
-    BFGS(relaxed, logfile=None).run(RELAXED_FORCE, MOST_STEPS)
+    BFGS(relaxed, logfile=None).run(RELAXED_FORCE, MAX_STEPS)
     atoms.info = {"sid": system, RELAXED_ENERGY: relaxed.get_potential_energy() - reference}
     atoms.new_array(RELAXED_POSITIONS, relaxed.positions)
     return atoms

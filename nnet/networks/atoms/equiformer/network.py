@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nnet.architecture import Blueprint
+from nnet.architecture import ArchitectureSpec
 from nnet.errors import UserError
 from nnet.geometry.graph import AtomGraph
 from nnet.geometry.rotations import Wigner, edge_frames
@@ -194,7 +194,9 @@ class Equiformer(AtomisticNetwork):
         # All have one shape, the force head's too, so they share their compiled code and depth adds no compile time.
         return [module for module in self.modules() if isinstance(module, EdgeAttention)]
 
-    def blueprint(self) -> Blueprint:
+    def architecture_spec(self) -> ArchitectureSpec:
         if type(self) is not Equiformer:
-            return super().blueprint()
-        return Blueprint(name=self.NAME, built_in=True, arguments=self._arguments, settings=self._settings, parts={})
+            return super().architecture_spec()
+        return ArchitectureSpec(
+            name=self.NAME, built_in=True, arguments=self._arguments, settings=self._settings, parts={}
+        )

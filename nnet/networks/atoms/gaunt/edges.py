@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from nnet.geometry.coupling import coupling
-from nnet.geometry.graph import AtomGraph, fade
+from nnet.geometry.graph import AtomGraph, envelope
 
 
 class EdgeTable(NamedTuple):
@@ -51,7 +51,7 @@ class EdgeEncoder(nn.Module):
         empty = slot.new_zeros(slots)
         return EdgeTable(
             harmonics.unflatten(0, size),
-            (harmonics * (fade(reach) * mean_degree.rsqrt())).unflatten(0, size).mT,
+            (harmonics * (envelope(reach) * mean_degree.rsqrt())).unflatten(0, size).mT,
             harmonics.index_select(0, empty.index_copy(0, slot_by_source, slot)).unflatten(0, size),
             empty.index_copy(0, slot, slot_by_source),
             empty.index_copy(0, slot, graph.source),

@@ -5,7 +5,7 @@ from numbers import Integral
 import torch
 from torch import Tensor, nn
 
-from nnet.architecture import Blueprint
+from nnet.architecture import ArchitectureSpec
 from nnet.errors import UserError
 from nnet.geometry.graph import AtomGraph
 from nnet.networks.atoms.base import ELEMENTS, AtomisticNetwork, AtomOutputs
@@ -74,8 +74,8 @@ class GauntNet(AtomisticNetwork):
     def hot_blocks(self) -> list[nn.Module]:
         return list(self.blocks)
 
-    def blueprint(self) -> Blueprint:
+    def architecture_spec(self) -> ArchitectureSpec:
         if type(self) is not GauntNet:
-            return super().blueprint()
+            return super().architecture_spec()
         arguments = self._sizes | {"cutoff": self.cutoff, "force_head": self.has_force_head}
-        return Blueprint(name="gaunt", built_in=True, arguments=arguments, settings={}, parts={})
+        return ArchitectureSpec(name="gaunt", built_in=True, arguments=arguments, settings={}, parts={})

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nnet.architecture import Blueprint, blueprint_of_network
+from nnet.architecture import ArchitectureSpec, spec_of_network
 from nnet.errors import UserError
 from nnet.geometry.graph import AtomGraph
 from nnet.networks.atoms.base import AtomisticNetwork
@@ -35,8 +35,8 @@ class InvariantNetwork(AtomisticNetwork):
         # exp(-40) is 4e-18. Far below that lie subnormal numbers, which slow a CPU's matrix products many times over.
         return lengths, torch.exp(-(steps.square() / 2).clamp(max=40.0))
 
-    def blueprint(self) -> Blueprint:
-        return blueprint_of_network(self, self._arguments, {})
+    def architecture_spec(self) -> ArchitectureSpec:
+        return spec_of_network(self, self._arguments, {})
 
 
 def sum_at_targets(messages: Tensor, target: Tensor, like: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nnet.architecture import Blueprint, blueprint_of_network
+from nnet.architecture import ArchitectureSpec, spec_of_network
 from nnet.errors import UserError
 from nnet.geometry.graph import AtomGraph
 from nnet.networks.atoms.base import ELEMENTS, AtomisticNetwork
@@ -120,8 +120,8 @@ class Transformer(AtomisticNetwork):
     def hot_blocks(self) -> list[nn.Module]:
         return [*self.blocks, *(head for head in self.children() if isinstance(head, Attention))]
 
-    def blueprint(self) -> Blueprint:
-        return blueprint_of_network(self, self._arguments, self._settings)
+    def architecture_spec(self) -> ArchitectureSpec:
+        return spec_of_network(self, self._arguments, self._settings)
 
 
 def _check(arguments: Mapping[str, Any], rates: Mapping[str, float]) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from nnet.architecture import Blueprint, blueprint_of_network
+from nnet.architecture import ArchitectureSpec, spec_of_network
 from nnet.errors import UserError, one_of
 from nnet.geometry.residue_graph import MASKED, RELATIONS, TYPES, GraphSettings, ProteinGraph
 from nnet.networks.proteins.gearnet import layers
@@ -51,8 +51,8 @@ class ProteinNetwork(nn.Module):
     def hot_blocks(self) -> list[nn.Module]:
         return [module for module in self.modules() if isinstance(module, Convolution | IEConv)]
 
-    def blueprint(self) -> Blueprint:
-        return blueprint_of_network(self, self._arguments, self._settings)
+    def architecture_spec(self) -> ArchitectureSpec:
+        return spec_of_network(self, self._arguments, self._settings)
 
 
 class GearNet(ProteinNetwork):

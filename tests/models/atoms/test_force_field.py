@@ -114,7 +114,7 @@ def test_an_overshoot_does_not_set_the_scales(slabs):
 
 
 def test_statistics_read_a_bounded_subset_and_an_element_they_miss_is_learned(slabs, monkeypatch):
-    monkeypatch.setattr("nnet.models.atoms.base.MOST_STRUCTURES", 50)
+    monkeypatch.setattr("nnet.models.atoms.base.MAX_STRUCTURES", 50)
     samples, reads = [sample.clone() for sample in list(Structures(slabs / "train")) * 4], []
 
     class Watched(list):

@@ -1,0 +1,22 @@
+"""What a later command takes from an earlier run's checkpoint or `run.json`."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+
+def kept_for_config(earlier: Mapping[str, Any]) -> dict[str, Any]:
+    kept = {"architecture": earlier.get("architecture"), "split": earlier.get("remembered", {}).get("split")}
+    return {name: value for name, value in kept.items() if value}
+
+
+def remembered_options(earlier: Mapping[str, Any], with_defaults: bool) -> dict[str, str]:
+    """Return the options typed for an earlier run, as text that means the same here.
+
+    A resume leaves the defaults to the config, so that edits apply. Scoring takes them too, because one default may
+    follow another option: new data must not change the size of the network.
+    """
+    remembered, values = earlier.get("remembered", {}), earlier.get("options", {})
+    defaults = {name: str(value) for name, value in values.items() if with_defaults and value is not None}
+    moved = remembered.get("absolute_paths", {}) if remembered.get("typed_in") != os.getcwd() else {}
+    return defaults | remembered.get("options", {}) | moved
