@@ -13,19 +13,34 @@ class ArchitectureSpec(TypedDict):
     parts: dict[str, "ArchitectureSpec"]  # arguments that are modules themselves
 
 
-def spec_of_own_class(instance: object) -> ArchitectureSpec:
-    return ArchitectureSpec(name=type(instance).__name__, built_in=False, arguments={}, settings={}, parts={})
+class HasArchitectureSpec:
+    """Lets a model or a network describe itself in a checkpoint.
 
+    A built-in class states a `NAME`, which models/registry.py lists, and its constructor fills in the two dicts.
+    A class that only inherits its `NAME`, or has no dicts, is the user's own.
+    """
 
-def spec_of_network(network: object, arguments: dict[str, Any], settings: dict[str, Any]) -> ArchitectureSpec:
-    """For a family of built-in classes that each state a `NAME`. One that only inherits it is a user's subclass."""
-    if "NAME" not in (own := vars(type(network))):
-        return spec_of_own_class(network)
-    return ArchitectureSpec(name=own["NAME"], built_in=True, arguments=arguments, settings=settings, parts={})
+    NAME: str
+    _spec_parts: tuple[str, ...] = ()  # the attributes that have a spec of their own
+    _spec_arguments: dict[str, Any]
+    _spec_settings: dict[str, Any]
+
+    def _arguments_and_settings(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Override this where a config may change the values after the constructor."""
+        return getattr(self, "_spec_arguments", {}), getattr(self, "_spec_settings", {})
+
+    def architecture_spec(self) -> ArchitectureSpec:
+        arguments, settings = self._arguments_and_settings()
+        parts = {name: getattr(self, name).architecture_spec() for name in self._spec_parts}
+        built_in = "NAME" in vars(type(self)) and bool(arguments or parts)
+        if not built_in and not parts:  # a user's network may do anything with the arguments of its base class
+            arguments, settings = {}, {}
+        name = self.NAME if built_in else type(self).__name__
+        return ArchitectureSpec(name=name, built_in=built_in, arguments=arguments, settings=settings, parts=parts)
 
 
 def differences(saved: ArchitectureSpec, current: ArchitectureSpec) -> Iterator[str]:
-    """Name everything that makes two blueprints different architectures."""
+    """Name everything that makes two specs different architectures."""
     if saved["name"] != current["name"]:
         yield f"it holds {saved['name']}, not {current['name']}"
         return

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any
 
+from nnet.architecture import ArchitectureSpec
 from nnet.errors import UserError, suggestion
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
@@ -21,12 +22,25 @@ class Option:
     choices: Sequence[Any] | None
 
 
+@dataclass(frozen=True)
+class EarlierRun:
+    """What a config must know of the run that it continues while it builds its model and datasets.
+
+    It cannot be handed over afterwards: a config may list its validation frames as it runs, the labels fix the shape
+    of a classifier's head, and the file that a run was fine-tuned from may be gone.
+    """
+
+    architecture: ArchitectureSpec | None = None
+    split: Mapping[str, Any] | None = None  # the training set's `stored_split`
+
+
 @dataclass
 class Options:
     """What was typed for one run of a config, and what the config declared."""
 
     typed: Mapping[str, str]
-    earlier: Mapping[str, Any] = field(default_factory=dict)  # see `earlier_run`
+    earlier: EarlierRun = field(default_factory=EarlierRun)
+    only_help: bool = False  # the config runs only to list its options, so no data should be touched
     declared: dict[str, Option] = field(default_factory=dict)
 
     def plain_values(self) -> dict[str, Any]:
@@ -46,24 +60,24 @@ _current: ContextVar[Options | None] = ContextVar("options", default=None)
 
 
 @contextmanager
-def options_typed(typed: Mapping[str, str], earlier: Mapping[str, Any]) -> Iterator[Options]:
-    options = Options(typed, earlier)
+def options_in_force(options: Options) -> Iterator[None]:
     token = _current.set(options)
     try:
-        yield options
+        yield
     finally:
         _current.reset(token)
 
 
-def earlier_run() -> Mapping[str, Any]:
-    """Return the "architecture" and "split" of the run that the running config continues, as far as it has them."""
+def earlier_run() -> EarlierRun:
+    """Return the run that the running config continues. It is empty for a new run, and outside a config."""
     options = _current.get()
-    return {} if options is None else options.earlier
+    return EarlierRun() if options is None else options.earlier
 
 
 def only_help() -> bool:
     """Return whether the config runs only to list its options, so that no data should be touched."""
-    return bool(earlier_run().get("only_help"))
+    options = _current.get()
+    return options is not None and options.only_help
 
 
 def option(name: str, default: Any, help: str = "", choices: Sequence[Any] | None = None) -> Any:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from nnet.cli.arguments import Command, build_parser, parse
 from nnet.errors import UserError
+from nnet.options import Options
 from nnet.signals import Stopped
 
 
@@ -38,7 +39,7 @@ def _help(command: Command) -> str:
         return text
     from nnet.experiments.config import find_config, run_config
 
-    config = run_config(find_config(command.config), command.options, seed=0, earlier={"only_help": True})
+    config = run_config(find_config(command.config), Options(command.options, only_help=True), seed=0)
     lines = [text, f"options of {command.config}:"]
     for name, option in config.options.declared.items():
         choices = f" ({', '.join(map(str, option.choices))})" if option.choices else ""

@@ -14,9 +14,9 @@ from nnet.cli.arguments import MODES_WITH_WEIGHTS, Command
 from nnet.cli.whole_model import authors_file, whole_model
 from nnet.errors import UserError, whole_number
 from nnet.experiments.config import Config, find_config, run_config
-from nnet.experiments.stored_options import kept_for_config, remembered_options
+from nnet.experiments.stored_options import earlier_run_of, remembered_options
 from nnet.models.importing import open_any
-from nnet.options import Options
+from nnet.options import EarlierRun, Options
 from nnet.training.checkpointing.checkpoints import read_checkpoint
 from nnet.training.checkpointing.provenance import Provenance
 from nnet.training.checkpointing.run_folder import DATE_FORMAT, RunFolder
@@ -57,12 +57,12 @@ class ResolvedCommand:
     options: dict[str, str]
     folder: Path
     source: bytes | None = None  # the config as it was: a job may start days later, after an edit for another
-    earlier: dict[str, Any] = field(default_factory=dict)  # for `nnet.options.earlier_run`
+    earlier: EarlierRun = field(default_factory=EarlierRun)
     whole_model: Path | None = None  # a file whose model replaces the config's
 
     def run_config(self) -> Config:
         seed = whole_number("--seed", self.flags.get("seed", 0), 0)
-        return self.with_model(run_config(self.config, self.options, seed, self.earlier, self.source))
+        return self.with_model(run_config(self.config, Options(self.options, self.earlier), seed, self.source))
 
     def with_model(self, config: Config) -> Config:
         return (
@@ -103,7 +103,7 @@ def resolve(command: Command, folder: Path | None = None) -> tuple[ResolvedComma
             flags.pop("precision", None)
         options = remembered_options(earlier, with_defaults=command.mode in MODES_WITH_WEIGHTS) | command.options
         return ResolvedCommand(
-            path, command.mode, flags | command.flags, options, folder, earlier=kept_for_config(earlier)
+            path, command.mode, flags | command.flags, options, folder, earlier=earlier_run_of(earlier)
         )
 
     # The config may name the folder, and the folder holds options for the config: so it may have to run twice.
@@ -124,7 +124,7 @@ def resolve(command: Command, folder: Path | None = None) -> tuple[ResolvedComma
         if file:  # scoring it takes the data of the folder's run
             run = RunFolder(folder).read_record() if command.mode == "evaluation" else {}
             options = remembered_options(run, with_defaults=False) | command.options
-            plan = replace(typed, options=options, folder=folder, earlier=kept_for_config(run), whole_model=file)
+            plan = replace(typed, options=options, folder=folder, earlier=earlier_run_of(run), whole_model=file)
         else:
             plan = plan_in(folder)
         unchanged = (plan.options, plan.flags, plan.earlier) == (typed.options, typed.flags, typed.earlier)

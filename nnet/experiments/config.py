@@ -11,7 +11,7 @@ from typing import Any
 import nnet
 from nnet.errors import UserError, suggestion
 from nnet.models.model import Model
-from nnet.options import Options, options_typed
+from nnet.options import Options, options_in_force
 from nnet.training.seeding import seed_everything
 
 MODULE_NAME = "nnet_config"
@@ -57,9 +57,7 @@ def find_config(name: str | Path) -> Path:
     raise UserError(f"{name}: no such config.{suggestion(str(name), known)} The shipped ones: {', '.join(known)}.")
 
 
-def run_config(
-    path: Path, typed: Mapping[str, str], seed: int, earlier: Mapping[str, Any], source: bytes | None = None
-) -> Config:
+def run_config(path: Path, options: Options, seed: int, source: bytes | None = None) -> Config:
     """Run the file at `path`, or `source` as if it were that file."""
     folder = str(path.resolve().parent)
     if folder not in sys.path:
@@ -68,7 +66,7 @@ def run_config(
     module.__file__ = str(path.absolute())
     sys.modules[MODULE_NAME] = module  # pickle and dataclasses look a class's module up by name
     seed_everything(seed)
-    with options_typed(typed, earlier) as options:
+    with options_in_force(options):
         try:
             source = path.read_bytes() if source is None else source
             exec(compile(source, module.__file__, "exec", dont_inherit=True), vars(module))

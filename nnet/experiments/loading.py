@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from nnet.experiments.config import Config, find_config, run_config
-from nnet.experiments.stored_options import kept_for_config, remembered_options
+from nnet.experiments.stored_options import earlier_run_of, remembered_options
 from nnet.models import registry
 from nnet.models.model import Model
+from nnet.options import Options
 from nnet.training.checkpointing.checkpoints import read_checkpoint
 from nnet.training.checkpointing.run_folder import checkpoint_in
 from nnet.training.evaluation import name_datasets
@@ -39,7 +40,7 @@ def _run(config: str | Path, earlier: Mapping[str, Any], options: Mapping[str, A
     seed = earlier.get("remembered", {}).get("flags", {}).get("seed", 0)
     remembered = remembered_options(earlier, with_defaults=True)
     with generators_restored():
-        result = run_config(find_config(config), remembered | typed, seed, kept_for_config(earlier))
+        result = run_config(find_config(config), Options(remembered | typed, earlier_run_of(earlier)), seed)
     result.options.refuse_unknown(list(options), config)
     return result
 

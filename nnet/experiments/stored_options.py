@@ -4,10 +4,11 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from nnet.options import EarlierRun
 
-def kept_for_config(earlier: Mapping[str, Any]) -> dict[str, Any]:
-    kept = {"architecture": earlier.get("architecture"), "split": earlier.get("remembered", {}).get("split")}
-    return {name: value for name, value in kept.items() if value}
+
+def earlier_run_of(record: Mapping[str, Any]) -> EarlierRun:
+    return EarlierRun(record.get("architecture"), record.get("remembered", {}).get("split") or None)
 
 
 def remembered_options(earlier: Mapping[str, Any], with_defaults: bool) -> dict[str, str]:

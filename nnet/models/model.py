@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 from torch import Tensor, nn
 
-from nnet.architecture import ArchitectureSpec, spec_of_own_class
+from nnet.architecture import HasArchitectureSpec
 from nnet.console import show_logs, silence_logs, table
 from nnet.errors import UserError, whole_number
 from nnet.inference.runner import InferenceRunner, in_batches
@@ -31,7 +31,7 @@ from nnet.training.settings import Settings
 log = logging.getLogger(__name__)
 
 
-class Model(nn.Module):
+class Model(HasArchitectureSpec, nn.Module):
     """A network with its losses. A subclass writes `losses`; every other hook has a default."""
 
     main_metric = "loss"  # its best validation value marks the best checkpoint
@@ -124,9 +124,6 @@ class Model(nn.Module):
     def hot_blocks(self) -> Sequence[nn.Module]:
         """Return the modules to compile. With none, `losses` is compiled as a whole."""
         return []
-
-    def architecture_spec(self) -> ArchitectureSpec:
-        return spec_of_own_class(self)
 
     # What the modes ask of a kind of model.
 

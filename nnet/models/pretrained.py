@@ -20,7 +20,7 @@ def fine_tuning(source: str | Path | Model, task: Callable[[Any], M], *, refit: 
     Of atoms the statistics are too, and with `refit` the reference energies move to meet the new training set.
     In a config that continues a run, that run's checkpoint replaces the source.
     """
-    if (own := earlier_run().get("architecture")) and not registry.missing_class(own):
+    if (own := earlier_run().architecture) and not registry.missing_class(own):
         return task(registry.build(own))
     trained, name = (source, "the given model") if isinstance(source, Model) else (open_any(source), str(source))
     weights = trained.state_dict() | (trained.ema.weights if trained.ema is not None else {})

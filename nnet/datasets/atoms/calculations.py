@@ -54,7 +54,7 @@ class Calculations:
         if not 0 < validation_share < 1 or split_seed < 0:
             raise UserError("validation_share must lie between 0 and 1, and split_seed must not be negative.")
         self.drop, self.batch_size, self.atoms_per_batch = drop, batch_size, atoms_per_batch
-        self._recipe, self._earlier = {"share": validation_share, "seed": split_seed}, earlier_run().get("split")
+        self._recipe, self._earlier = {"share": validation_share, "seed": split_seed}, earlier_run().split
         places = _named_parts(data) if data else {}
         places |= {name: [each] for name, each in {"training": train, "validation": val, "test": test}.items() if each}
         self.holds_out = "validation" not in places
@@ -164,6 +164,10 @@ class CalculationSplit(Structures):
     @property
     def stored_split(self) -> dict[str, Any] | None:
         return self.whole.stored_split()
+
+    def check_data(self, required: Collection[str]) -> None:
+        """Check this split together with the others, since some faults show only between them."""
+        self.whole.check(required)
 
     def inputs_at(self, path: Place, to_relax: bool = False) -> dict[str, Structures]:
         return {"input": self._as_input(Structures(path, batch_size=self.whole.batch_size or 8))}

@@ -122,7 +122,7 @@ class Proteins:
             raise UserError(f"training_share is {training_share}. Give a share above 0, and at most 1.")
         self._data, self._batch_size, self._labelled, self._official = data, batch_size, labelled, official
         self._column, self._branch, self._test_cutoff, self._species = column, branch.upper(), test_cutoff, species
-        self._share, self._seed, self._earlier = training_share, split_seed, earlier_run().get("split")
+        self._share, self._seed, self._earlier = training_share, split_seed, earlier_run().split
         self.training, self._only_help = self._set("train"), only_help()
 
     def label_names(self) -> tuple[list[str], bool]:

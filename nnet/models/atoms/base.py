@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nnet.architecture import ArchitectureSpec
 from nnet.datasets.atoms.calculations import CalculationSplit
 from nnet.datasets.atoms.structures import Structures
 from nnet.errors import UserError
@@ -68,7 +67,7 @@ def per_structure(values: Tensor, structures: Sequence[Structure]) -> list[np.nd
 
 
 class AtomModel(Model):
-    NAME: str  # in checkpoints
+    _spec_parts = ("network",)
     cost_unit = "edges"
     target = "energy"  # what the number per structure is called in predictions
     target_may_be_anything = False  # so that two of one name may be different quantities
@@ -125,12 +124,6 @@ class AtomModel(Model):
         """Return a value, or None, per structure under each name."""
         return {self.target: list(predicted.energy.numpy(force=True))}
 
-    def _arguments(self) -> dict[str, Any]:
-        return {}
-
-    def _settings(self) -> dict[str, Any]:
-        return {}
-
     # Training.
 
     def forward(self, batch: AtomBatch) -> Prediction:
@@ -179,16 +172,6 @@ class AtomModel(Model):
 
     def hot_blocks(self) -> Sequence[nn.Module]:
         return self.network.hot_blocks()
-
-    def architecture_spec(self) -> ArchitectureSpec:
-        built_in = "NAME" in vars(type(self))
-        return ArchitectureSpec(
-            name=self.NAME if built_in else type(self).__name__,
-            built_in=built_in,
-            arguments=self._arguments(),
-            settings=self._settings(),
-            parts={"network": self.network.architecture_spec()},
-        )
 
     # Statistics.
 

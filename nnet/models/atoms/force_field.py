@@ -201,13 +201,17 @@ class ForceField(AtomModel):
             outputs["stress"] = [voigt(stress) if each.per_volume else None for stress, each in pairs]
         return outputs
 
-    def _arguments(self) -> dict[str, Any]:
-        return {"forces": self.forces, "physical_limits": self.physical_limits}
-
-    def _settings(self) -> dict[str, Any]:
-        weights = {name: float(getattr(self, name)) for name in ("energy_weight", "force_weight", "stress_weight")}
-        switches = {"per_atom": bool(self.per_atom), "missing": self.missing}
-        return weights | switches | {"denoising": self.denoising and asdict(self.denoising)}
+    def _arguments_and_settings(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        arguments = {"forces": self.forces, "physical_limits": self.physical_limits}
+        settings = {
+            "energy_weight": float(self.energy_weight),
+            "force_weight": float(self.force_weight),
+            "stress_weight": float(self.stress_weight),
+            "per_atom": bool(self.per_atom),
+            "missing": self.missing,
+            "denoising": self.denoising and asdict(self.denoising),
+        }
+        return arguments, settings
 
 
 def force_field(model: Model, purpose: str) -> ForceField:

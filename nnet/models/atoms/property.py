@@ -92,11 +92,9 @@ class Property(AtomModel):
         if self._per_element:
             super()._refit(dataset, survey, elements)
 
-    def _arguments(self) -> dict[str, Any]:
-        return {"target": self.target, "extensive": self.extensive, "averaged": self.averaged}
-
-    def _settings(self) -> dict[str, Any]:
-        return {"unit": self.unit, "missing": self.missing}
+    def _arguments_and_settings(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        arguments = {"target": self.target, "extensive": self.extensive, "averaged": self.averaged}
+        return arguments, {"unit": self.unit, "missing": self.missing}
 
 
 def _grows_with_size(compositions: np.ndarray, values: np.ndarray) -> bool:

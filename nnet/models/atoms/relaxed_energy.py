@@ -79,5 +79,5 @@ class RelaxedEnergy(AtomModel):
             outputs["displacement"] = [vectors * each.free[:, None] for vectors, each in pairs]
         return outputs
 
-    def _settings(self) -> dict[str, Any]:
-        return {"noisy_nodes": self.noisy_nodes and asdict(self.noisy_nodes)}
+    def _arguments_and_settings(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        return {}, {"noisy_nodes": self.noisy_nodes and asdict(self.noisy_nodes)}

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nnet.architecture import ArchitectureSpec
 from nnet.datasets.proteins.files import read_protein
 from nnet.datasets.proteins.sets import ProteinSet
 from nnet.errors import UserError
@@ -35,6 +34,7 @@ class ProteinModel(Model):
     """An encoder alone. It predicts embeddings, and a subclass adds a loss."""
 
     NAME = "protein_model"
+    _spec_parts = ("network",)
     samples_interact = True  # through batch norm
 
     def __init__(self, network: ProteinNetwork, **training: Any) -> None:
@@ -43,8 +43,6 @@ class ProteinModel(Model):
             raise UserError(f"the network is a {type(network).__name__}, which is not for proteins. Give a GearNet.")
         self.network = network
         self.source: str | None = None  # of a pretrained encoder
-        self._arguments: dict[str, Any] = {}
-        self._settings: dict[str, Any] = {}
 
     # What a task defines.
 
@@ -87,16 +85,6 @@ class ProteinModel(Model):
 
     def hot_blocks(self) -> Sequence[nn.Module]:
         return self.network.hot_blocks()
-
-    def architecture_spec(self) -> ArchitectureSpec:
-        built_in = "NAME" in vars(type(self))
-        return ArchitectureSpec(
-            name=self.NAME if built_in else type(self).__name__,
-            built_in=built_in,
-            arguments=self._arguments,
-            settings=self._settings,
-            parts={"network": self.network.architecture_spec()},
-        )
 
     # Predicting.
 

@@ -64,18 +64,23 @@ class ProteinClassifier(ProteinModel):
     ) -> None:
         super().__init__(network, **training)
         if isinstance(labels, Proteins):  # a run keeps its labels, so that predicting needs no training files
-            own = earlier_run().get("architecture", {}).get("arguments", {})
+            saved = earlier_run().architecture
+            own = saved["arguments"] if saved else {}
             labels, multi_label = (own["labels"], own["multi_label"]) if "labels" in own else labels.label_names()
         self._numbered, self.multi_label = isinstance(labels, int), bool(multi_label)
         self.labels = list(map(str, range(labels) if isinstance(labels, int) else labels))
         self._places = {label: place for place, label in enumerate(self.labels)}
         self.main_metric = "f1_max" if multi_label else "accuracy"
         widths = [network.width] * 2 if head_widths is None else list(map(int, head_widths))
-        self._arguments = {"labels": labels if self._numbered else self.labels, "multi_label": self.multi_label}
-        self._arguments |= {"head_widths": widths, "head_norm": bool(head_norm), "embedding_norm": bool(embedding_norm)}
+        self._spec_arguments = {"labels": labels if self._numbered else self.labels, "multi_label": self.multi_label}
+        self._spec_arguments |= {
+            "head_widths": widths,
+            "head_norm": bool(head_norm),
+            "embedding_norm": bool(embedding_norm),
+        }
         shares = {"dropout": dropout, "label_smoothing": label_smoothing, "masking": masking, "cropping": cropping}
-        self._settings = {name: float(x) for name, x in {**shares, "noise": noise, "lr_ratio": lr_ratio}.items()}
-        for name, value in self._settings.items():
+        self._spec_settings = {name: float(x) for name, x in {**shares, "noise": noise, "lr_ratio": lr_ratio}.items()}
+        for name, value in self._spec_settings.items():
             if not 0 <= value <= (1 if name in shares else np.inf):
                 raise UserError(f"{name} is {value}. Give a number {'from 0 to 1' if name in shares else 'from 0 up'}.")
 
@@ -89,7 +94,8 @@ class ProteinClassifier(ProteinModel):
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
-        self.network.train(mode and self._settings["lr_ratio"] > 0)  # frozen, its batch norm keeps its statistics too
+        # A frozen encoder's batch norm keeps its statistics too.
+        self.network.train(mode and self._spec_settings["lr_ratio"] > 0)
         return self
 
     def forward(self, graph: ProteinGraph) -> Tensor:
@@ -154,7 +160,7 @@ class ProteinClassifier(ProteinModel):
         places, sample = self._places_of(sample), as_sample(sample)
         if not self.training:
             return self._graph_of(sample), places
-        noise, masking, cropping = (self._settings[name] for name in ("noise", "masking", "cropping"))
+        noise, masking, cropping = (self._spec_settings[name] for name in ("noise", "masking", "cropping"))
         kept = max(round(len(sample.pos) * (1 - cropping * float(torch.rand(())))), 1)
         moved = (sample.pos + noise * torch.randn_like(sample.pos)).numpy()
         protein = self._graph_of(sample, window(len(sample.pos), kept), moved)
@@ -168,7 +174,7 @@ class ProteinClassifier(ProteinModel):
         return LabelledBatch(self._join([protein for protein, _ in samples]), truth)
 
     def _loss(self, logits: Tensor, truth: Tensor) -> Tensor:
-        smoothing, truth = self._settings["label_smoothing"] * self.training, truth.to(logits.dtype)
+        smoothing, truth = self._spec_settings["label_smoothing"] * self.training, truth.to(logits.dtype)
         if self.multi_label:
             targets = truth.lerp(self.frequencies, smoothing)
             return functional.binary_cross_entropy_with_logits(logits, targets, reduction="sum") / len(self.labels)

@@ -53,7 +53,7 @@ class MultiviewContrast(ProteinModel):
         super().__init__(network, **training)
         if not temperature > 0:
             raise UserError(f"temperature is {temperature}. Give a positive number.")
-        self.head, self._settings = MLP([network.width] * 3), {"temperature": float(temperature)}
+        self.head, self._spec_settings = MLP([network.width] * 3), {"temperature": float(temperature)}
 
     def collate(self, samples: list[Protein], collate_fn: Collate | None) -> Views:
         def view() -> ProteinGraph:
@@ -67,7 +67,7 @@ class MultiviewContrast(ProteinModel):
         """Return the logits, [first views, second views]."""
         first, second = (self.head(self.network(graph).proteins).to(next(self.parameters()).dtype) for graph in views)
         with full_precision(first):
-            return functional.normalize(first) @ functional.normalize(second).T / self._settings["temperature"]
+            return functional.normalize(first) @ functional.normalize(second).T / self._spec_settings["temperature"]
 
     def losses(self, batch: Views) -> dict[str, Tensor]:
         return {"contrast": -self(batch).log_softmax(dim=1).trace()}

@@ -36,7 +36,7 @@ class SelfPrediction(ProteinModel):
     def __init__(self, network: ProteinNetwork, target: str, **training: Any) -> None:
         super().__init__(network, **training)
         one_of("target", target, TARGETS)
-        self.target, self._task, self._arguments = target, TARGETS[target], {"target": target}
+        self.target, self._task, self._spec_arguments = target, TARGETS[target], {"target": target}
         self.head = MLP([self._task.residues * network.width, network.width, self._task.classes])
         self.register_buffer("trivial", torch.zeros(self._task.classes))
         self._is_number = self._task.classes == 1

@@ -11,7 +11,6 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from nnet.architecture import ArchitectureSpec
 from nnet.datasets.scenes.camera_path import CameraPath
 from nnet.datasets.scenes.scene import Bundle, RayDataset
 from nnet.datasets.scenes.views import View, resized
@@ -48,7 +47,10 @@ class ViewSynthesis(Model):
     With `random_background`, each ray of a masked object gets a colour behind it, so that only a right mask matches.
     """
 
-    main_metric, higher_is_better = "psnr", True
+    NAME = "view_synthesis"
+    _spec_parts = ("network",)
+    main_metric = "psnr"
+    higher_is_better = True
     units: Mapping[str, str] = {"psnr": "dB", "psnr_masked": "dB", "psnr_fg": "dB"}
     baseline = "the training view taken nearest"
 
@@ -76,15 +78,8 @@ class ViewSynthesis(Model):
                 owner, _, own_name = name.rpartition(".")
                 setattr(self.get_submodule(owner), own_name, nn.Parameter(parameter.new_zeros(weights[name].shape)))
 
-    def architecture_spec(self) -> ArchitectureSpec:
-        built_in = type(self) is ViewSynthesis
-        return ArchitectureSpec(
-            name="view_synthesis" if built_in else type(self).__name__,
-            built_in=built_in,
-            arguments={},
-            settings={"mask_weight": self.mask_weight, "random_background": self.random_background},
-            parts={"network": self.network.architecture_spec()},
-        )
+    def _arguments_and_settings(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        return {}, {"mask_weight": self.mask_weight, "random_background": self.random_background}
 
     def hot_blocks(self) -> Sequence[nn.Module]:
         return self.network.hot_blocks()

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from torch import Tensor, nn
 
-from nnet.architecture import ArchitectureSpec, spec_of_own_class
+from nnet.architecture import HasArchitectureSpec
 from nnet.geometry.graph import AtomGraph
 
 ELEMENTS = 119  # atomic numbers 0 to 118
@@ -19,7 +19,7 @@ class AtomOutputs(NamedTuple):
     stress: Tensor | None = None  # [structures, 3, 3], from a network with a stress head
 
 
-class AtomisticNetwork(nn.Module):
+class AtomisticNetwork(HasArchitectureSpec, nn.Module):
     """Maps an `AtomGraph` to `AtomOutputs`. A subclass sets `cutoff` and writes `forward`."""
 
     cutoff: float  # Å
@@ -51,9 +51,6 @@ class AtomisticNetwork(nn.Module):
     def hot_blocks(self) -> list[nn.Module]:
         """Return the modules worth compiling."""
         return [self]
-
-    def architecture_spec(self) -> ArchitectureSpec:
-        return spec_of_own_class(self)
 
 
 class ImportedNetwork(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from nnet.architecture import ArchitectureSpec, spec_of_network
+from nnet.architecture import HasArchitectureSpec
 from nnet.geometry.spaces import Box, Space
 
 SPAN = 1.5  # half the longest side of a space, in a field's coordinates: that of the box around NeRF's objects
@@ -25,10 +25,9 @@ class Render(NamedTuple):
     distance: Tensor  # [rays], weighted as the colour is
 
 
-class SceneNetwork(nn.Module):
+class SceneNetwork(HasArchitectureSpec, nn.Module):
     """A field with its renderer. `forward(rays)` returns a `Render` per pass, the finest last."""
 
-    NAME: str
     draws: int  # random numbers per ray in training
     rays_at_once: int  # of an image
     lr_ratios: Mapping[str, float] = {}
@@ -36,7 +35,7 @@ class SceneNetwork(nn.Module):
 
     def __init__(self, arguments: dict[str, Any], settings: dict[str, Any]) -> None:
         super().__init__()
-        self._arguments, self._settings = arguments, settings
+        self._spec_arguments, self._spec_settings = arguments, settings
         self.space: Space = Box([0.0] * 3, (torch.eye(3) / SPAN).tolist(), [1.0] * 3)
 
     def set_up(self, space: Space, sequences: int) -> None:
@@ -63,6 +62,3 @@ class SceneNetwork(nn.Module):
 
     def set_extra_state(self, state: Any) -> None:
         self.space = Space.of_state(state["space"])
-
-    def architecture_spec(self) -> ArchitectureSpec:
-        return spec_of_network(self, self._arguments, self._settings)

@@ -47,7 +47,7 @@ class CGCNN(InvariantNetwork):
         sizes = {"channels": channels, "blocks": blocks, "head_channels": head_channels, "head_layers": head_layers}
         super().__init__(cutoff, max_neighbors, basis_size, **sizes)
         self.embedding = ElementFeatures(element_features, channels)
-        self.elements, self._arguments["element_features"] = self.embedding.elements, self.embedding.given
+        self.elements, self._spec_arguments["element_features"] = self.embedding.elements, self.embedding.given
         self.blocks = nn.ModuleList(Convolution(channels, basis_size) for _ in range(blocks))
         self.energy_head = nn.Sequential()
         for inputs, outputs in pairwise([channels] + [head_channels] * head_layers):

@@ -66,7 +66,7 @@ class DOGSS(InvariantNetwork):
         sizes = {"channels": channels, "blocks": blocks, "head_channels": head_channels, "steps": steps}
         super().__init__(cutoff, max_neighbors, basis_size, **sizes)
         self.steps, self.embedding = steps, ElementFeatures(element_features, channels)
-        self.elements, self._arguments["element_features"] = self.embedding.elements, self.embedding.given
+        self.elements, self._spec_arguments["element_features"] = self.embedding.elements, self.embedding.given
         self.blocks = nn.ModuleList(Convolution(channels, basis_size) for _ in range(blocks))
         self.springs, self.spring_norm = (
             EdgeLinear(channels, basis_size, 2 * head_channels),

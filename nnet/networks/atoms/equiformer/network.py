@@ -2,12 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from nnet.architecture import ArchitectureSpec
 from nnet.errors import UserError
 from nnet.geometry.graph import AtomGraph
 from nnet.geometry.rotations import Wigner, edge_frames
@@ -80,7 +78,7 @@ class Equiformer(AtomisticNetwork):
         drop_path: float = 0.0,
     ) -> None:
         super().__init__()
-        self._arguments: dict[str, Any] = {
+        self._spec_arguments = {
             "blocks": int(blocks),
             "features": features,
             "message_features": message_features,
@@ -99,13 +97,13 @@ class Equiformer(AtomisticNetwork):
             "tags": bool(tags),
             "force_head": bool(force_head),
         }
-        self._settings = {"attention_dropout": float(attention_dropout), "drop_path": float(drop_path)}
+        self._spec_settings = {"attention_dropout": float(attention_dropout), "drop_path": float(drop_path)}
         if basis not in BASES:
             raise UserError(f"basis='{basis}' is unknown. Choose from {', '.join(BASES)}.")
         if min(blocks, heads, basis_size, cutoff, 1 if max_neighbors is None else max_neighbors) <= 0:
             raise UserError("blocks, heads, basis_size, cutoff and max_neighbors must all be positive.")
         self.cutoff, self.max_neighbors = cutoff, max_neighbors
-        self.elements, self.uses_tags, self.has_force_head = self._arguments["elements"], tags, force_head
+        self.elements, self.uses_tags, self.has_force_head = self._spec_arguments["elements"], tags, force_head
 
         node, hidden, output = map(parse_irreps, (features, hidden_features, output_features))
         shape = AttentionShape(
@@ -193,10 +191,3 @@ class Equiformer(AtomisticNetwork):
     def hot_blocks(self) -> list[nn.Module]:
         # All have one shape, the force head's too, so they share their compiled code and depth adds no compile time.
         return [module for module in self.modules() if isinstance(module, EdgeAttention)]
-
-    def architecture_spec(self) -> ArchitectureSpec:
-        if type(self) is not Equiformer:
-            return super().architecture_spec()
-        return ArchitectureSpec(
-            name=self.NAME, built_in=True, arguments=self._arguments, settings=self._settings, parts={}
-        )

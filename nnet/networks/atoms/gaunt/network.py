@@ -5,7 +5,6 @@ from numbers import Integral
 import torch
 from torch import Tensor, nn
 
-from nnet.architecture import ArchitectureSpec
 from nnet.errors import UserError
 from nnet.geometry.graph import AtomGraph
 from nnet.networks.atoms.base import ELEMENTS, AtomisticNetwork, AtomOutputs
@@ -17,6 +16,7 @@ from nnet.networks.precision import full_precision
 class GauntNet(AtomisticNetwork):
     """Invariant under rotations and reflections. An atom with no neighbour has an energy of exactly zero."""
 
+    NAME = "gaunt"
     mean_degree: Tensor
 
     def __init__(
@@ -41,7 +41,8 @@ class GauntNet(AtomisticNetwork):
         if not isinstance(cutoff, int | float) or cutoff <= 0:
             raise UserError(f"cutoff must be a positive length in Å, not {cutoff!r}.")
         self.cutoff, self.has_force_head = float(cutoff), bool(force_head)
-        self._sizes = {name: int(size) for name, size in sizes.items()}
+        self._spec_arguments = {name: int(size) for name, size in sizes.items()}
+        self._spec_arguments |= {"cutoff": self.cutoff, "force_head": self.has_force_head}
         self.register_buffer("mean_degree", torch.tensor(1.0))
         self.embedding = nn.Embedding(ELEMENTS, channels)
         self.edges = EdgeEncoder(self.cutoff, max_degree, basis_size, radial_channels)
@@ -73,9 +74,3 @@ class GauntNet(AtomisticNetwork):
 
     def hot_blocks(self) -> list[nn.Module]:
         return list(self.blocks)
-
-    def architecture_spec(self) -> ArchitectureSpec:
-        if type(self) is not GauntNet:
-            return super().architecture_spec()
-        arguments = self._sizes | {"cutoff": self.cutoff, "force_head": self.has_force_head}
-        return ArchitectureSpec(name="gaunt", built_in=True, arguments=arguments, settings={}, parts={})

@@ -1,19 +1,16 @@
 """A network on the lengths of edges."""
 
 from numbers import Integral, Real
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from nnet.architecture import ArchitectureSpec, spec_of_network
 from nnet.errors import UserError
 from nnet.geometry.graph import AtomGraph
 from nnet.networks.atoms.base import AtomisticNetwork
 
 
 class InvariantNetwork(AtomisticNetwork):
-    NAME: str
     basis_size: int
 
     def __init__(self, cutoff: float, max_neighbors: int | None, basis_size: int, **sizes: int) -> None:
@@ -25,8 +22,8 @@ class InvariantNetwork(AtomisticNetwork):
         if not isinstance(cutoff, Real) or cutoff <= 0:
             raise UserError(f"cutoff must be a positive length in Å, not {cutoff!r}.")
         self.cutoff, self.max_neighbors, self.basis_size = float(cutoff), max_neighbors, basis_size
-        self._arguments: dict[str, Any] = {"cutoff": self.cutoff, "max_neighbors": None}
-        self._arguments |= {name: int(size) for name, size in sizes.items()}
+        self._spec_arguments = {"cutoff": self.cutoff, "max_neighbors": None}
+        self._spec_arguments |= {name: int(size) for name, size in sizes.items()}
 
     def lengths_and_basis(self, graph: AtomGraph) -> tuple[Tensor, Tensor]:
         """Return [edges, 1] in Å, and Gaussians [edges, basis_size] that are as wide as their spacing."""
@@ -34,9 +31,6 @@ class InvariantNetwork(AtomisticNetwork):
         steps = lengths * ((self.basis_size - 1) / self.cutoff) - torch.arange(self.basis_size, device=lengths.device)
         # exp(-40) is 4e-18. Far below that lie subnormal numbers, which slow a CPU's matrix products many times over.
         return lengths, torch.exp(-(steps.square() / 2).clamp(max=40.0))
-
-    def architecture_spec(self) -> ArchitectureSpec:
-        return spec_of_network(self, self._arguments, {})
 
 
 def sum_at_targets(messages: Tensor, target: Tensor, like: Tensor) -> Tensor:

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nnet.architecture import ArchitectureSpec, spec_of_network
 from nnet.errors import UserError
 from nnet.geometry.graph import AtomGraph
 from nnet.networks.atoms.base import ELEMENTS, AtomisticNetwork
@@ -33,7 +32,6 @@ class Block(nn.Module):
 
 
 class Transformer(AtomisticNetwork):
-    NAME: str
     norm: nn.Module
     mean_degree: Tensor
     mean_atoms: Tensor
@@ -42,10 +40,10 @@ class Transformer(AtomisticNetwork):
     def __init__(self, arguments: Mapping[str, Any], settings: Mapping[str, float], **fixed: Any) -> None:
         """`fixed` holds the fields of `Shape` that are not among the version's arguments."""
         super().__init__()
-        self._arguments, self._settings = dict(arguments), {name: float(x) for name, x in settings.items()}
+        self._spec_arguments, self._spec_settings = dict(arguments), {name: float(x) for name, x in settings.items()}
         _check(arguments, settings)
         self.elements: Sequence[int] = [int(number) for number in arguments["elements"]]
-        self._arguments |= {"elements": self.elements, "cutoff": float(arguments["cutoff"])}
+        self._spec_arguments |= {"elements": self.elements, "cutoff": float(arguments["cutoff"])}
         given = {**arguments, **settings, **fixed, "elements": len(self.elements)}
         self.shape = shape = Shape(**{name: given[name] for name in Shape.__dataclass_fields__})
         if shape.max_order > shape.max_degree:
@@ -102,7 +100,7 @@ class Transformer(AtomisticNetwork):
     def _transform(self, x: Tensor, graph: AtomGraph, edges: Edges) -> Tensor:
         # Stochastic depth removes a branch for whole structures.
         kept = x.new_ones(len(self.blocks), 2, graph.structures, 1)
-        kept = nn.functional.dropout(kept, self._settings["drop_path"], self.training)[:, :, graph.structure]
+        kept = nn.functional.dropout(kept, self._spec_settings["drop_path"], self.training)[:, :, graph.structure]
         for block, its_own in zip(self.blocks, kept, strict=True):
             x = block(x, edges, its_own)
         return x
@@ -119,9 +117,6 @@ class Transformer(AtomisticNetwork):
 
     def hot_blocks(self) -> list[nn.Module]:
         return [*self.blocks, *(head for head in self.children() if isinstance(head, Attention))]
-
-    def architecture_spec(self) -> ArchitectureSpec:
-        return spec_of_network(self, self._arguments, self._settings)
 
 
 def _check(arguments: Mapping[str, Any], rates: Mapping[str, float]) -> None:

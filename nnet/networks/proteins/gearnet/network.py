@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from nnet.architecture import ArchitectureSpec, spec_of_network
+from nnet.architecture import HasArchitectureSpec
 from nnet.errors import UserError, one_of
 from nnet.geometry.residue_graph import MASKED, RELATIONS, TYPES, GraphSettings, ProteinGraph
 from nnet.networks.proteins.gearnet import layers
@@ -21,10 +21,8 @@ class Embeddings(NamedTuple):
     residues: Tensor  # [residues, width]
 
 
-class ProteinNetwork(nn.Module):
+class ProteinNetwork(HasArchitectureSpec, nn.Module):
     """Owns the settings of its graph, so that the two cannot disagree."""
-
-    NAME: str
 
     def __init__(self, blocks: int, channels: int, edge_messages: bool, readout: str, graph: dict[str, Any]) -> None:
         super().__init__()
@@ -33,9 +31,9 @@ class ProteinNetwork(nn.Module):
         one_of("readout", readout, ("sum", "mean"))
         self.graph_settings, self.edge_messages, self.readout = GraphSettings(**graph), bool(edge_messages), readout
         self.width = blocks * channels
-        self._arguments: dict[str, Any] = {"blocks": int(blocks), "channels": int(channels)}
-        self._arguments |= {"edge_messages": self.edge_messages, "readout": readout, **asdict(self.graph_settings)}
-        self._settings: dict[str, Any] = {}
+        self._spec_arguments = {"blocks": int(blocks), "channels": int(channels)}
+        self._spec_arguments |= {"edge_messages": self.edge_messages, "readout": readout, **asdict(self.graph_settings)}
+        self._spec_settings = {}
 
     def _one_hot(self, graph: ProteinGraph) -> Tensor:
         return functional.one_hot(graph.types, MASKED + 1)[:, :MASKED].to(next(self.parameters()).dtype)
@@ -50,9 +48,6 @@ class ProteinNetwork(nn.Module):
 
     def hot_blocks(self) -> list[nn.Module]:
         return [module for module in self.modules() if isinstance(module, Convolution | IEConv)]
-
-    def architecture_spec(self) -> ArchitectureSpec:
-        return spec_of_network(self, self._arguments, self._settings)
 
 
 class GearNet(ProteinNetwork):
@@ -108,7 +103,7 @@ class GearNetIEConv(ProteinNetwork):
         **graph: Any,
     ) -> None:
         super().__init__(blocks, channels, edge_messages, readout, graph)
-        self._arguments["ieconv"], self._settings["dropout"] = bool(ieconv), float(dropout)
+        self._spec_arguments["ieconv"], self._spec_settings["dropout"] = bool(ieconv), float(dropout)
         self.linear, self.embedding_batch_norm = nn.Linear(TYPES + 1, channels), BatchNorm(channels)
         self.layers = nn.ModuleList(Convolution(channels, channels, RELATIONS, self_loop=False) for _ in range(blocks))
         self.ieconvs = nn.ModuleList(IEConv(channels, channels, dropout) for _ in range(blocks * bool(ieconv)))
