@@ -9,9 +9,11 @@ Generated data stand in for the reader's own. Each `stand_ins*.py` in this folde
 of a file or folder to a function that writes it at a given path. An example gets the stand-ins whose names it contains.
 """
 
+import os
 import re
 import runpy
 import shlex
+import shutil
 from pathlib import Path
 
 import pytest
@@ -22,7 +24,7 @@ from nnet.cli.arguments import parse
 
 PAGES = sorted((ROOT / "docs/how-to").glob("*.md"))
 # These pages take a second or two, and run as written. All others are marked slow, and their runs are shortened.
-QUICK = {"callbacks", "memory", "own-model", "python", "resume", "sweeps", "troubleshooting", "write-a-config"}
+QUICK = {"callbacks", "own-model", "python", "resume", "troubleshooting", "write-a-config"}
 # One epoch of two steps ends with a validation, so later commands find a best checkpoint.
 SHORTER = {
     "training": {"steps_per_epoch": 2, "max_steps": 2, "eval_steps": 1},
@@ -65,6 +67,13 @@ def shortened(words):
     return [*words, *(f"--{name}={value}" for name, value in flags.items() if name not in command.flags)]
 
 
+@pytest.fixture
+def without_slurm(monkeypatch):
+    """Hide sbatch, so that an example's `--submit` runs here and not on the cluster of whoever runs the tests."""
+    folders = [folder for folder in os.get_exec_path() if not shutil.which("sbatch", path=folder)]
+    monkeypatch.setenv("PATH", os.pathsep.join(folders))
+
+
 def case(page):
     return pytest.param(page, id=page.stem, marks=() if page.stem in QUICK else pytest.mark.slow)
 
@@ -75,7 +84,7 @@ def test_a_how_to_page_opens_with_an_example(page):
 
 
 @pytest.mark.parametrize("page", [case(page) for page in PAGES])
-def test_the_opening_example_runs_and_downloads_nothing(page, cli, mirror, tmp_path, monkeypatch):
+def test_the_opening_example_runs_and_downloads_nothing(page, cli, mirror, without_slurm, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     example, runs = opening_example(page), 0
