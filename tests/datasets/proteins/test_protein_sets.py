@@ -12,7 +12,7 @@ from proteins import write_protein
 from nnet import UserError
 from nnet.datasets import Proteins
 from nnet.datasets.proteins import downloads
-from nnet.options import options_typed
+from nnet.options import EarlierRun, Options, options_in_force
 
 CLEAN = 'file,labels,split\na.pdb,"1.10;1.1",train\nsub/b.pdb,1.1,train\nc.pdb,1.10,valid\nd.pdb,007,test\n'
 LABELS = {
@@ -119,7 +119,7 @@ def test_a_seeded_split_divides_each_class_alike_keeps_clusters_whole_and_stays_
         and quarter["train"].keys() < drawn["train"].keys()
         and quarter["val"] == drawn["val"]
     )
-    with options_typed({}, {"split": Proteins(tmp_path).training.stored_split}):
+    with options_in_force(Options({}, EarlierRun(split=Proteins(tmp_path).training.stored_split))):
         assert split(rows)["test"] == drawn["test"]
     assert split(rows)["test"] != drawn["test"]
 
@@ -175,7 +175,7 @@ def test_pre_training_takes_structures_without_labels_and_none_that_a_classifier
 
     labelled, unlabelled = names(), names(labelled=False)
     assert unlabelled == {"train": labelled["train"] | {f"p{n}" for n in range(40, 46)}, "val": labelled["val"]}
-    with options_typed({}, {"split": Proteins(tmp_path).training.stored_split}):
+    with options_in_force(Options({}, EarlierRun(split=Proteins(tmp_path).training.stored_split))):
         (tmp_path / "first").rename(tmp_path / "moved")
         assert names() == labelled
 

@@ -10,7 +10,7 @@ from PIL import ExifTags, Image, ImageOps
 from nnet import UserError
 from nnet.datasets import Scene
 from nnet.datasets.scenes.camera_path import CameraPath
-from nnet.datasets.scenes.capture import Frame
+from nnet.datasets.scenes.capture import PosedImage
 from nnet.datasets.scenes.co3d import camera_of
 from nnet.datasets.scenes.generated import write_scene
 from nnet.datasets.scenes.layouts import read_capture
@@ -193,7 +193,7 @@ def test_a_photograph_stored_sideways_is_turned_upright_with_its_camera(tmp_path
     exif[ExifTags.Base.Orientation] = orientation
     Image.fromarray(np.rot90(pixels, quarters)).save(tmp_path / "a.png", exif=exif)
     assert (np.array(ImageOps.exif_transpose(Image.open(tmp_path / "a.png"))) == pixels).all()
-    view = load_view(Frame("a", tmp_path / "a.png", camera.turned(posed)), Sizing())
+    view = load_view(PosedImage("a", tmp_path / "a.png", camera.turned(posed)), Sizing())
     assert (view.rgba[:, :, :3] == pixels).all()
     np.testing.assert_allclose(view.camera.row(), camera.row())
 
