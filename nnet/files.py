@@ -5,6 +5,7 @@ import fcntl
 import json
 import logging
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -75,6 +76,22 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
         sync(path.parent)
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def atomic_folder(folder: Path, activity: str) -> Iterator[Path]:
+    """Yield an empty folder to fill, then rename it to `folder`, so that a kill never leaves that half filled.
+
+    It has the name of `folder`, inside the scratch folder `.NAME.ACTIVITY`. The next attempt deletes what a failed
+    one left there, so the caller must hold a lock on `folder`, as `cache_entry` does.
+    """
+    scratch = folder.with_name(f".{folder.name}.{activity}")
+    shutil.rmtree(scratch, ignore_errors=True)
+    partial = scratch / folder.name
+    partial.mkdir(parents=True)
+    yield partial
+    partial.rename(folder)
+    shutil.rmtree(scratch)
 
 
 def remove_partial_files(folder: Path, name: str = "*") -> None:

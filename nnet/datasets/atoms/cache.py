@@ -1,21 +1,119 @@
-"""Converting text files into the cache: once, in parallel, and file by file, so that a kill loses little."""
+"""The cache of converted files. Each is converted once, in parallel and on its own, so that a kill loses little.
+
+The converted copy of a file is a store: frames in binary, each found by a single seek, with no index held in memory.
+A store holds the records, its notes as JSON, the offset of each record and of the notes (int64), and the number of
+records (int64). A record is a line of JSON with the scalars and the names of the arrays, followed by those arrays.
+"""
 
 import hashlib
+import json
 import logging
-from collections.abc import Sequence
+import os
+from array import array
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
 
 from nnet.console import Progress
-from nnet.datasets.atoms import store
+from nnet.datasets.atoms.formats.base import Unfinished
 from nnet.datasets.atoms.formats.registry import OF_ASE, format_of
+from nnet.datasets.atoms.frame import Frame
 from nnet.datasets.atoms.labels import LabelKeys
-from nnet.files import cache_entry, cache_folder
+from nnet.errors import UserError
+from nnet.files import atomic_write, cache_entry, cache_folder
 from nnet.subprocesses import in_parallel
 
 log = logging.getLogger(__name__)
 
+FORMAT = 4
 
-def open_converted(paths: Sequence[Path], keys: LabelKeys) -> dict[Path, store.StoreReader]:
+_SCALARS = ("energy", "reference_energy", "sid", "fid", "other_keys", "config_type", "name", "target", "unconverged")
+# Type and shape; -1 stands for the number of atoms.
+_ARRAYS = {
+    "numbers": ("u1", (-1,)),
+    "positions": ("<f4", (-1, 3)),
+    "cell": ("<f4", (3, 3)),
+    "pbc": ("?", (3,)),
+    "forces": ("<f4", (-1, 3)),
+    "stress": ("<f4", (6,)),
+    "fixed": ("?", (-1,)),
+    "tags": ("<i4", (-1,)),
+    "relaxed_positions": ("<f4", (-1, 3)),
+}
+
+
+class Notes(NamedTuple):
+    """What the user is told each time the file is opened."""
+
+    spellings: list[str]
+    unfinished: str
+
+
+def _record(frame: Frame) -> bytes:
+    arrays = {
+        name: np.asarray(getattr(frame, name), dtype=kind).tobytes()
+        for name, (kind, _) in _ARRAYS.items()
+        if getattr(frame, name) is not None
+    }
+    header = [[getattr(frame, name) for name in _SCALARS], {name: len(data) for name, data in arrays.items()}]
+    return b"".join([json.dumps(header, separators=(",", ":")).encode(), b"\n", *arrays.values()])
+
+
+def write_store(path: Path, frames: Iterable[Frame]) -> None:
+    offsets, spellings, unfinished = array("q", [0]), dict[str, None](), ""
+    with atomic_write(path) as file:
+        try:
+            for frame in frames:
+                file.write(_record(frame))
+                offsets.append(file.tell())
+                spellings |= dict.fromkeys(frame.spellings)
+        except Unfinished as cause:
+            unfinished = str(cause)
+        file.write(json.dumps(Notes(list(spellings), unfinished)).encode())
+        file.write(np.array([*offsets, len(offsets) - 1], dtype="<i8").tobytes())
+
+
+class StoreReader:
+    """Reads the converted copy, `store`, of the user's file at `path`."""
+
+    def __init__(self, path: Path, store: Path) -> None:
+        self.path, self._store = path, store
+        with store.open("rb") as file:
+            try:
+                end = file.seek(-16, os.SEEK_END) + 16
+                notes_start, self._length = np.frombuffer(file.read(), dtype="<i8").tolist()
+                self._index_start = end - 8 * (self._length + 2)
+                if not 0 <= notes_start < self._index_start < end:
+                    raise ValueError
+                file.seek(notes_start)
+                self.notes = Notes(*json.loads(file.read(self._index_start - notes_start)))
+            except (OSError, TypeError, ValueError):
+                raise UserError(
+                    f"{store}, the converted copy of {path}, is damaged. Delete it, and it is made again."
+                ) from None
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: int) -> Frame:
+        with self._store.open("rb", buffering=0) as file:
+            file.seek(self._index_start + 8 * index)
+            start, end = np.frombuffer(file.read(16), dtype="<i8")
+            file.seek(start)
+            header, _, data = file.read(end - start).partition(b"\n")
+        scalars, sizes = json.loads(header)
+        fields = dict(zip(_SCALARS, scalars, strict=True))
+        offset = 0
+        for name, size in sizes.items():
+            kind, shape = _ARRAYS[name]
+            fields[name] = np.frombuffer(data[offset : offset + size], dtype=kind).reshape(shape)
+            offset += size
+        return Frame(**fields)
+
+
+def open_converted(paths: Sequence[Path], keys: LabelKeys) -> dict[Path, StoreReader]:
     stores = {path: _store_path(path, keys) for path in paths}
     pending = [path for path in paths if not stores[path].exists()]
     if pending:
@@ -23,13 +121,13 @@ def open_converted(paths: Sequence[Path], keys: LabelKeys) -> dict[Path, store.S
         with Progress("converting", len(paths), "file", done=len(paths) - len(pending)) as progress:
             for _ in in_parallel(_convert, pending, [stores[path] for path in pending], [keys] * len(pending)):
                 progress.update()
-    return {path: store.StoreReader(path, stores[path]) for path in paths}
+    return {path: StoreReader(path, stores[path]) for path in paths}
 
 
 def _store_path(path: Path, keys: LabelKeys) -> Path:
     """Name the copy after everything it depends on, so that an edited file is converted again."""
     identity = [_identify(source.resolve()) for source in (format_of(path) or OF_ASE).files(path)]
-    digest = hashlib.sha256(repr((store.FORMAT, identity, keys)).encode()).hexdigest()
+    digest = hashlib.sha256(repr((FORMAT, identity, keys)).encode()).hexdigest()
     return cache_folder() / "converted" / digest[:2] / f"{digest[2:32]}.frames"
 
 
@@ -44,4 +142,4 @@ def _identify(path: Path) -> tuple[str | int, ...]:
 def _convert(path: Path, destination: Path, keys: LabelKeys) -> None:
     with cache_entry(destination) as missing:
         if missing:
-            store.write_store(destination, (format_of(path) or OF_ASE).read(path, keys))
+            write_store(destination, (format_of(path) or OF_ASE).read(path, keys))

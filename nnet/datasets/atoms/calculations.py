@@ -15,7 +15,7 @@ from nnet.datasets.atoms.checks import frames as faults
 from nnet.datasets.atoms.checks.findings import Entry
 from nnet.datasets.atoms.discovery import find_files, is_companion
 from nnet.datasets.atoms.formats.base import Reader
-from nnet.datasets.atoms.hold_out import TrajectoryIndex, bonded_elements, hold_out, trajectories_of
+from nnet.datasets.atoms.splits import TrajectoryIndex, bonded_elements, hold_out, trajectories_of
 from nnet.datasets.atoms.structures import Structures
 from nnet.errors import UserError
 from nnet.options import earlier_run
@@ -84,11 +84,11 @@ class Calculations:
             return stored
         if len(whole.usable) > MAX_SPLIT:
             raise UserError(f"{whole.path} has over {MAX_SPLIT:,} frames, too many to split. Give val= as well.")
-        outline = TrajectoryIndex.of((entry.file, entry.frame) for entry in whole.entries(whole.usable))
-        held = hold_out(outline, self._recipe["share"], int(self._recipe["seed"]))
+        index = TrajectoryIndex.of((entry.file, entry.frame) for entry in whole.entries(whole.usable))
+        held = hold_out(index, self._recipe["share"], int(self._recipe["seed"]))
         if not held.any():
             raise UserError(f"{whole.path} has {len(held)} frames, too few to hold any out. Give val= as well.")
-        cut = len(trajectories_of(outline)[1])
+        cut = len(trajectories_of(index)[1])
         how = (
             f"Trajectories stay whole, but {cut} too long to spare gave the last frames."
             if cut

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from nnet.datasets.atoms.cache import open_converted
+from nnet.datasets.atoms.cache import StoreReader, open_converted
 from nnet.datasets.atoms.formats import ani, deepmd, id_prop, sgdml
 from nnet.datasets.atoms.formats.ase_files import ase_format
 from nnet.datasets.atoms.formats.aselmdb import AseLmdbReader
@@ -16,7 +16,6 @@ from nnet.datasets.atoms.formats.oc20_lmdb import OC20LmdbReader
 from nnet.datasets.atoms.formats.registry import OF_ASE, OUTPUT, Format, format_of
 from nnet.datasets.atoms.formats.vasp_and_espresso import OUTCAR, VASPRUN, code_of
 from nnet.datasets.atoms.labels import LabelKeys
-from nnet.datasets.atoms.store import StoreReader
 from nnet.errors import UserError
 
 log = logging.getLogger(__name__)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from nnet.console import Progress
-from nnet.datasets.atoms import store
+from nnet.datasets.atoms.cache import FORMAT, StoreReader, write_store
 from nnet.datasets.atoms.discovery import find_files, open_files
 from nnet.datasets.atoms.formats.base import Reader, reading
 from nnet.datasets.atoms.formats.qm9_xyz import is_original, parse_original, read_original
@@ -100,7 +100,7 @@ class QM9(Structures):
 def _gathered(source: Path, files: list[Path], keys: LabelKeys) -> Reader:
     """Convert an archive, or a folder's original files, into one file of the cache."""
     stamps = [(file.name, (status := file.stat()).st_size, status.st_mtime_ns) for file in files or [source]]
-    digest = hashlib.sha256(repr((store.FORMAT, stamps, keys)).encode()).hexdigest()
+    digest = hashlib.sha256(repr((FORMAT, stamps, keys)).encode()).hexdigest()
     path = cache_folder() / "converted" / "qm9" / f"{digest[:30]}.frames"
     with cache_entry(path) as missing:
         if missing:
@@ -111,8 +111,8 @@ def _gathered(source: Path, files: list[Path], keys: LabelKeys) -> Reader:
                     progress.update()
             left_out = _left_out(source) if len(frames) == IN_ARCHIVE else set()
             frames.sort(key=lambda frame: frame.sid or 0)
-            store.write_store(path, (frame for frame in frames if frame.sid not in left_out))
-    return store.StoreReader(source, path)
+            write_store(path, (frame for frame in frames if frame.sid not in left_out))
+    return StoreReader(source, path)
 
 
 def _members(archive: Path, keys: LabelKeys) -> Iterator[Frame]:

@@ -1,10 +1,25 @@
-"""The random split that Equiformer's authors use for molecules."""
+"""Choosing which frames to hold out of training.
+
+`equiformer_split` is the random split that Equiformer's authors use for molecules. `hold_out` splits a user's own
+calculations, so that no validation frame is the neighbour or the copy of a training frame.
+"""
+
+import hashlib
+from collections import deque
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 
+from nnet.datasets.atoms.frame import MAX_ELEMENTS, Frame
 from nnet.errors import UserError
+from nnet.geometry.neighbours import is_isolated_atom, nearest_image
 
 SPLITS = ("train", "val", "test")
+NEIGHBOURING = 0.5  # Å, root mean square: a frame this near to the one before continues its trajectory
+RESTART = 0.02  # Å
+MAX_HELD_OUT = 2000
+LARGEST_WHOLE = 0.25  # of all frames: training cannot spare a longer trajectory
 
 
 def equiformer_split(source: object, total: int, training: int, validation: int) -> dict[str, np.ndarray]:
@@ -13,3 +28,102 @@ def equiformer_split(source: object, total: int, training: int, validation: int)
         raise UserError(f"{source} has {total} structures, too few to split. Give more.")
     order = np.random.default_rng(1).permutation(total)
     return dict(zip(SPLITS, np.split(order, [training, training + validation]), strict=True))
+
+
+class TrajectoryIndex(NamedTuple):
+    """What the choice needs of each frame."""
+
+    trajectories: np.ndarray  # [frames]: the same number for consecutive frames of one
+    moves: np.ndarray  # [frames, 2], in Å: from the frame before, and from the fourth before, within a trajectory
+    geometries: np.ndarray  # [frames]: the same number for copies
+    elements: np.ndarray  # [frames, elements], bool; none for an isolated atom
+
+    @classmethod
+    def of(cls, frames: Iterable[tuple[object, Frame]]) -> "TrajectoryIndex":
+        """Take each frame with its file."""
+        moves, geometries, elements = list[tuple[float, float]](), [], []
+        recent, files = deque[Frame](maxlen=4), deque[object]([None, None], maxlen=2)
+        for file, frame in frames:
+            move = _distance(recent[-1], frame) if recent else np.inf
+            # Another file carries a trajectory on if it is a restart, or if each file is one snapshot.
+            restarts = move <= max(RESTART, 1.2 * moves[-1][0]) if len(recent) > 1 else False
+            if not (move < NEIGHBOURING and (file == files[1] or files[0] != files[1] or restarts)):
+                recent.clear()
+            moves.append((move if recent else np.nan, _distance(recent[0], frame) if len(recent) == 4 else np.nan))
+            geometries.append(geometry_key(frame))
+            elements.append(bonded_elements(frame))
+            recent.append(frame)
+            files.append(file)
+        table = np.reshape(moves, (-1, 2))
+        trajectories = np.cumsum(np.isnan(table[:, 0])) - 1
+        return cls(trajectories, table, np.array(geometries), np.reshape(elements, (-1, MAX_ELEMENTS + 1)))
+
+    def is_uncorrelated(self, frames: np.ndarray) -> bool:
+        """Whether frames are as far from their neighbours as from earlier ones, as rattled copies of a crystal are."""
+        near, far = self.moves[frames[4:]].T
+        return len(near) > 4 and bool(np.median(near) > 0.8 * np.median(far))
+
+
+def geometry_key(frame: Frame) -> int:
+    rounded = np.round(np.vstack([frame.positions, frame.cell * frame.pbc[:, None]]).astype(np.float32), 3) + 0.0
+    content = frame.numbers.astype(np.uint8).tobytes() + rounded.tobytes()
+    return int.from_bytes(hashlib.blake2b(content, digest_size=7).digest())
+
+
+def bonded_elements(frame: Frame) -> np.ndarray:
+    present = np.bincount(frame.numbers, minlength=MAX_ELEMENTS + 1) > 0
+    return present & (not is_isolated_atom(len(frame.numbers), np.nan_to_num(frame.cell), frame.pbc))
+
+
+def _distance(before: Frame, frame: Frame) -> float:
+    if not (np.array_equal(before.numbers, frame.numbers) and before.is_finite and frame.is_finite):
+        return np.inf
+    moves = frame.positions - before.positions
+    moves = nearest_image(moves, frame.cell * frame.pbc[:, None]) if frame.pbc.any() else moves
+    return float(np.sqrt(np.square(moves).sum(axis=1).mean()))
+
+
+def trajectories_of(index: TrajectoryIndex) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    """Return the frames of those that training can spare whole, and of the longer ones."""
+    bonded = np.flatnonzero(index.elements.any(axis=1))
+    longest, short, long = max(1, min(LARGEST_WHOLE * len(bonded), MAX_HELD_OUT)), [], []
+    for frames in np.split(bonded, np.flatnonzero(np.diff(index.trajectories[bonded])) + 1):
+        if len(frames) <= longest:
+            short.append(frames)
+        elif index.is_uncorrelated(frames):
+            short += list(frames[:, None])
+        else:
+            long.append(frames)
+    return short, long
+
+
+def hold_out(index: TrajectoryIndex, share: float, seed: int) -> np.ndarray:
+    """Return a mask of about `share` of the frames: short trajectories whole, and the end of each long one.
+
+    Isolated atoms stay in training, and so does whatever it needs to have seen every element.
+    """
+    (short, long), share = trajectories_of(index), min(share, MAX_HELD_OUT / max(len(index.elements), 1))
+    held, trained_on = np.zeros(len(index.elements), dtype=bool), index.elements.sum(axis=0)
+    order = np.argsort(index.geometries, kind="stable")
+    ordered = index.geometries[order]
+
+    def take(frames: np.ndarray) -> int:
+        keys = np.unique(index.geometries[frames])
+        spans = zip(np.searchsorted(ordered, keys), np.searchsorted(ordered, keys, side="right"), strict=True)
+        copies = np.concatenate([frames, *(order[start:end] for start, end in spans)])
+        frames = np.unique(copies[~held[copies]])
+        counts = index.elements[frames].sum(axis=0)
+        if ((counts >= trained_on) & (counts > 0)).any():
+            return 0
+        held[frames], trained_on[:] = True, trained_on - counts
+        return len(frames)
+
+    for trajectory in long:
+        take(trajectory[-max(1, round(share * len(trajectory))) :])
+    wanted, shuffled = share * sum(map(len, short)), np.random.default_rng(seed).permutation(len(short))
+    for number in shuffled:
+        if len(short[number]) <= 2 * wanted:  # taking it then comes nearer to the share than leaving it
+            wanted -= take(short[number])
+    if not held.any():
+        any(take(short[number]) for number in sorted(shuffled, key=lambda number: len(short[number])))
+    return held

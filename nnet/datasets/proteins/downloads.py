@@ -1,13 +1,12 @@
 """The archives that GearNet's authors trained on, with the checksums that they give."""
 
-import shutil
 import zipfile
 from pathlib import Path
 
 from nnet.datasets.download import address, download, wrong_md5
 from nnet.datasets.proteins.layouts import LAYOUTS
 from nnet.errors import UserError, suggestion
-from nnet.files import cache_entry, cache_folder, full_disk_explained
+from nnet.files import atomic_folder, cache_entry, cache_folder, full_disk_explained
 
 MIRROR = "NNET_PROTEINS_URL"
 ZENODO = {  # the record, and the MD5 of its zip
@@ -59,13 +58,14 @@ def downloaded_layout(layout: str) -> Path:
     folder = cache_folder() / "proteins" / LAYOUTS[layout][0]
     with cache_entry(folder) as missing:
         if missing:
-            packed, partial = folder.with_suffix(".zip"), folder.with_name(f".{folder.name}.unpacking")
+            packed = folder.with_suffix(".zip")
             download(zenodo_url(layout), wrong_md5(ZENODO[layout][1]), packed)
-            shutil.rmtree(partial, ignore_errors=True)
-            with full_disk_explained(folder.parent), zipfile.ZipFile(packed) as archive:
-                archive.extractall(partial)
-            (partial / folder.name).rename(folder)
-            shutil.rmtree(partial)
+            with (
+                full_disk_explained(folder.parent),
+                atomic_folder(folder, "unpacking") as partial,
+                zipfile.ZipFile(packed) as archive,
+            ):
+                archive.extractall(partial.parent)  # the zip holds one folder, which has the name of `partial`
             packed.unlink()
     return folder
 

@@ -12,7 +12,7 @@ from itertools import islice
 from pathlib import Path
 
 from nnet.datasets.proteins.entries import Entry, find_entries, without_extension, without_twins
-from nnet.datasets.proteins.listing import Manifest
+from nnet.datasets.proteins.manifest import Manifest
 from nnet.errors import UserError, first_line, suggestion
 
 log = logging.getLogger(__name__)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from nnet.datasets.proteins.entries import Entry, find_entries
 from nnet.datasets.proteins.label_table import read_text
-from nnet.datasets.proteins.listing import Manifest
+from nnet.datasets.proteins.manifest import Manifest
 from nnet.errors import UserError
 
 # The folder that each archive unpacks to, and the file that tells it.

@@ -18,7 +18,7 @@ from nnet.datasets.proteins.entries import Entry, find_entries, without_twins
 from nnet.datasets.proteins.files import to_sample
 from nnet.datasets.proteins.label_table import find_table, read_table
 from nnet.datasets.proteins.layouts import BRANCHES, LAYOUTS, TEST_CUTOFFS, layout_of, read_layout, test_sets
-from nnet.datasets.proteins.listing import Manifest, held_out, take_share
+from nnet.datasets.proteins.manifest import Manifest, held_out, take_share
 from nnet.errors import UserError, one_of
 from nnet.files import cache_folder
 from nnet.options import earlier_run, only_help
@@ -35,8 +35,8 @@ OWN_LAYOUT = (
 class ProteinSet(Dataset[Data]):
     """Samples as `read_protein` gives them, with a `name`, and `labels` by name and as places `y` in `self.labels`."""
 
-    def __init__(self, title: str, listing: Callable[[], Manifest], split: str, batch_size: int) -> None:
-        self.title, self._listing, self._split = title, listing, split
+    def __init__(self, title: str, manifest: Callable[[], Manifest], split: str, batch_size: int) -> None:
+        self.title, self._manifest, self._split = title, manifest, split
         self.batch_size, self.shuffle = batch_size, split == "train"
 
     @classmethod
@@ -46,9 +46,9 @@ class ProteinSet(Dataset[Data]):
 
     @cached_property
     def _parsed(self) -> Parsed:
-        entries = self._listing().sets.get(self._split, ())
+        entries = self._manifest().sets.get(self._split, ())
         parsed = Parsed(entries)
-        faults = [*parsed.faults, *self._listing().faults.get(self._split, ())]
+        faults = [*parsed.faults, *self._manifest().faults.get(self._split, ())]
         if not parsed.entries:
             cause = faults[0] if faults else "Give it PDB or mmCIF files."
             raise UserError(f"{self.title} has no protein{f' in {len(entries):,} files' * bool(entries)}. {cause}")
@@ -58,7 +58,7 @@ class ProteinSet(Dataset[Data]):
 
     @cached_property
     def labels(self) -> Mapping[str, int]:
-        return {label: place for place, label in enumerate(self._listing().labels)}
+        return {label: place for place, label in enumerate(self._manifest().labels)}
 
     @property
     def entries(self) -> Sequence[Entry]:
@@ -74,7 +74,7 @@ class ProteinSet(Dataset[Data]):
 
     @property
     def stored_split(self) -> Mapping[str, Any] | None:
-        return self._listing().drawn
+        return self._manifest().drawn
 
     def labels_of(self, index: int) -> SimpleNamespace:
         """Return a sample without its residues."""
@@ -129,7 +129,7 @@ class Proteins:
         """Return the labels, and whether a protein may have several. This reads their table, if there are data."""
         if not self._data or self._only_help:
             return [], False
-        return list(self._listing.labels), self._listing.multi_label
+        return list(self._manifest.labels), self._manifest.multi_label
 
     @property
     def _is_at_hand(self) -> bool:
@@ -141,7 +141,7 @@ class Proteins:
     @cached_property
     def validation(self) -> ProteinSet | None:
         """None for a table of test rows alone."""
-        return None if self._is_at_hand and self._listing.sets.keys() == {"test"} else self._set("val")
+        return None if self._is_at_hand and self._manifest.sets.keys() == {"test"} else self._set("val")
 
     @cached_property
     def test(self) -> dict[str, ProteinSet]:
@@ -149,29 +149,29 @@ class Proteins:
         if self._data and self._official in LAYOUTS:
             names = test_sets(self._official)
         elif self._is_at_hand:
-            names = self._listing.sets
+            names = self._manifest.sets
         return {name: self._set(name) for name in names if name.startswith("test")}
 
     def _set(self, split: str) -> ProteinSet:
         source = self._official if self._data == DOWNLOAD and self._official else self._data
-        return ProteinSet(f"{source} ({split})", lambda: self._listing, split, self._batch_size)
+        return ProteinSet(f"{source} ({split})", lambda: self._manifest, split, self._batch_size)
 
     @cached_property
-    def _listing(self) -> Manifest:
-        listing = self._find()
-        if not listing.sets.get("train"):
-            return listing
-        listing = held_out(listing, self._seed, self._earlier)
-        if listing.drawn and not listing.sets["val"]:
+    def _manifest(self) -> Manifest:
+        manifest = self._find()
+        if not manifest.sets.get("train"):
+            return manifest
+        manifest = held_out(manifest, self._seed, self._earlier)
+        if manifest.drawn and not manifest.sets["val"]:
             raise UserError(f"{self._data} has too few structures or clusters to hold some out. Give more.")
-        training = listing.sets["train"]
+        training = manifest.sets["train"]
         if not self._labelled:
-            held = {entry.group for name, entries in listing.sets.items() if name != "train" for entry in entries}
-            training = [*training, *(entry for entry in listing.spare if entry.group not in held)]
+            held = {entry.group for name, entries in manifest.sets.items() if name != "train" for entry in entries}
+            training = [*training, *(entry for entry in manifest.spare if entry.group not in held)]
         if self._share < 1:
             training = take_share([entry._replace(cluster="") for entry in training], self._share, self._seed)[0]
         return replace(
-            listing, sets={**listing.sets, "train": training}, labels=listing.labels if self._labelled else ()
+            manifest, sets={**manifest.sets, "train": training}, labels=manifest.labels if self._labelled else ()
         )
 
     def _find(self) -> Manifest:

@@ -1,12 +1,11 @@
 """A small scene to try things on: painted balls on a chequered disc, ray-traced into Blender's layout."""
 
-import shutil
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
-from nnet.files import cache_entry, cache_folder, write_json
+from nnet.files import atomic_folder, cache_entry, cache_folder, write_json
 from nnet.geometry.cameras import Camera, looking_at
 
 SIDE, FINER, ANGLE = 96, 2, 0.6  # pixels, rays along each pixel's side, and the field of view
@@ -23,10 +22,8 @@ def generated_scene() -> Path:
     folder = cache_folder() / "scenes" / "generated_1"
     with cache_entry(folder) as missing:
         if missing:
-            partial = folder.with_name(f".{folder.name}.writing")
-            shutil.rmtree(partial, ignore_errors=True)
-            write_scene(partial, VIEWS, SIDE)
-            partial.rename(folder)
+            with atomic_folder(folder, "writing") as partial:
+                write_scene(partial, VIEWS, SIDE)
     return folder
 
 

@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
+from nnet.datasets.scenes.bounds import SceneBounds, estimate_bounds
 from nnet.datasets.scenes.capture import Capture, PosedImage, opened
 from nnet.datasets.scenes.generated import generated_scene
 from nnet.datasets.scenes.layouts import read_capture, with_splits
 from nnet.datasets.scenes.pixels import PixelStore
-from nnet.datasets.scenes.survey import SceneBounds, survey_of
 from nnet.datasets.scenes.views import Sizing, View, load_view
 from nnet.errors import UserError
 
@@ -115,8 +115,8 @@ class RayDataset(Dataset[Bundle]):
     def sequences(self) -> list[str]:
         return self._sequences[0].tolist()
 
-    def survey(self) -> SceneBounds:
-        return survey_of(self._scene._capture, self._store, self._sequences[1])
+    def bounds(self) -> SceneBounds:
+        return estimate_bounds(self._scene._capture, self._store, self._sequences[1])
 
     def __repr__(self) -> str:
         return f"{self._scene._title} ({len(self._store.cameras):,} views, {BUNDLE} rays a sample)"

@@ -102,7 +102,7 @@ class ViewSynthesis(Model):
                 f"{dataset} has {len(sequences)} sequences, and this network learns one. "
                 f"Choose it, as in sequence={sequences[0]}, or train configs/scenes/nerf.py with code_width=256."
             )
-        space, background, masked, cameras = dataset.survey()
+        space, background, masked, cameras = dataset.bounds()
         self.network.set_up(space, len(sequences))
         path = [camera.row().tolist() for camera in Rig(cameras).fly_around(space, FLY_AROUND_FRAMES)]
         self._scene = {"sequences": sequences, "background": list(background), "masked": masked, "fly_around": path}

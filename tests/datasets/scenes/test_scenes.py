@@ -102,7 +102,7 @@ def test_fox_gives_the_same_rays_and_split_from_either_layout_and_names_its_miss
 
 
 def test_bounds_come_from_the_data(scenes):
-    lego, fern, fox = (Scene(scenes / name).training.survey().space for name in ("lego", "fern", "fox"))
+    lego, fern, fox = (Scene(scenes / name).training.bounds().space for name in ("lego", "fern", "fox"))
     assert list(map(type, (lego, fern, fox))) == [Box, Frustum, Contracted]
     corners = np.array(lego.origin) + np.array([[-1], [1]]) / np.diagonal(lego.axes)
     margins = (corners - [[-0.65, -1.16, -0.35], [0.65, 1.16, 1.05]]) * [[-1], [1]]
@@ -171,12 +171,12 @@ def test_a_faulty_frame_is_named(balls, change, message):
 @pytest.mark.parametrize(("colour", "kind"), [((255, 255, 255), "PNG"), ((0, 0, 0), "JPEG"), ((0, 177, 64), "JPEG")])
 def test_an_object_on_a_plain_colour_is_found_without_masks(tmp_path, colour, kind):
     write_scene(tmp_path, {"train": 12}, 64)
-    with_masks = Scene(tmp_path).training.survey()
+    with_masks = Scene(tmp_path).training.bounds()
     for path in tmp_path.glob("train/*.png"):
         Image.alpha_composite(Image.new("RGBA", (64, 64), colour), Image.open(path)).convert("RGB").save(
             path, kind, quality=95
         )
-    survey = Scene(tmp_path).training.survey()
+    survey = Scene(tmp_path).training.bounds()
     assert with_masks.masked and not survey.masked and isinstance(survey.space, Box)
     assert np.multiply(survey.background, 255) == pytest.approx(colour, abs=2)
     assert survey.space.pixels == pytest.approx(with_masks.space.pixels, rel=0.4)
@@ -199,10 +199,10 @@ def test_a_photograph_stored_sideways_is_turned_upright_with_its_camera(tmp_path
 
 
 def test_faint_alpha_around_an_object_does_not_widen_its_box(balls):
-    clean = Scene(balls).training.survey().space
+    clean = Scene(balls).training.bounds().space
     for path in balls.parent.glob("train/*.png"):
         Image.fromarray(np.maximum(Image.open(path), np.uint8([0, 0, 0, 3]))).save(path)
-    assert Scene(balls).training.survey().space == clean
+    assert Scene(balls).training.bounds().space == clean
 
 
 def test_held_out_images_that_are_trained_on_are_named(balls, messages):
@@ -231,7 +231,7 @@ def test_a_black_frame_around_photographs_is_no_background(balls):
     for path in balls.parent.glob("train/*.png"):
         noise = np.random.default_rng(0).integers(256, size=(15, 15, 3), dtype=np.uint8)
         Image.fromarray(np.pad(noise.repeat(2, 0).repeat(2, 1), [(1, 1), (1, 1), (0, 0)])).save(path)
-    assert isinstance(Scene(balls).training.survey().space, Contracted)
+    assert isinstance(Scene(balls).training.bounds().space, Contracted)
 
 
 def test_poses_in_another_convention_are_noticed(balls):
@@ -240,7 +240,7 @@ def test_poses_in_another_convention_are_noticed(balls):
         frame["transform_matrix"] = (np.array(frame["transform_matrix"]) * [1, -1, -1, 1]).tolist()
     balls.write_text(json.dumps(content))
     with pytest.raises(UserError, match="the cameras do not fit the images"):
-        Scene(balls.parent).training.survey()
+        Scene(balls.parent).training.bounds()
 
 
 @pytest.mark.parametrize(
@@ -256,7 +256,7 @@ def test_poses_in_another_convention_are_noticed(balls):
 def test_large_images_shrink_by_a_whole_factor_unless_one_is_given(balls, arguments, side):
     scene = Scene(balls, **arguments)
     assert scene.test[0].rgba.shape == (side, side, 4)
-    assert {camera.size for camera in scene.training.survey().cameras} == {(side, side)}
+    assert {camera.size for camera in scene.training.bounds().cameras} == {(side, side)}
 
 
 def test_an_edited_image_is_read_again(balls):

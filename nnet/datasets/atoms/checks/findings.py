@@ -14,7 +14,7 @@ from nnet.datasets.atoms.checks import derivatives
 from nnet.datasets.atoms.checks import energies as energy_check
 from nnet.datasets.atoms.checks import frames as faults
 from nnet.datasets.atoms.frame import Frame
-from nnet.datasets.atoms.hold_out import bonded_elements, geometry_key
+from nnet.datasets.atoms.splits import bonded_elements, geometry_key
 from nnet.datasets.atoms.units import mistaken_for
 from nnet.errors import UserError
 

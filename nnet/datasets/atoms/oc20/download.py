@@ -10,7 +10,7 @@ from pathlib import Path
 from nnet.console import Progress
 from nnet.datasets.download import address, download, wrong_md5
 from nnet.errors import UserError
-from nnet.files import cache_entry, cache_folder
+from nnet.files import atomic_folder, cache_entry, cache_folder
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +54,8 @@ def unpacked(archive: Archive) -> Path:
         if missing:
             _check_disk(archive, folder.parent)
             tar = _download(archive.file, archive.md5, folder.parent)
-            _unpack(archive, tar, folder)
+            with atomic_folder(folder, "unpacking") as partial:
+                _unpack(archive, tar, partial)
             tar.unlink()
     return folder
 
@@ -91,16 +92,12 @@ def _download(name: str, md5: str, folder: Path) -> Path:
 
 def _unpack(archive: Archive, tar: Path, folder: Path) -> None:
     """Copy out the data under the checked ends of their names, so that no member can land outside `folder`."""
-    partial = folder.with_name(f".{folder.name}.unpacking")
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir()
     progress = Progress("unpacking", tar.stat().st_size, "B")
     with progress, tar.open("rb") as packed, tarfile.open(fileobj=packed) as members:
         for member in members:
             kept = re.search(rf"(?:^|/)({archive.kept})$", member.name)
             if kept and member.isfile() and (content := members.extractfile(member)):
-                (partial / kept[1]).parent.mkdir(parents=True, exist_ok=True)
-                with (partial / kept[1]).open("wb") as file:
+                (folder / kept[1]).parent.mkdir(parents=True, exist_ok=True)
+                with (folder / kept[1]).open("wb") as file:
                     shutil.copyfileobj(content, file)
             progress.update(packed.tell() - progress.done)
-    partial.rename(folder)

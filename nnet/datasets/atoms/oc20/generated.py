@@ -2,7 +2,6 @@
 
 import logging
 import lzma
-import shutil
 from pathlib import Path
 
 import ase
@@ -16,7 +15,7 @@ from ase.optimize import BFGS
 
 from nnet.console import Progress
 from nnet.datasets.atoms.labels import RELAXED_ENERGY, RELAXED_POSITIONS
-from nnet.files import cache_entry, cache_folder
+from nnet.files import atomic_folder, cache_entry, cache_folder
 from nnet.subprocesses import in_parallel
 
 log = logging.getLogger(__name__)
@@ -36,12 +35,9 @@ def sample_folder(task: str, split: str) -> Path:
         if missing:
             count, first = STRUCTURES[task][split], 0 if split == "train" else STRUCTURES["s2ef"]["train"]
             log.info("Generating the sample's %d %s structures with EMT in %s", count, split, folder)
-            partial = folder.with_name(f".{split}.generating")
-            shutil.rmtree(partial, ignore_errors=True)
-            partial.mkdir()
-            with Progress("generating", count, "structure") as progress:
-                (_write_shard if task == "s2ef" else _write_relaxations)(partial, range(first, first + count), progress)
-            partial.rename(folder)
+            write = _write_shard if task == "s2ef" else _write_relaxations
+            with atomic_folder(folder, "generating") as partial, Progress("generating", count, "structure") as progress:
+                write(partial, range(first, first + count), progress)
     return folder
 
 

@@ -26,11 +26,11 @@ class Manifest:
     drawn: Mapping[str, Any] | None = None  # the seed of a split that was drawn, and the names that it held out
 
 
-def held_out(listing: Manifest, seed: int, earlier: Mapping[str, Any] | None) -> Manifest:
+def held_out(manifest: Manifest, seed: int, earlier: Mapping[str, Any] | None) -> Manifest:
     """Draw the sets that the data do not state. A run keeps its `earlier` draw, though files were added or moved."""
-    sets, pool = dict(listing.sets), listing.sets["train"]
-    wanted = [name for name in (["val"] if listing.states_split else ["test", "val"]) if name not in sets]
-    share = HELD_OUT if listing.labels else min(HELD_OUT, MAX_HELD_OUT / max(len(pool), 1))
+    sets, pool = dict(manifest.sets), manifest.sets["train"]
+    wanted = [name for name in (["val"] if manifest.states_split else ["test", "val"]) if name not in sets]
+    share = HELD_OUT if manifest.labels else min(HELD_OUT, MAX_HELD_OUT / max(len(pool), 1))
     before = earlier.get("sets", {}) if earlier and earlier.get("seed") == seed else {}
     shared = Counter(entry.key for entry in pool)
 
@@ -49,7 +49,7 @@ def held_out(listing: Manifest, seed: int, earlier: Mapping[str, Any] | None) ->
             )
         sets[name], sets["train"] = take_share(rest, share * len(pool) / max(len(rest), 1), seed)
     drawn = {"seed": seed, "sets": {name: list(map(key, sets[name])) for name in wanted}}
-    return replace(listing, sets=sets, drawn=drawn if wanted else None)
+    return replace(manifest, sets=sets, drawn=drawn if wanted else None)
 
 
 def _divided(entries: Sequence[Entry], groups: Collection[str]) -> tuple[list[Entry], list[Entry]]:

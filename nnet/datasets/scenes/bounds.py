@@ -13,7 +13,7 @@ from nnet.geometry.cameras import Camera
 from nnet.geometry.spaces import Box, Space
 from nnet.geometry.visual_hull import hull_bounds
 
-MAX_SURVEYED = 48  # views of a sequence, and sequences
+MAX_SAMPLED = 48  # views of a sequence, and sequences
 TRANSPARENT = 0.05  # the least share of such pixels, in views of a masked object
 PLAIN_AT_BORDERS, PLAIN = 0.9, 0.25  # the least shares of pixels with the colour of a plain background
 FAINT = 25  # of 255: the alpha that matting leaves around an object
@@ -29,7 +29,7 @@ class SceneBounds(NamedTuple):
     cameras: list[Camera]  # of the first sequence
 
 
-def survey_of(capture: Capture, store: PixelStore, places: np.ndarray) -> SceneBounds:
+def estimate_bounds(capture: Capture, store: PixelStore, places: np.ndarray) -> SceneBounds:
     """`places` numbers each view's sequence."""
     groups = [_spread(np.flatnonzero(places == place).tolist()) for place in _spread(range(places.max() + 1))]
     rig = Rig([store.cameras[view] for views in groups for view in views])
@@ -61,7 +61,7 @@ def _box(store: PixelStore, groups: Sequence[Sequence[int]], rig: Rig, plain: np
 
 
 def _spread(items: Sequence[int]) -> Sequence[int]:
-    return items[:: -(-len(items) // MAX_SURVEYED)]
+    return items[:: -(-len(items) // MAX_SAMPLED)]
 
 
 def _has(colour: np.ndarray, rgba: np.ndarray) -> np.ndarray:
