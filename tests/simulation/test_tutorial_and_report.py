@@ -47,7 +47,8 @@ class Page(HTMLParser):
 
 def test_the_tutorial_leads_to_a_model_that_passes_and_conserves_energy(tmp_path):
     names = {}
-    for language, code in re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.DOTALL):
+    tutorial = (ROOT / "docs/start/tutorial.md").read_text()
+    for language, code in re.findall(r"```(sh|python)\n(.*?)```", tutorial, re.DOTALL):
         if language == "sh":
             assert code.startswith("python main.py ")
             Command(*shlex.split(code)[2:], cwd=tmp_path).wait().succeeded()
