@@ -3,11 +3,14 @@
 import nnet
 
 data = nnet.option("data", None, help="a file, folder or glob of calculations")
-size = nnet.option("size", "medium", "the network and its recipe", ("small", "medium", "large"))
+size = nnet.option("size", "medium", help="size of the network, with its recipe", choices=("small", "medium", "large"))
 pretrained = nnet.option("pretrained", None, help="a run folder or checkpoint to fine-tune, ours or the authors'")
-refit = nnet.option("refit", True, help="move a pretrained model's reference energies to these data")
+refit = nnet.option("refit", True, help="fit a pretrained model's reference energies to the new data")
 forces = nnet.option(
-    "forces", None, "default: gradient, or as pretrained; direct ones fail in dynamics", ("gradient", "direct")
+    "forces",
+    None,
+    help="how forces are predicted: by default gradient, or as the pretrained model does; direct fails in dynamics",
+    choices=("gradient", "direct"),
 )
 
 NETWORKS = {
@@ -15,60 +18,74 @@ NETWORKS = {
     "medium": {"blocks": 3, "max_degree": 3, "channels": 64, "edge_channels": 128, "product_channels": 64},
     "large": {"blocks": 4, "max_degree": 3, "channels": 128, "edge_channels": 256, "product_channels": 128},
 }
-RECIPES = {  # atoms in a batch, epochs, rate
-    "small": (64, 25, 1e-2),
-    "medium": (128, 100, 5e-3),
-    "large": (256, 100, 3e-3),
+RECIPES = {
+    "small": {"atoms_per_batch": 64, "epochs": 25, "lr": 1e-2},
+    "medium": {"atoms_per_batch": 128, "epochs": 100, "lr": 5e-3},
+    "large": {"atoms_per_batch": 256, "epochs": 100, "lr": 3e-3},
 }
-atoms_per_batch, epochs, lr = RECIPES[size]
-epochs = nnet.option("epochs", epochs)
-lr = nnet.option("lr", 2e-3 if pretrained else lr, help="the peak learning rate")
-cutoff = nnet.option("cutoff", 5.0, help="in Å; a pretrained network keeps its own")
+recipe = RECIPES[size]
+
+atoms_per_batch = recipe["atoms_per_batch"]
+epochs = nnet.option("epochs", recipe["epochs"], help="number of passes over the training set")
+lr = nnet.option("lr", 2e-3 if pretrained else recipe["lr"], help="peak learning rate")
+cutoff = nnet.option("cutoff", 5.0, help="radius of an atom's neighbourhood, in Å; a pretrained network keeps its own")
 ema_tau = 0.99
 
 calculations = nnet.datasets.Calculations(
     data,
-    train=nnet.option("train", None, help="a file, folder or glob to train on, in place of data's"),
-    val=nnet.option("val", None, help="likewise to validate on"),
-    test=nnet.option("test", None, help="likewise to test on"),
-    validation_share=nnet.option("validation_share", 0.1, help="held out if there are no validation files"),
-    split_seed=nnet.option("split_seed", 0),
-    drop=nnet.option("drop", False, help="leave out the frames that would stop the run"),
-    units=nnet.option("units", None, help="of files that state none, such as kcal/mol, Hartree,Bohr or eV,-kbar"),
-    energy_key=nnet.option("energy_key", None, help="the name of the energy, if it is not found or is in doubt"),
-    forces_key=nnet.option("forces_key", None),
-    stress_key=nnet.option("stress_key", None),
-    virial_key=nnet.option("virial_key", None),
+    train=nnet.option("train", None, help="a file, folder or glob to train on, in place of the training set of data="),
+    val=nnet.option("val", None, help="a file, folder or glob to validate on"),
+    test=nnet.option("test", None, help="a file, folder or glob to test on"),
+    validation_share=nnet.option("validation_share", 0.1, help="fraction held out if there are no validation files"),
+    split_seed=nnet.option("split_seed", 0, help="seed that chooses the frames to hold out for validation"),
+    drop=nnet.option("drop", False, help="leave out the frames that fail the data check, instead of stopping"),
+    units=nnet.option("units", None, help="units of files that state none, such as kcal/mol, Hartree,Bohr or eV,-kbar"),
+    energy_key=nnet.option("energy_key", None, help="name of the energy in your files; by default nnet looks for it"),
+    forces_key=nnet.option("forces_key", None, help="name of the forces in your files; by default nnet looks for them"),
+    stress_key=nnet.option("stress_key", None, help="name of the stress in your files; by default nnet looks for it"),
+    virial_key=nnet.option("virial_key", None, help="name of the virial in your files; by default nnet looks for it"),
     batch_size=nnet.option("batch_size", 0, help=f"frames per step; 0 takes about {atoms_per_batch} atoms"),
     atoms_per_batch=atoms_per_batch,
 )
 training_dataset, evaluation_dataset, test_dataset = calculations.training, calculations.validation, calculations.test
 
-energy_weight = nnet.option("energy_weight", 10.0, help="in the loss, on the error per atom; that of the forces is 10")
-stress_weight = nnet.option("stress_weight", 100.0, help="likewise")
-missing = nnet.option("missing", "error", "mask lets a frame lack its energy or forces", ("error", "mask"))
+energy_weight = nnet.option("energy_weight", 10.0, help="weight of the energy per atom in the loss; forces have 10")
+stress_weight = nnet.option("stress_weight", 100.0, help="weight of the stress in the loss; forces have 10")
+missing = nnet.option(
+    "missing",
+    "error",
+    help="stop at a frame that lacks energy or forces, or mask that label",
+    choices=("error", "mask"),
+)
 
 
-def task(network, trained=None):
-    chosen = forces or getattr(trained, "forces", None) or "gradient"
+def force_field(network, default_forces="gradient", physical_limits=True):
+    force_method = forces or default_forces
+    conservative = force_method == "gradient"
     model = nnet.models.ForceField(
         network,
-        forces=chosen,
-        physical_limits=chosen == "gradient" and getattr(trained, "physical_limits", trained is None),
+        forces=force_method,
+        physical_limits=conservative and physical_limits,
         per_atom=True,
         energy_weight=energy_weight,
         force_weight=10,
-        stress_weight=stress_weight if chosen == "gradient" or network.has_stress_head else 0,
+        stress_weight=stress_weight if conservative or network.has_stress_head else 0,
         missing=missing,
         optimizer=nnet.Muon(lr=lr, weight_decay=1e-3),
         schedule=nnet.WarmupCosine(warmup_epochs=epochs / 50),
         clip_norm=100,
     )
-    model.main_metric = "loss"  # the best checkpoint is good in every label that there is
+    model.main_metric = "loss"  # so that the best checkpoint is judged on all labels together
     return model
 
 
+def force_field_like(trained):
+    """Follow the pretrained model's settings. One that learned another task has neither of them."""
+    default_forces = getattr(trained, "forces", None) or "gradient"
+    return force_field(trained.network, default_forces, getattr(trained, "physical_limits", False))
+
+
 if pretrained:
-    model = nnet.fine_tuning(pretrained, lambda trained: task(trained.network, trained), refit=refit)
+    model = nnet.fine_tuning(pretrained, force_field_like, refit=refit)
 else:
-    model = task(nnet.networks.GauntNet(**NETWORKS[size], cutoff=cutoff, force_head=forces == "direct"))
+    model = force_field(nnet.networks.GauntNet(**NETWORKS[size], cutoff=cutoff, force_head=forces == "direct"))

@@ -5,9 +5,10 @@ from torch_geometric.utils import to_dense_batch
 
 import nnet
 
-data = nnet.option("data", "sample", help="sample (generated), or a file, folder or glob")
-batch_size = nnet.option("batch_size", 16)
-epochs = nnet.option("epochs", 20)
+data = nnet.option("data", "sample", help="sample (generated), or a file, folder or glob of structures")
+batch_size = nnet.option("batch_size", 16, help="structures per step, over all processes")
+epochs = nnet.option("epochs", 20, help="number of passes over the training set")
+lr = nnet.option("lr", 1e-2, help="peak learning rate")
 
 
 class PairEnergy(nnet.Model):
@@ -31,4 +32,4 @@ class PairEnergy(nnet.Model):
 
 training_dataset = nnet.datasets.OC20(data, "train", batch_size=batch_size, shuffle=True)
 evaluation_dataset = nnet.datasets.OC20(data, "val", batch_size=batch_size)
-model = PairEnergy(optimizer=nnet.AdamW(lr=nnet.option("lr", 1e-2)), schedule=nnet.WarmupCosine())
+model = PairEnergy(optimizer=nnet.AdamW(lr=lr), schedule=nnet.WarmupCosine())

@@ -2,10 +2,14 @@
 
 import nnet
 
-data = nnet.option("data", "md17", help="md17 or rmd17 downloads it; or an npz or extxyz, or a folder of them")
-molecule = nnet.option("molecule", "aspirin", choices=nnet.datasets.MD17.MOLECULES)
-size = nnet.option("size", "paper", "paper has degrees up to 2, and paper_l3 up to 3", ("small", "paper", "paper_l3"))
-paper = size != "small"
+data = nnet.option("data", "md17", help="md17 or rmd17 to download it; or an npz or extxyz file, or a folder of them")
+molecule = nnet.option("molecule", "aspirin", help="the molecule to learn", choices=nnet.datasets.MD17.MOLECULES)
+size = nnet.option(
+    "size",
+    "paper",
+    help="size of the network, with its recipe; paper has degrees up to 2, and paper_l3 up to 3",
+    choices=("small", "paper", "paper_l3"),
+)
 
 NETWORKS = {
     # Liao and Smidt 2023.
@@ -39,27 +43,40 @@ NETWORKS = {
         "radial_widths": (32, 32),
     },
 }
-RECIPES = {  # batch size, epochs, rate, weight of the forces
-    "paper": (8, 1500, 5e-4, {"malonaldehyde": 100, "naphthalene": 20, "uracil": 20}.get(molecule, 80)),
-    "paper_l3": (5, 2000, 2e-4, 80 if molecule in ("benzene", "ethanol") else 100),
-    "small": (8, 10, 5e-3, 80),
+RECIPES = {
+    "paper": {"batch_size": 8, "epochs": 1500, "lr": 5e-4, "warmup_epochs": 10, "force_weight": 80},
+    "paper_l3": {"batch_size": 5, "epochs": 2000, "lr": 2e-4, "warmup_epochs": 10, "force_weight": 100},
+    "small": {"batch_size": 8, "epochs": 10, "lr": 5e-3, "warmup_epochs": 0.5, "force_weight": 80},
 }
-batch_size, epochs, lr, force_weight = RECIPES[size]
-batch_size = nnet.option("batch_size", batch_size, help="frames per step, over all processes")
-epochs = nnet.option("epochs", epochs)
-lr = nnet.option("lr", 1e-4 if paper and molecule == "benzene" else lr, help="the peak learning rate")
-test_frames = nnet.option("test_frames", 0 if paper else 1000, help="the most to test on; 0 is all the rest")
-ema_tau = None if paper else 0.99
+# Where the published recipe for one molecule differs.
+EXCEPTIONS = {
+    ("paper", "benzene"): {"lr": 1e-4},
+    ("paper", "malonaldehyde"): {"force_weight": 100},
+    ("paper", "naphthalene"): {"force_weight": 20},
+    ("paper", "uracil"): {"force_weight": 20},
+    ("paper_l3", "benzene"): {"lr": 1e-4, "force_weight": 80},
+    ("paper_l3", "ethanol"): {"force_weight": 80},
+}
+recipe = RECIPES[size] | EXCEPTIONS.get((size, molecule), {})
+
+batch_size = nnet.option("batch_size", recipe["batch_size"], help="frames per step, over all processes")
+epochs = nnet.option("epochs", recipe["epochs"], help="number of passes over the training set")
+lr = nnet.option("lr", recipe["lr"], help="peak learning rate")
+test_frames = nnet.option(
+    "test_frames", 1000 if size == "small" else 0, help="the most frames to test on; 0 takes all that are left"
+)
+ema_tau = 0.99 if size == "small" else None
 
 training_dataset = nnet.datasets.MD17(data, "train", molecule=molecule, batch_size=batch_size, shuffle=True)
 evaluation_dataset = nnet.datasets.MD17(data, "val", molecule=molecule, batch_size=max(batch_size, 16))
 test_dataset = nnet.datasets.MD17(data, "test", molecule=molecule, most=test_frames, batch_size=max(batch_size, 16))
 
-floor = 1e-6 / max(lr, 1e-6)  # the rate rises from 1e-6, and falls back to it
+floor = 1e-6 / max(lr, 1e-6)  # the learning rate rises from 1e-6, and falls back to it
+optimizer_class = nnet.Muon if size == "small" else nnet.AdamW
 model = nnet.models.ForceField(
     nnet.networks.Equiformer(**NETWORKS[size], heads=4, max_neighbors=None, elements=range(64), tags=False),
     forces="gradient",
-    force_weight=force_weight,
-    optimizer=(nnet.AdamW if paper else nnet.Muon)(lr=lr, weight_decay=1e-6),
-    schedule=nnet.WarmupCosine(warmup_epochs=10 if paper else 0.5, warmup_factor=floor, final_factor=floor),
+    force_weight=recipe["force_weight"],
+    optimizer=optimizer_class(lr=lr, weight_decay=1e-6),
+    schedule=nnet.WarmupCosine(warmup_epochs=recipe["warmup_epochs"], warmup_factor=floor, final_factor=floor),
 )

@@ -4,75 +4,78 @@ import math
 
 import nnet
 
-task = nnet.option("task", "s2ef", "energy and forces, or the relaxed energy", ("s2ef", "is2re"))
-data = nnet.option(
-    "data", "sample", help="sample (generated), an official size such as 200k, or your own folder, file or glob"
+task = nnet.option("task", "s2ef", help="predict energy and forces, or the relaxed energy", choices=("s2ef", "is2re"))
+# This declares data=, train=, val= and test=, and an option for each keyword.
+oc20 = nnet.datasets.OC20Options(task, energy_key=None, forces_key="forces")
+atom_init = nnet.option("atom_init", None, help="an atom_init.json of element features; by default they are learned")
+
+# The published runs are named for their training sets. Their batch sizes were per GPU.
+NETWORKS = {
+    "s2ef": {
+        "200k": {"channels": 128, "blocks": 2, "head_channels": 128, "head_layers": 3, "basis_size": 100},
+        "2M": {"channels": 384, "blocks": 3, "head_channels": 128, "head_layers": 3, "basis_size": 100},
+        "all": {"channels": 512, "blocks": 3, "head_channels": 128, "head_layers": 3, "basis_size": 100},
+        "small": {"channels": 32, "blocks": 2, "head_channels": 64, "head_layers": 2, "basis_size": 32},
+    },
+    "is2re": {
+        "10k": {"channels": 128, "blocks": 5, "head_channels": 256, "head_layers": 4, "basis_size": 100},
+        "all": {"channels": 384, "blocks": 6, "head_channels": 512, "head_layers": 4, "basis_size": 100},
+        "small": {"channels": 32, "blocks": 2, "head_channels": 64, "head_layers": 2, "basis_size": 32},
+    },
+}
+RECIPES = {
+    "s2ef": {
+        "200k": {"batch_size": 32, "epochs": 50, "lr": 5e-4, "force_weight": 10},
+        "2M": {"batch_size": 8, "epochs": 20, "lr": 1e-3, "force_weight": 10},
+        "all": {"batch_size": 24, "epochs": 20, "lr": 5e-4, "force_weight": 10},
+        "small": {"batch_size": 8, "epochs": 8, "lr": 5e-3, "force_weight": 30},
+    },
+    "is2re": {
+        "10k": {"batch_size": 64, "epochs": 20, "lr": 1e-2},
+        "all": {"batch_size": 32, "epochs": 20, "lr": 1e-2},
+        "small": {"batch_size": 16, "epochs": 20, "lr": 5e-3},
+    },
+}
+
+published = [name for name in RECIPES[task] if name != "small"]
+named_by_data = [name for name in published if name.lower() in oc20.data.lower().split("/")]
+paper_size = named_by_data[0] if named_by_data else "all"
+size = nnet.option(
+    "size",
+    "small" if oc20.on_sample else paper_size,
+    help="size of the network, with its recipe; paper is the published run for data=, or else that for all",
+    choices=("small", "paper", *published),
 )
-train = nnet.option("train", None, help="a file, folder or glob to train on, in place of data's")
-source = {
-    "task": task,
-    "train": train,
-    "val": nnet.option("val", None, help="likewise to validate on; or val_ood_ads and the like"),
-    "test": nnet.option("test", None, help="likewise to test on, or to predict"),
-    "energy_key": nnet.option("energy_key", None, help="the name of the energy in your files"),
-    "forces_key": nnet.option("forces_key", "forces", help="the name of the forces in your files"),
-}
-on_sample = data == "sample" and train is None
-atom_init = nnet.option("atom_init", None, help="the path of an atom_init.json; without it the features are learned")
+if size == "paper":
+    size = paper_size
+recipe = RECIPES[task][size]
 
-# The published runs, by training set. Their batches were per GPU.
-RUNS = {  # channels, blocks, the head's channels and layers, basis size; rate, batch size, epochs, weight of the forces
-    ("s2ef", "200k"): ((128, 2, 128, 3, 100), (5e-4, 32, 50, 10)),
-    ("s2ef", "2M"): ((384, 3, 128, 3, 100), (1e-3, 8, 20, 10)),
-    ("s2ef", "all"): ((512, 3, 128, 3, 100), (5e-4, 24, 20, 10)),
-    ("s2ef", "small"): ((32, 2, 64, 2, 32), (5e-3, 8, 8, 30)),
-    ("is2re", "10k"): ((128, 5, 256, 4, 100), (1e-2, 64, 20, 0)),
-    ("is2re", "all"): ((384, 6, 512, 4, 100), (1e-2, 32, 20, 0)),
-    ("is2re", "small"): ((32, 2, 64, 2, 32), (5e-3, 16, 20, 0)),
-}
-sizes = "small", "paper", *(name for kind, name in RUNS if kind == task and name != "small")
-published = next((name for name in sizes[2:] if name.lower() in data.lower().split("/")), "all")
-size = nnet.option("size", "small" if on_sample else published, "paper is the run on that much data, or on all", sizes)
-run = published if size == "paper" else size
-(channels, blocks, head_channels, head_layers, basis_size), (lr, batch_size, epochs, force_weight) = RUNS[task, run]
+batch_size = nnet.option("batch_size", recipe["batch_size"], help="structures per step, over all processes")
+epochs = nnet.option("epochs", recipe["epochs"], help="number of passes over the training set")
+lr = nnet.option("lr", recipe["lr"], help="peak learning rate")
 
-batch_size = nnet.option("batch_size", batch_size, help="structures per step, over all processes")
-if batch_size < 1:
-    raise nnet.UserError("batch_size must be at least 1.")
-epochs = nnet.option("epochs", epochs)
-lr = nnet.option("lr", lr, help="the peak learning rate")
+training_dataset, evaluation_dataset, test_dataset = oc20.datasets(batch_size)
+relaxation_dataset = oc20.relaxation_dataset(batch_size)  # declares relax=
+
+to_relax = nnet.option("relax_in_validation", 0, help="number of structures from relax= to relax at each validation")
+if to_relax and (relaxation_dataset is None or task != "s2ef"):
+    raise nnet.UserError("relax_in_validation needs task=s2ef, and structures named by relax=.")
+callbacks = [nnet.RelaxationCheck(relaxation_dataset, to_relax)] if to_relax else []
+
 eval_steps = math.ceil(10_000 / batch_size)  # a fixed subset during training; --mode evaluation scores everything
 eval_period_step = 5000 if task == "s2ef" else 0
 saving_period_step = 1000
 
-training_dataset = nnet.datasets.OC20(data, "train", **source, batch_size=batch_size, shuffle=True)
-evaluation_dataset = nnet.datasets.OC20.parts(data, "val", **source, batch_size=batch_size)
-test_dataset = nnet.datasets.OC20.parts(data, "test", **source, batch_size=batch_size)
+network = nnet.networks.CGCNN(**NETWORKS[task][size], element_features=atom_init)
+if size == "small":
+    training = {"optimizer": nnet.Muon(lr=lr, weight_decay=0.0), "schedule": nnet.WarmupCosine(warmup_epochs=0.5)}
+else:
+    # The published runs divide the learning rate by ten at two or three milestones. We chose where these lie.
+    steps = nnet.WarmupSteps(warmup_epochs=0.1 * epochs, milestones=(0.5 * epochs, 0.75 * epochs))
+    training = {"optimizer": nnet.AdamW(lr=lr, weight_decay=0.0), "schedule": steps}
 
-# For --mode relaxation, unless it is given --input.
-relax = nnet.option("relax", "sample" if on_sample else None, help="IS2RE structures to relax: a path, or val_id")
-relaxation_dataset = relax and nnet.datasets.OC20(relax, "val", task="is2re", val=relax, batch_size=max(batch_size, 32))
-checked = nnet.option("relax_in_validation", 0, help="how many of those to relax at each validation")
-if checked and not (relax and task == "s2ef"):
-    raise nnet.UserError("relax_in_validation needs task=s2ef, and structures named by relax=.")
-callbacks = [nnet.RelaxationCheck(relaxation_dataset, checked)] if checked else []
-
-network = nnet.networks.CGCNN(
-    channels=channels,
-    blocks=blocks,
-    head_channels=head_channels,
-    head_layers=head_layers,
-    basis_size=basis_size,
-    element_features=atom_init,
-)
-# The published runs divide the rate by ten at two or three milestones; these places are ours.
-steps = nnet.WarmupSteps(warmup_epochs=0.1 * epochs, milestones=(0.5 * epochs, 0.75 * epochs))
-training = {
-    "optimizer": (nnet.Muon if size == "small" else nnet.AdamW)(lr=lr, weight_decay=0.0),
-    "schedule": nnet.WarmupCosine(warmup_epochs=0.5) if size == "small" else steps,
-}
 if task == "s2ef":
-    # The published weights are of the mean absolute component. Ours is of the error's length, about twice that.
-    model = nnet.models.ForceField(network, forces="gradient", force_weight=force_weight / 2, **training)
+    # The published loss is the mean absolute error of a component. Ours is the error's length, about twice that.
+    model = nnet.models.ForceField(network, forces="gradient", force_weight=recipe["force_weight"] / 2, **training)
 else:
     model = nnet.models.RelaxedEnergy(network, **training)

@@ -4,19 +4,11 @@ import torch
 
 import nnet
 
-data = nnet.option("data", "sample", help="sample (generated), 10k, 100k, all, or your own folder, file or glob")
-train = nnet.option("train", None, help="a file, folder or glob to train on, in place of data's")
-source = {
-    "task": "is2re",
-    "train": train,
-    "val": nnet.option("val", None, help="likewise to validate on; or val_ood_ads and the like"),
-    "test": nnet.option("test", None, help="likewise to test on, or to predict"),
-    "energy_key": nnet.option("energy_key", None, help="the name of the relaxed energy in your files"),
-}
-on_sample = data == "sample" and train is None
-size = nnet.option("size", "small" if on_sample else "paper", "the network and its recipe", ("small", "paper"))
-noisy = nnet.option("noisy_nodes", False, help="also learn the relaxed positions, from noised structures")
-paper = size == "paper"
+# This declares data=, train=, val=, test= and energy_key=.
+oc20 = nnet.datasets.OC20Options("is2re", energy_key=None)
+default_size = "small" if oc20.on_sample else "paper"
+size = nnet.option("size", default_size, help="size of the network, with its recipe", choices=("small", "paper"))
+noisy = nnet.option("noisy_nodes", False, help="also learn the relaxed positions, from structures with added noise")
 
 NETWORKS = {
     # Liao and Smidt 2023. The other arguments' defaults are theirs: 256x0e+128x1e, 8 heads, 5 Å.
@@ -41,19 +33,27 @@ NETWORKS = {
         "tags": False,
     },
 }
+RECIPES = {
+    "paper": {"batch_size": 32, "epochs": 20, "lr": 2e-4, "warmup_epochs": 2, "cpu_edges": 6_000},
+    "paper_noisy": {"batch_size": 32, "epochs": 40, "lr": 5e-4, "warmup_epochs": 2, "cpu_edges": 2_000},
+    "small": {"batch_size": 8, "epochs": 12, "lr": 5e-3, "warmup_epochs": 0.5, "cpu_edges": 20_000},
+}
+recipe = RECIPES["paper_noisy" if size == "paper" and noisy else size]
 
-batch_size = nnet.option("batch_size", 32 if paper else 8, help="structures per step, over all processes")
-epochs = nnet.option("epochs", (40 if noisy else 20) if paper else 12)
-lr = nnet.option("lr", (5e-4 if noisy else 2e-4) if paper else 5e-3, help="the peak learning rate")
-dropout = nnet.option("dropout", paper, help="drop 20% of attention weights, and with noisy nodes 5% of branches")
-# In edges. A GPU that runs out of memory lowers the budget by itself. On a CPU, the system kills the process instead.
-micro_batch_budget = None if torch.cuda.is_available() else (2_000 if noisy else 6_000) if paper else 20_000
-ema_tau = None if paper else 0.99
+batch_size = nnet.option("batch_size", recipe["batch_size"], help="structures per step, over all processes")
+epochs = nnet.option("epochs", recipe["epochs"], help="number of passes over the training set")
+lr = nnet.option("lr", recipe["lr"], help="peak learning rate")
+dropout = nnet.option(
+    "dropout", size == "paper", help="in training, drop 20% of attention weights, and with noisy nodes 5% of branches"
+)
 
-training_dataset = nnet.datasets.OC20(data, "train", **source, batch_size=batch_size, shuffle=True)
-evaluation_dataset = nnet.datasets.OC20.parts(data, "val", **source, batch_size=batch_size)
-test_dataset = nnet.datasets.OC20.parts(data, "test", **source, batch_size=batch_size)
+training_dataset, evaluation_dataset, test_dataset = oc20.datasets(batch_size)
 
+# A GPU that runs out of memory lowers the budget by itself. On a CPU, the system kills the process instead.
+micro_batch_budget = None if torch.cuda.is_available() else recipe["cpu_edges"]  # edges in one pass
+ema_tau = 0.99 if size == "small" else None
+
+optimizer_class = nnet.Muon if size == "small" else nnet.AdamW
 model = nnet.models.RelaxedEnergy(
     nnet.networks.Equiformer(
         **NETWORKS[size],
@@ -62,6 +62,6 @@ model = nnet.models.RelaxedEnergy(
         drop_path=0.05 if dropout and noisy else 0.0,
     ),
     noisy_nodes=nnet.models.NoisyNodes() if noisy else None,
-    optimizer=(nnet.AdamW if paper else nnet.Muon)(lr=lr, weight_decay=1e-3),
-    schedule=nnet.WarmupCosine(warmup_epochs=2 if paper else 0.5),
+    optimizer=optimizer_class(lr=lr, weight_decay=1e-3),
+    schedule=nnet.WarmupCosine(warmup_epochs=recipe["warmup_epochs"]),
 )

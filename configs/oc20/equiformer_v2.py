@@ -6,22 +6,20 @@ import torch
 
 import nnet
 
-data = nnet.option("data", "sample", help="sample (generated), 200k, 2M, 20M, all, or your own folder, file or glob")
-train = nnet.option("train", None, help="a file, folder or glob to train on, in place of data's")
-val = nnet.option("val", None, help="likewise to validate on; or val_ood_ads and the like; official is all four")
-source = {
-    "train": train,
-    "val": val,
-    "test": nnet.option("test", None, help="likewise to test on, or to predict; official downloads the four test sets"),
-    "energy": nnet.option("energy", "auto", "auto: adsorption where the files allow", ("auto", "adsorption", "total")),
-    "energy_key": nnet.option("energy_key", "energy", help="the name of the energy in your files"),
-    "forces_key": nnet.option("forces_key", "forces", help="the name of the forces in your files"),
-}
-on_sample = data == "sample" and train is None
-sizes = "small", "paper", "31M", "83M", "153M"
-size = nnet.option("size", "small" if on_sample else "paper", "the network and its recipe; paper is 83M", sizes)
-forces = nnet.option("forces", "direct", "from a force head, or as the energy's gradient", ("direct", "gradient"))
-paper = size != "small"
+# This declares data=, train=, val= and test=, and an option for each keyword.
+oc20 = nnet.datasets.OC20Options("s2ef", energy="auto", energy_key="energy", forces_key="forces")
+size = nnet.option(
+    "size",
+    "small" if oc20.on_sample else "paper",
+    help="size of the network, with its recipe; paper is 83M",
+    choices=("small", "paper", "31M", "83M", "153M"),
+)
+if size == "paper":
+    size = "83M"
+forces = nnet.option(
+    "forces", "direct", help="predict forces with a head, or as the energy's gradient", choices=("direct", "gradient")
+)
+dens = nnet.option("dens", False, help="also learn to denoise structures (DeNS); needs forces=direct")
 
 # Liao et al. 2024. The other arguments' defaults are theirs: 128 channels, 8 heads, 12 Å and 20 neighbours.
 NETWORKS = {
@@ -45,53 +43,56 @@ NETWORKS = {
         "elements": range(119),
     },
 }
-NETWORKS["paper"] = NETWORKS["83M"]
+small_epochs = 5 if oc20.on_sample else 8
+# The authors trained 83M on S2EF-2M, and the other two on S2EF-All+MD, all with --precision fp16.
+RECIPES = {
+    "31M": {"batch_size": 512, "epochs": 3, "lr": 4e-4, "warmup_epochs": 0.01, "cpu_edges": 2_000},
+    "83M": {"batch_size": 64, "epochs": 12, "lr": 2e-4, "warmup_epochs": 0.1, "cpu_edges": 2_000},
+    "153M": {"batch_size": 512, "epochs": 1, "lr": 4e-4, "warmup_epochs": 0.01, "cpu_edges": 2_000},
+    "small": {"batch_size": 4, "epochs": small_epochs, "lr": 5e-3, "warmup_epochs": 0.5, "cpu_edges": 20_000},
+}
+recipe = RECIPES[size]
+for_all_data = size in ("31M", "153M")
 
-# They trained 83M on S2EF-2M, and the other two on S2EF-All+MD, all with --precision fp16.
-on_all = size in ("31M", "153M")
-batch_size = nnet.option("batch_size", 512 if on_all else 64 if paper else 4, help="structures per step, in all")
-if batch_size < 1:
-    raise nnet.UserError("batch_size must be at least 1.")
-epochs = nnet.option("epochs", {"31M": 3, "153M": 1, "small": 5 if on_sample else 8}.get(size, 12))
-lr = nnet.option("lr", 4e-4 if on_all else 2e-4 if paper else 5e-3, help="the peak learning rate")
-dropout = nnet.option("dropout", paper, help="drop attention weights and residual branches")
-dens = nnet.option("dens", False, help="also learn to denoise structures (DeNS); needs direct forces")
-# In edges. A GPU that runs out of memory lowers the budget by itself. On a CPU, the system kills the process instead.
-micro_batch_budget = None if torch.cuda.is_available() else 2_000 if paper else 20_000
+batch_size = nnet.option("batch_size", recipe["batch_size"], help="structures per step, over all processes")
+epochs = nnet.option("epochs", recipe["epochs"], help="number of passes over the training set")
+lr = nnet.option("lr", recipe["lr"], help="peak learning rate")
+dropout = nnet.option("dropout", size != "small", help="in training, drop attention weights and residual branches")
+drop_path = 0.1 if for_all_data else 0.05
+energy_weight = 4.0 if for_all_data else 2.0
+if oc20.on_sample:
+    energy_weight = 150.0
+energy_weight = nnet.option("energy_weight", energy_weight, help="weight of the energy in the loss; forces have 100")
+
+training_dataset, evaluation_dataset, test_dataset = oc20.datasets(batch_size)
+relaxation_dataset = oc20.relaxation_dataset(batch_size)  # declares relax=
+
+to_relax = nnet.option("relax_in_validation", 0, help="number of structures from relax= to relax at each validation")
+if to_relax and relaxation_dataset is None:
+    raise nnet.UserError("relax_in_validation needs structures. Name them with relax=.")
+callbacks = [nnet.RelaxationCheck(relaxation_dataset, to_relax)] if to_relax else []
+
+# A GPU that runs out of memory lowers the budget by itself. On a CPU, the system kills the process instead.
+micro_batch_budget = None if torch.cuda.is_available() else recipe["cpu_edges"]  # edges in one pass
 ema_tau = 0.999
 eval_steps = math.ceil(10_000 / batch_size)  # a fixed subset during training; --mode evaluation scores everything
 eval_period_step = 5000
 saving_period_step = 1000
 
-training_dataset = nnet.datasets.OC20(data, "train", **source, batch_size=batch_size, shuffle=True)
-evaluation_dataset = nnet.datasets.OC20.parts(data, "val", **source, batch_size=batch_size)
-test_dataset = nnet.datasets.OC20.parts(data, "test", **source, batch_size=batch_size)
-
-# For --mode relaxation, unless it is given --input.
-relax = "sample" if on_sample and source["energy"] != "total" else None
-relax = nnet.option("relax", relax, help="IS2RE structures to relax: a path, or val_id")
-initial = {"task": "is2re", "val": relax, "energy": source["energy"], "batch_size": max(batch_size, 32)}
-relaxation_dataset = relax and nnet.datasets.OC20(relax, "val", **initial)
-checked = nnet.option("relax_in_validation", 0, help="how many of those to relax at each validation")
-if checked and not relax:
-    raise nnet.UserError("relax_in_validation needs structures. Name them with relax=.")
-callbacks = [nnet.RelaxationCheck(relaxation_dataset, checked)] if checked else []
-
+optimizer_class = nnet.Muon if size == "small" else nnet.AdamW
 model = nnet.models.ForceField(
     nnet.networks.EquiformerV2(
         **NETWORKS[size],
         force_head=forces == "direct",
         denoising_head=dens,
         attention_dropout=0.1 if dropout else 0.0,
-        drop_path=(0.1 if on_all else 0.05) if dropout else 0.0,
+        drop_path=drop_path if dropout else 0.0,
     ),
     forces=forces,
-    energy_weight=nnet.option(
-        "energy_weight", 150.0 if on_sample else 4.0 if on_all else 2.0, help="in the loss; the forces have 100"
-    ),
+    energy_weight=energy_weight,
     force_weight=100,
     denoising=nnet.models.DeNS() if dens else None,
-    optimizer=(nnet.AdamW if paper else nnet.Muon)(lr=lr, weight_decay=1e-3),
-    schedule=nnet.WarmupCosine(warmup_epochs=0.01 if on_all else 0.1 if paper else 0.5),
+    optimizer=optimizer_class(lr=lr, weight_decay=1e-3),
+    schedule=nnet.WarmupCosine(warmup_epochs=recipe["warmup_epochs"]),
     clip_norm=100,
 )

@@ -4,35 +4,34 @@ import math
 
 import nnet
 
-data = nnet.option("data", None, help="the folder fold3d, or download")
-size = nnet.option("size", "paper", "the network and its recipe", ("small", "paper"))
-pretrained = nnet.option("pretrained", None, help="a run folder or checkpoint whose encoder to start from")
-edge_messages = nnet.option("edge_messages", True, help="a pretrained encoder stays as it is")
-ieconv = nnet.option("ieconv", True, help="likewise")
+data = nnet.option("data", None, help="path of the dataset's folder fold3d, or download to fetch it")
+size = nnet.option("size", "paper", help="size of the network, with its recipe", choices=("small", "paper"))
+pretrained = nnet.option("pretrained", None, help="a run folder or checkpoint to take the encoder from")
+edge_messages = nnet.option("edge_messages", True, help="pass messages between edges too; ignored with pretrained=")
+ieconv = nnet.option("ieconv", True, help="add intrinsic-extrinsic convolutions (IEConv); ignored with pretrained=")
 
 NETWORKS = {
     "small": {"blocks": 3, "channels": 32, "readout": "mean"},
     "paper": {"blocks": 6, "channels": 512, "readout": "sum"},
 }
-RECIPES = {  # proteins in a batch, epochs
-    "small": (16, 30),
-    "paper": (8, 300),
+# The authors' batch was 2 proteins on each of 4 GPUs.
+RECIPES = {
+    "small": {"batch_size": 16, "epochs": 30, "lr": 1e-3},
+    "paper": {"batch_size": 8, "epochs": 300, "lr": 1e-3},
 }
-batch_size, epochs = RECIPES[size]
-epochs = nnet.option("epochs", epochs)
-lr = nnet.option("lr", 1e-3)
-lr_ratio = nnet.option("lr_ratio", 1.0, help="the encoder's learning rate over the head's; 0 freezes it")
+recipe = RECIPES[size]
+
+batch_size = nnet.option("batch_size", recipe["batch_size"], help="proteins per step, over all processes")
+epochs = nnet.option("epochs", recipe["epochs"], help="number of passes over the training set")
+lr = nnet.option("lr", recipe["lr"], help="initial learning rate")
+lr_ratio = nnet.option("lr_ratio", 1.0, help="learning rate of the encoder, as a multiple of lr; 0 freezes it")
 eval_period_epoch = math.ceil(epochs / 50)
 
-proteins = nnet.datasets.Proteins(
-    data,
-    official="fold",
-    batch_size=nnet.option("batch_size", batch_size, help="over all GPUs; the authors had 2 on each of 4"),
-)
+proteins = nnet.datasets.Proteins(data, official="fold", batch_size=batch_size)
 training_dataset, evaluation_dataset, test_dataset = proteins.training, proteins.validation, proteins.test
 
 
-def task(network):
+def classifier(network):
     return nnet.models.ProteinClassifier(
         network,
         proteins,
@@ -45,6 +44,6 @@ def task(network):
 
 
 if pretrained:
-    model = nnet.fine_tuning(pretrained, lambda trained: task(trained.network))
+    model = nnet.fine_tuning(pretrained, lambda trained: classifier(trained.network))
 else:
-    model = task(nnet.networks.GearNetIEConv(**NETWORKS[size], edge_messages=edge_messages, ieconv=ieconv))
+    model = classifier(nnet.networks.GearNetIEConv(**NETWORKS[size], edge_messages=edge_messages, ieconv=ieconv))

@@ -3,10 +3,12 @@
 import nnet
 
 UNITS = nnet.datasets.QM9.UNITS
-data = nnet.option("data", "qm9", help="qm9 downloads it; or its archive, a folder of its files, or an extxyz")
-target = nnet.option("target", "U0", "U0, U, H and G are learned less their atoms' values", tuple(UNITS))
-size = nnet.option("size", "paper", "the network and its recipe", ("small", "paper"))
-paper, is_energy = size == "paper", target in ("U0", "U", "H", "G")
+data = nnet.option("data", "qm9", help="qm9 to download it; or its archive, a folder of its files, or an extxyz file")
+target = nnet.option(
+    "target", "U0", help="property to learn; U0, U, H and G are learned as atomisation energies", choices=tuple(UNITS)
+)
+size = nnet.option("size", "paper", help="size of the network, with its recipe", choices=("small", "paper"))
+is_energy = target in ("U0", "U", "H", "G")
 bessel = is_energy or target in ("r2", "zpve")
 
 NETWORKS = {
@@ -32,18 +34,26 @@ NETWORKS = {
         "radial_widths": (32, 32),
     },
 }
+RECIPES = {
+    "paper": {"batch_size": 128, "epochs": 300, "lr": 5e-4, "warmup_epochs": 5, "dropout": True},
+    "paper_energy": {"batch_size": 64, "epochs": 600, "lr": 1.5e-4, "warmup_epochs": 5, "dropout": False},
+    "small": {"batch_size": 16, "epochs": 4, "lr": 3e-3, "warmup_epochs": 0.5, "dropout": False},
+}
+recipe = RECIPES["paper_energy" if size == "paper" and is_energy else size]
 
-batch_size = nnet.option("batch_size", (64 if is_energy else 128) if paper else 16, help="molecules per step, in all")
-epochs = nnet.option("epochs", (600 if is_energy else 300) if paper else 4)
-lr = nnet.option("lr", (1.5e-4 if is_energy else 5e-4) if paper else 3e-3, help="the peak learning rate")
-dropout = nnet.option("dropout", paper and not is_energy, help="drop attention weights")
-ema_tau = None if paper else 0.99
+batch_size = nnet.option("batch_size", recipe["batch_size"], help="molecules per step, over all processes")
+epochs = nnet.option("epochs", recipe["epochs"], help="number of passes over the training set")
+lr = nnet.option("lr", recipe["lr"], help="peak learning rate")
+dropout = nnet.option("dropout", recipe["dropout"], help="in training, drop 20% of attention weights, or 10% for r2")
+attention_dropout = 0.1 if target == "r2" else 0.2
+ema_tau = 0.99 if size == "small" else None
 
 training_dataset = nnet.datasets.QM9(data, "train", target=target, batch_size=batch_size, shuffle=True)
 evaluation_dataset = nnet.datasets.QM9(data, "val", target=target, batch_size=batch_size)
 test_dataset = nnet.datasets.QM9(data, "test", target=target, batch_size=batch_size)
 
-floor = 1e-6 / max(lr, 1e-6)  # the rate rises from 1e-6, and falls back to it
+floor = 1e-6 / max(lr, 1e-6)  # the learning rate rises from 1e-6, and falls back to it
+optimizer_class = nnet.Muon if size == "small" else nnet.AdamW
 model = nnet.models.Property(
     nnet.networks.Equiformer(
         **NETWORKS[size],
@@ -51,11 +61,11 @@ model = nnet.models.Property(
         max_neighbors=None,
         elements=(1, 6, 7, 8, 9),
         tags=False,
-        attention_dropout=(0.1 if target == "r2" else 0.2) if dropout else 0.0,
+        attention_dropout=attention_dropout if dropout else 0.0,
     ),
     target=target,
     unit=UNITS[target],
     extensive=target not in ("mu", "homo", "lumo", "gap"),
-    optimizer=(nnet.AdamW if paper else nnet.Muon)(lr=lr, weight_decay=0.0 if is_energy else 5e-3),
-    schedule=nnet.WarmupCosine(warmup_epochs=5 if paper else 0.5, warmup_factor=floor, final_factor=floor),
+    optimizer=optimizer_class(lr=lr, weight_decay=0.0 if is_energy else 5e-3),
+    schedule=nnet.WarmupCosine(warmup_epochs=recipe["warmup_epochs"], warmup_factor=floor, final_factor=floor),
 )

@@ -3,9 +3,12 @@
 import nnet
 
 data = nnet.option("data", None, help="a folder of posed photographs; by default a small generated scene")
-size = nnet.option("size", "paper" if data else "small", "the network and its recipe", ("small", "paper", "co3d"))
+default_size = "paper" if data else "small"
+size = nnet.option(
+    "size", default_size, help="size of the network, with its recipe", choices=("small", "paper", "co3d")
+)
 code_width = nnet.option(
-    "code_width", 0, help="of a learned code per sequence, to train on several; the authors' is 256"
+    "code_width", 0, help="width of a learned code per sequence, to train on several; the authors use 256, 0 is none"
 )
 
 NETWORKS = {
@@ -13,37 +16,41 @@ NETWORKS = {
     "paper": {"samples": 64, "fine_samples": 128},
     "co3d": {"samples": 64, "fine_samples": 64, "density_noise": 1.0},
 }
-RECIPES = {  # rays in a batch, epochs, steps in an epoch, rate, the mask's weight
-    "small": (512, 6, 250, 1e-2, 0.1),
-    "paper": (4096, 600, 1000, 5e-4, 0.0),
-    "co3d": (1024, 400, 1000, 5e-4, 1.0),
+RECIPES = {
+    "small": {"rays": 512, "epochs": 6, "steps_per_epoch": 250, "lr": 1e-2, "mask_weight": 0.1},
+    "paper": {"rays": 4096, "epochs": 600, "steps_per_epoch": 1000, "lr": 5e-4, "mask_weight": 0.0},
+    "co3d": {"rays": 1024, "epochs": 400, "steps_per_epoch": 1000, "lr": 5e-4, "mask_weight": 1.0},
 }
-batch_size, epochs, steps_per_epoch, lr, mask_weight = RECIPES[size]
-epochs = nnet.option("epochs", epochs, help=f"of {steps_per_epoch} steps")
+recipe = RECIPES[size]
+
+steps_per_epoch = recipe["steps_per_epoch"]
+epochs = nnet.option("epochs", recipe["epochs"], help=f"number of epochs, each of {steps_per_epoch} steps")
+lr = nnet.option("lr", recipe["lr"], help="peak learning rate")
+mask_weight = nnet.option("mask_weight", recipe["mask_weight"], help="weight of the mask's cross-entropy in the loss")
+eval_steps = 1  # validation during training renders 8 views
+
 SCHEDULES = {
     "small": nnet.WarmupCosine(warmup_epochs=0.2),
     "paper": nnet.WarmupExponential(warmup_epochs=epochs / 30, warmup_factor=0.1, decay=0.1 ** (2 / max(epochs, 1))),
     "co3d": nnet.WarmupSteps(milestones=[epochs / 2, 3 * epochs / 4]),
 }
-max_side = 200 if size == "small" else 1600
-eval_steps = 1  # during training, 8 of the validation views
 
+max_side = 200 if size == "small" else 1600
+crop = 800 if size == "co3d" else 0
 scene = nnet.datasets.Scene(
     data,
-    batch_size=nnet.option("batch_size", batch_size, help="rays, a multiple of 128"),
-    downscale=nnet.option("downscale", 0.0, help=f"divides each side of the images; 0 brings them within {max_side}"),
+    batch_size=nnet.option("batch_size", recipe["rays"], help="rays per step, over all processes; a multiple of 128"),
+    downscale=nnet.option("downscale", 0.0, help=f"divide image sides by this; 0 fits them within {max_side} pixels"),
     max_side=max_side,
-    crop=nnet.option(
-        "crop", 800 * (size == "co3d"), help="cut each view to its mask, and fit it into a square of this side"
-    ),
-    subset=nnet.option("subset", None, help="of CO3D; by default the first many-view one"),
-    sequence=nnet.option("sequence", None, help="of CO3D"),
+    crop=nnet.option("crop", crop, help="crop each view to its mask, in a square of this many pixels; 0 is no crop"),
+    subset=nnet.option("subset", None, help="the CO3D subset to train on; by default the first many-view one"),
+    sequence=nnet.option("sequence", None, help="name of the one CO3D sequence to train on"),
 )
 training_dataset, evaluation_dataset, test_dataset = scene.training, scene.validation, scene.test
 
 model = nnet.models.ViewSynthesis(
     nnet.networks.NeRF(**NETWORKS[size], code_width=code_width),
-    mask_weight=nnet.option("mask_weight", mask_weight, help="of the cross-entropy of an object's mask"),
-    optimizer=nnet.AdamW(lr=nnet.option("lr", lr)),
+    mask_weight=mask_weight,
+    optimizer=nnet.AdamW(lr=lr),
     schedule=SCHEDULES[size],
 )

@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from nnet.datasets.atoms.calculations import Calculations
     from nnet.datasets.atoms.md17 import MD17
     from nnet.datasets.atoms.oc20.dataset import OC20
+    from nnet.datasets.atoms.oc20.options import OC20Options
     from nnet.datasets.atoms.qm9 import QM9
     from nnet.datasets.atoms.structures import Structures
     from nnet.datasets.proteins.files import read_protein
@@ -16,4 +17,4 @@ if TYPE_CHECKING:
 else:
     __getattr__, __dir__ = lazy_exports(__name__, __file__)
 
-__all__ = ["MD17", "OC20", "QM9", "Calculations", "Proteins", "Scene", "Structures", "read_protein"]
+__all__ = ["MD17", "OC20", "QM9", "Calculations", "OC20Options", "Proteins", "Scene", "Structures", "read_protein"]
