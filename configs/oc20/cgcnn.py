@@ -43,7 +43,7 @@ paper_size = named_by_data[0] if named_by_data else "all"
 size = nnet.option(
     "size",
     "small" if oc20.on_sample else paper_size,
-    help="size of the network, with its recipe; paper is the published run for data=, or else that for all",
+    help="size of the network, with its recipe; paper is the published run on the set in data=, or on all",
     choices=("small", "paper", *published),
 )
 if size == "paper":

@@ -14,7 +14,7 @@ NETWORKS = {
     "small": {"blocks": 3, "channels": 32, "readout": "mean"},
     "paper": {"blocks": 6, "channels": 512, "readout": "sum"},
 }
-# The authors' batch was 2 proteins on each of 4 GPUs.
+# The paper's batch is 2 proteins on each of 4 GPUs.
 RECIPES = {
     "small": {"batch_size": 16, "epochs": 30, "lr": 1e-3},
     "paper": {"batch_size": 8, "epochs": 300, "lr": 1e-3},

@@ -17,7 +17,7 @@ NETWORKS = {
     "small": {"blocks": 3, "channels": 32, "edge_messages": True, "readout": "mean"},
     "paper": {"blocks": 6, "channels": 512, "edge_messages": True, "readout": "sum"},
 }
-# The authors divided each batch among 4 GPUs.
+# The authors divided each of their batches among 4 GPUs.
 RECIPES = {
     "small": {"batch_size": 16, "epochs": 10, "lr": 6e-3},
     "paper": {"batch_size": 512 if task == "distance" else 384, "epochs": 50, "lr": 1e-3},
@@ -27,7 +27,7 @@ recipe = RECIPES["paper_ieconv" if size == "paper" and ieconv else size]
 
 batch_size = nnet.option("batch_size", recipe["batch_size"], help="proteins per step, over all processes")
 epochs = nnet.option("epochs", recipe["epochs"], help="number of passes over the training set")
-lr = nnet.option("lr", recipe["lr"], help="peak learning rate")
+lr = nnet.option("lr", recipe["lr"], help="learning rate; with size=small, its peak")
 
 proteins = nnet.datasets.Proteins(
     data,
