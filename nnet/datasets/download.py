@@ -15,10 +15,13 @@ from nnet.errors import UserError, first_line
 log = logging.getLogger(__name__)
 
 
-Fault = Callable[[Path], str | None]  # says what is wrong with a file, as in "has 3 frames, not 4"
+# Returns what is wrong with a file, as in "has 3 frames, not 4", or None if it is sound.
+FileCheck = Callable[[Path], str | None]
 
 
-def wrong_md5(md5: str) -> Fault:
+def wrong_md5(md5: str) -> FileCheck:
+    """Return a check that finds fault with any file whose MD5 checksum is not `md5`."""
+
     def fault(path: Path) -> str | None:
         with path.open("rb") as file:
             found = hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
@@ -32,7 +35,7 @@ def address(variable: str, official: str, name: str) -> str:
     return f"{os.environ.get(variable, official).rstrip('/')}/{name}"
 
 
-def download(url: str, fault_of: Fault, path: Path) -> None:
+def download(url: str, check: FileCheck, path: Path) -> None:
     """Fetch `url` to `path`, unless the user has put it there, and check it either way."""
     partial = path if path.exists() else path.with_name(f"{path.name}.part")
     if partial != path:
@@ -45,7 +48,7 @@ def download(url: str, fault_of: Fault, path: Path) -> None:
                 f"that has a network if this one has none, or download the file yourself to {path}."
             ) from None
     try:
-        fault = fault_of(partial)
+        fault = check(partial)
     except Exception as error:  # parsers raise anything on damaged input
         fault = f"cannot be read ({first_line(error)})"
     if fault and partial == path:
@@ -57,16 +60,17 @@ def download(url: str, fault_of: Fault, path: Path) -> None:
 
 
 def _fetch_rest(url: str, partial: Path) -> None:
-    have = partial.stat().st_size if partial.exists() else 0
-    headers = {"Range": f"bytes={have}-", "Accept-Encoding": "identity"}
+    """Append what `partial` still lacks, or start again if the server ignores the range."""
+    fetched = partial.stat().st_size if partial.exists() else 0
+    headers = {"Range": f"bytes={fetched}-", "Accept-Encoding": "identity"}
     with requests.get(url, headers=headers, stream=True, timeout=60) as response:
-        if have and response.status_code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:  # nothing is left
+        if fetched and response.status_code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:  # nothing is left
             return
         response.raise_for_status()
         if response.status_code != HTTPStatus.PARTIAL_CONTENT:
-            have = 0
-        total = have + int(response.headers.get("Content-Length", 0))
-        with partial.open("ab" if have else "wb") as file, Progress("downloading", total, "B", have) as progress:
+            fetched = 0
+        total = fetched + int(response.headers.get("Content-Length", 0))
+        with partial.open("ab" if fetched else "wb") as file, Progress("downloading", total, "B", fetched) as progress:
             for chunk in response.iter_content(2**14):
                 file.write(chunk)
                 progress.update(len(chunk))

@@ -18,7 +18,7 @@ import numpy as np
 
 from nnet.console import Progress
 from nnet.datasets.atoms.formats.base import Unfinished
-from nnet.datasets.atoms.formats.registry import OF_ASE, format_of
+from nnet.datasets.atoms.formats.registry import ANY_ASE_FORMAT, format_of
 from nnet.datasets.atoms.frame import Frame
 from nnet.datasets.atoms.labels import LabelKeys
 from nnet.errors import UserError
@@ -27,7 +27,7 @@ from nnet.subprocesses import in_parallel
 
 log = logging.getLogger(__name__)
 
-FORMAT = 4
+FORMAT = 4  # part of the cache's keys, so raising it converts every file again
 
 _SCALARS = ("energy", "reference_energy", "sid", "fid", "other_keys", "config_type", "name", "target", "unconverged")
 # Type and shape; -1 stands for the number of atoms.
@@ -45,7 +45,7 @@ _ARRAYS = {
 
 
 class Notes(NamedTuple):
-    """What the user is told each time the file is opened."""
+    """What the user is told each time the file is opened: labels found under other names, and an unfinished run."""
 
     spellings: list[str]
     unfinished: str
@@ -62,7 +62,9 @@ def _record(frame: Frame) -> bytes:
 
 
 def write_store(path: Path, frames: Iterable[Frame]) -> None:
-    offsets, spellings, unfinished = array("q", [0]), dict[str, None](), ""
+    offsets = array("q", [0])
+    spellings: dict[str, None] = {}
+    unfinished = ""
     with atomic_write(path) as file:
         try:
             for frame in frames:
@@ -79,7 +81,8 @@ class StoreReader:
     """Reads the converted copy, `store`, of the user's file at `path`."""
 
     def __init__(self, path: Path, store: Path) -> None:
-        self.path, self._store = path, store
+        self.path = path
+        self._store = store
         with store.open("rb") as file:
             try:
                 end = file.seek(-16, os.SEEK_END) + 16
@@ -114,6 +117,7 @@ class StoreReader:
 
 
 def open_converted(paths: Sequence[Path], keys: LabelKeys) -> dict[Path, StoreReader]:
+    """Return a reader for each file, after converting those that the cache lacks."""
     stores = {path: _store_path(path, keys) for path in paths}
     pending = [path for path in paths if not stores[path].exists()]
     if pending:
@@ -126,7 +130,7 @@ def open_converted(paths: Sequence[Path], keys: LabelKeys) -> dict[Path, StoreRe
 
 def _store_path(path: Path, keys: LabelKeys) -> Path:
     """Name the copy after everything it depends on, so that an edited file is converted again."""
-    identity = [_identify(source.resolve()) for source in (format_of(path) or OF_ASE).files(path)]
+    identity = [_identify(source.resolve()) for source in (format_of(path) or ANY_ASE_FORMAT).files(path)]
     digest = hashlib.sha256(repr((FORMAT, identity, keys)).encode()).hexdigest()
     return cache_folder() / "converted" / digest[:2] / f"{digest[2:32]}.frames"
 
@@ -142,4 +146,4 @@ def _identify(path: Path) -> tuple[str | int, ...]:
 def _convert(path: Path, destination: Path, keys: LabelKeys) -> None:
     with cache_entry(destination) as missing:
         if missing:
-            write_store(destination, (format_of(path) or OF_ASE).read(path, keys))
+            write_store(destination, (format_of(path) or ANY_ASE_FORMAT).read(path, keys))

@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from nnet.arithmetic import ceil_div
 from nnet.console import Progress
 from nnet.datasets.atoms.checks import findings
-from nnet.datasets.atoms.checks import frames as faults
-from nnet.datasets.atoms.checks.findings import Entry
-from nnet.datasets.atoms.discovery import find_files, is_companion
+from nnet.datasets.atoms.checks.findings import LocatedFrame
+from nnet.datasets.atoms.checks.frames import is_usable
+from nnet.datasets.atoms.discovery import entries_of, find_files, is_companion
 from nnet.datasets.atoms.formats.base import Reader
 from nnet.datasets.atoms.splits import TrajectoryIndex, bonded_elements, hold_out, trajectories_of
 from nnet.datasets.atoms.structures import Structures
@@ -22,28 +23,59 @@ from nnet.options import earlier_run
 
 log = logging.getLogger(__name__)
 
-Place = str | Path
+Location = str | Path
 MAX_CHECKED = 10_000  # frames of each set
-MAX_SPLIT = 2_000_000
+MAX_SPLIT = 2_000_000  # frames
 MAX_STEPS_PER_EPOCH = 1000  # with the default batch size
-_WORDS = {"training": "train(ing)?", "validation": "val(id|idation)?", "test": "test(ing)?"}
+_SPLIT_NAMES = {"training": "train(ing)?", "validation": "val(id|idation)?", "test": "test(ing)?"}
 
 
 class Calculations:
-    """`data` as the sets `training`, `validation` and `test`; `train`, `val` and `test` each replace one.
+    """A user's own calculations, split into training, validation and test sets and checked before training.
 
-    Entries of `data` that are named for a set belong to it. Without validation files, `validation_share` of the frames
-    is held out. `drop` leaves out the frames that would stop a run. Without a `batch_size`, a batch has about
-    `atoms_per_batch` atoms. Further arguments are those of `Structures`.
+    Files and folders in `data` that are named for a set, such as `train.xyz`, `val/` or `test.traj`, belong to that
+    set. All others are for training. Without validation files, some training frames are held out. Trajectories stay
+    whole where they can, so that validation frames are not the neighbours of training frames.
+
+    In a config that continues a run, the constructor reads which frames that run held out, and holds out the same
+    ones even if files were added. Outside a config, or with another share or seed, the split is drawn anew.
+
+    Args:
+        data: A file, a folder or a glob, in any format that `Structures` reads.
+        train: A file, folder or glob that replaces the training set of `data`.
+        val: A file, folder or glob that replaces the validation set of `data`.
+        test: A file, folder or glob that replaces the test set of `data`.
+        validation_share: The fraction of frames to hold out if there are no validation files. It is lowered so that
+            about 2,000 frames at most are held out.
+        split_seed: The seed of the choice of held-out frames.
+        drop: Whether to leave out frames that have an impossible geometry, no label, a label that is not finite, or
+            unconverged electronic steps, and validation and test frames with an element that training lacks.
+        batch_size: The number of structures in a global batch. With None, it follows from `atoms_per_batch`.
+        atoms_per_batch: About how many atoms a training batch has if there is no `batch_size`. Validation and test
+            batches have four times as many. Batches of a large set grow so that an epoch has about 1,000 steps.
+        **reading: Keywords of `Structures`: `units`, `energy_key`, `forces_key`, `stress_key`, `virial_key`,
+            `target`, `num_workers`, `collate_fn` and `persistent_workers`.
+
+    Attributes:
+        training: The training set, a `Structures`.
+        validation: The validation set.
+        test: The test set, or None if there is none.
+
+    Example:
+        ```python
+        calculations = nnet.datasets.Calculations("my_calculations/", validation_share=0.2)
+        training_dataset = calculations.training
+        evaluation_dataset = calculations.validation
+        ```
     """
 
     def __init__(
         self,
-        data: Place | None = None,
+        data: Location | None = None,
         *,
-        train: Place | None = None,
-        val: Place | None = None,
-        test: Place | None = None,
+        train: Location | None = None,
+        val: Location | None = None,
+        test: Location | None = None,
         validation_share: float = 0.1,
         split_seed: int = 0,
         drop: bool = False,
@@ -53,98 +85,117 @@ class Calculations:
     ) -> None:
         if not 0 < validation_share < 1 or split_seed < 0:
             raise UserError("validation_share must lie between 0 and 1, and split_seed must not be negative.")
-        self.drop, self.batch_size, self.atoms_per_batch = drop, batch_size, atoms_per_batch
-        self._recipe, self._earlier = {"share": validation_share, "seed": split_seed}, earlier_run().split
-        places = _named_parts(data) if data else {}
-        places |= {name: [each] for name, each in {"training": train, "validation": val, "test": test}.items() if each}
-        self.holds_out = "validation" not in places
-        training = places.get("training", [])
+        self.drop = drop
+        self.batch_size = batch_size
+        self.atoms_per_batch = atoms_per_batch
+        self._settings = {"share": validation_share, "seed": split_seed}
+        self._earlier_split = earlier_run().split
+        sources = _named_splits(data) if data else {}
+        for role, location in {"training": train, "validation": val, "test": test}.items():
+            if location:
+                sources[role] = [location]
+        self.holds_out = "validation" not in sources
+        training = sources.get("training", [])
         self.training = CalculationSplit(self, "training", training, **reading)
-        self.validation = CalculationSplit(self, "validation", places.get("validation", training), **reading)
-        self.test = CalculationSplit(self, "test", places["test"], **reading) if "test" in places else None
+        self.validation = CalculationSplit(self, "validation", sources.get("validation", training), **reading)
+        self.test = CalculationSplit(self, "test", sources["test"], **reading) if "test" in sources else None
 
-    def choose(self, part: "CalculationSplit") -> np.ndarray | None:
-        """Return the places in a part's files that belong to it, or None for all."""
-        if self.holds_out and part is not self.test:
-            return self._held_out if part is self.validation else np.setdiff1d(self.training.usable, self._held_out)
+    def _choose(self, split: "CalculationSplit") -> np.ndarray | None:
+        """Return the indices of the frames in a split's files that belong to it, or None for all."""
+        training = self.training
+        if self.holds_out and split is not self.test:
+            return self._held_out if split is self.validation else np.setdiff1d(training.usable, self._held_out)
         if not self.drop:
             return None
-        if part is self.training:
-            return part.usable
-        known = np.any([bonded_elements(each.frame) for each in self.training.entries(self.training.places)], axis=0)
-        covered = np.array([known[each.frame.numbers].all() for each in part.entries(part.usable)], dtype=bool)
+        if split is training:
+            return split.usable
+        known = np.any([bonded_elements(each.frame) for each in training.entries(training.indices)], axis=0)
+        covered = np.array([known[each.frame.numbers].all() for each in split.entries(split.usable)], dtype=bool)
         if not covered.all():
-            log.warning("left out %d %s frames with elements that training lacks.", (~covered).sum(), part.role)
-        return part.usable[covered]
+            log.warning("left out %d %s frames with elements that training lacks.", (~covered).sum(), split.role)
+        return split.usable[covered]
 
     @cached_property
     def _held_out(self) -> np.ndarray:
-        whole = self.training
-        if self._earlier and (stored := self._restore(self._earlier)) is not None:
+        """The indices of the validation frames in the training files."""
+        if self._earlier_split and (stored := self._restore(self._earlier_split)) is not None:
             return stored
-        if len(whole.usable) > MAX_SPLIT:
-            raise UserError(f"{whole.path} has over {MAX_SPLIT:,} frames, too many to split. Give val= as well.")
-        index = TrajectoryIndex.of((entry.file, entry.frame) for entry in whole.entries(whole.usable))
-        held = hold_out(index, self._recipe["share"], int(self._recipe["seed"]))
+        training = self.training
+        if len(training.usable) > MAX_SPLIT:
+            raise UserError(f"{training.path} has over {MAX_SPLIT:,} frames, too many to split. Give val= as well.")
+        index = TrajectoryIndex.of((entry.file, entry.frame) for entry in training.entries(training.usable))
+        held = hold_out(index, self._settings["share"], int(self._settings["seed"]))
         if not held.any():
-            raise UserError(f"{whole.path} has {len(held)} frames, too few to hold any out. Give val= as well.")
-        cut = len(trajectories_of(index)[1])
-        how = (
-            f"Trajectories stay whole, but {cut} too long to spare gave the last frames."
-            if cut
-            else "No trajectory is on both sides."
-        )
+            raise UserError(f"{training.path} has {len(held)} frames, too few to hold any out. Give val= as well.")
+        _, long = trajectories_of(index)
+        if long:
+            how = f"Trajectories stay whole, but {len(long)} too long to spare gave the last frames."
+        else:
+            how = "No trajectory is on both sides."
         log.info("Holding out %s of %s frames. %s", f"{held.sum():,}", f"{len(held):,}", how)
-        return whole.usable[held]
+        return training.usable[held]
 
     def _restore(self, stored: Mapping[str, Any]) -> np.ndarray | None:
+        """Return the frames that an earlier run held out, or None if they are gone or the settings changed."""
         spans = self.training.spans
         numbers = {file: np.array(text.split(), dtype=int) for file, text in stored["validation"].items()}
         if not all(file in spans and each.max() < len(spans[file]) for file, each in numbers.items()):
             log.warning("%s no longer has the run's validation frames, so it is split anew.", self.training.path)
             return None
-        if stored["recipe"] != self._recipe:
+        if stored["recipe"] != self._settings:
             return None
-        places = np.concatenate([spans[file].start + each for file, each in numbers.items()])
-        return np.intersect1d(places, self.training.usable)
+        indices = np.concatenate([spans[file].start + each for file, each in numbers.items()])
+        return np.intersect1d(indices, self.training.usable)
 
     def stored_split(self) -> dict[str, Any] | None:
         """Return the held-out frames by file, as a checkpoint keeps them."""
         if not self.holds_out:
             return None
-        held, frames = self._held_out, {}
+        held = self._held_out
+        frames = {}
         for file, span in self.training.spans.items():
-            if len(own := held[slice(*np.searchsorted(held, [span.start, span.stop]))]):
-                frames[file] = " ".join(map(str, own - span.start))
-        return {"recipe": self._recipe, "validation": frames}
+            start, stop = np.searchsorted(held, [span.start, span.stop])
+            if start < stop:
+                frames[file] = " ".join(map(str, held[start:stop] - span.start))
+        return {"recipe": self._settings, "validation": frames}
 
     def check(self, required: Collection[str]) -> None:
         """Warn of what is suspect, and refuse what cannot be trained on. `required` labels must be on every frame."""
-        parts = {}
-        for part in (each for each in (self.training, self.validation, self.test) if each is not None):
-            places = part.places
-            if len(places) > MAX_CHECKED:  # in stretches, which keeps neighbouring frames together
-                log.info("Checking %s of the %s %s frames.", f"{MAX_CHECKED:,}", f"{len(places):,}", part.role)
-                places = np.concatenate([each[:10] for each in np.array_split(places, MAX_CHECKED // 10)])
-            parts[part.role] = list(part.entries(places))
+        splits = {}
+        for split in (self.training, self.validation, self.test):
+            if split is None:
+                continue
+            indices = split.indices
+            if len(indices) > MAX_CHECKED:
+                log.info("Checking %s of the %s %s frames.", f"{MAX_CHECKED:,}", f"{len(indices):,}", split.role)
+                # Runs of ten frames keep the neighbours that the check of forces against energies needs.
+                indices = np.concatenate([each[:10] for each in np.array_split(indices, MAX_CHECKED // 10)])
+            splits[split.role] = list(split.entries(indices))
         keys = self.training._keys
-        if (key := keys.stress or keys.virial) and all(each.frame.stress is None for each in parts["training"]):
+        stress_key = keys.stress or keys.virial
+        if stress_key and all(each.frame.stress is None for each in splits["training"]):
             raise UserError(
-                f"no frame of {self.training.path} has '{key}' and a cell. Check the name, or leave it out."
+                f"no frame of {self.training.path} has '{stress_key}' and a cell. Check the name, or leave it out."
             )
-        whole = len(parts["training"]) == len(self.training)
-        findings.check(parts, required, not self.training.is_property, whole_training_set=whole)
+        whole_training_set = len(splits["training"]) == len(self.training)
+        findings.check(splits, required, self.training.is_property, whole_training_set)
 
 
 class CalculationSplit(Structures):
-    """One set of `Calculations`."""
+    """The training, validation or test set of `Calculations`.
 
-    def __init__(self, whole: Calculations, role: str, sources: Sequence[Place], **reading: Any) -> None:
+    `indices`, `usable` and `spans` hold frame indices. Those count through all the files, including the frames that
+    belong to another split or are dropped.
+    """
+
+    def __init__(self, whole: Calculations, role: str, sources: Sequence[Location], **reading: Any) -> None:
         names = [*map(str, sources[:1]), *(Path(each).name for each in sources[1:])]
-        super().__init__(
-            ", ".join(names) if len(names) < 4 else f"{names[0]} and more", shuffle=role == "training", **reading
-        )
-        self.whole, self.role, self._sources, self.is_property = whole, role, sources, self._keys.is_property
+        title = ", ".join(names) if len(names) < 4 else f"{names[0]} and more"
+        super().__init__(title, shuffle=role == "training", **reading)
+        self.whole = whole
+        self.role = role
+        self.is_property = self._keys.is_property
+        self._sources = sources
         if whole.batch_size:
             self.batch_size = whole.batch_size
         else:
@@ -152,14 +203,15 @@ class CalculationSplit(Structures):
 
     @cached_property
     def batch_size(self) -> int:  # type: ignore[override]
-        places = self.places[:: -(-len(self) // 200)]
-        atoms = np.mean([len(entry.frame.numbers) for entry in self.entries(places)])
+        indices = self.indices[:: ceil_div(len(self), 200)]
+        atoms = np.mean([len(entry.frame.numbers) for entry in self.entries(indices)])
         size = self.whole.atoms_per_batch / atoms * (1 if self.role == "training" else 4)
         return max(1, min(round(size), len(self)), len(self) // MAX_STEPS_PER_EPOCH)
 
     def __repr__(self) -> str:
-        shared = self.whole.holds_out and self.role != "test"
-        return f"{self.path}{f' ({self.role} frames)' * shared}"
+        if self.whole.holds_out and self.role != "test":
+            return f"{self.path} ({self.role} frames)"
+        return str(self.path)
 
     @property
     def stored_split(self) -> dict[str, Any] | None:
@@ -169,24 +221,26 @@ class CalculationSplit(Structures):
         """Check this split together with the others, since some faults show only between them."""
         self.whole.check(required)
 
-    def inputs_at(self, path: Place, to_relax: bool = False) -> dict[str, Structures]:
+    def inputs_at(self, path: Location, to_relax: bool = False) -> dict[str, Structures]:
         return {"input": self._as_input(Structures(path, batch_size=self.whole.batch_size or 8))}
 
-    def entries(self, places: np.ndarray) -> Iterator[Entry]:
-        files = np.searchsorted(self._starts, places, side="right") - 1
-        with Progress(f"reading {self.role} frames", len(places), "frame") as progress:
-            for place, file in zip(places.tolist(), files.tolist(), strict=True):
-                frame, origin = self._frame_at(place)
-                yield Entry(frame, self._readers[file].path, origin)
+    def entries(self, indices: np.ndarray) -> Iterator[LocatedFrame]:
+        """Read the frames at these indices, with a progress bar."""
+        files = np.searchsorted(self._starts, indices, side="right") - 1
+        with Progress(f"reading {self.role} frames", len(indices), "frame") as progress:
+            for index, file in zip(indices.tolist(), files.tolist(), strict=True):
+                frame, origin = self._frame_at(index)
+                yield LocatedFrame(frame, self._readers[file].path, origin)
                 progress.update()
 
     @property
-    def places(self) -> np.ndarray:
+    def indices(self) -> np.ndarray:
+        """The indices of the frames that belong to this split."""
         return np.arange(len(self)) if self._chosen is None else self._chosen
 
     @cached_property
     def spans(self) -> dict[str, range]:
-        """The places of each file's frames."""
+        """The indices of each file's frames, by the file's absolute path."""
         bounds = zip(self._readers, self._starts[:-1].tolist(), self._starts[1:].tolist(), strict=True)
         return {
             str(reader.path.parent.resolve() / reader.path.name): range(start, end) for reader, start, end in bounds
@@ -194,12 +248,12 @@ class CalculationSplit(Structures):
 
     @cached_property
     def usable(self) -> np.ndarray:
-        """All places in the files, but for those that `drop` leaves out."""
-        places = np.arange(self._starts[-1])
+        """The indices of all frames in the files, except those that `drop` leaves out."""
+        indices = np.arange(self._starts[-1])
         if not self.whole.drop:
-            return places
-        entries = zip(places, self.entries(places), strict=True)
-        bad = {place: each.place for place, each in entries if not faults.is_usable(each.frame, not self.is_property)}
+            return indices
+        entries = zip(indices, self.entries(indices), strict=True)
+        bad = {index: each.origin for index, each in entries if not is_usable(each.frame, self.is_property)}
         if bad:
             log.warning(
                 "left out %d frames with an impossible geometry, or with no finite and converged label: %s.",
@@ -207,11 +261,11 @@ class CalculationSplit(Structures):
                 "; ".join(list(bad.values())[: findings.MAX_NAMED]),
             )
             log.debug("Left out: %s", "; ".join(bad.values()))
-        return np.setdiff1d(places, list(bad))
+        return np.setdiff1d(indices, list(bad))
 
     @cached_property
     def _chosen(self) -> np.ndarray | None:
-        return self.whole.choose(self)
+        return self.whole._choose(self)
 
     @cached_property
     def _readers(self) -> list[Reader]:
@@ -228,28 +282,27 @@ class CalculationSplit(Structures):
         files = find_files(*self._sources)
         if self.role != "training":
             return files
-        others = [self.whole.test, *[self.whole.validation] * (not self.whole.holds_out)]
-        taken = {real for part in others if part is not None for real in part._real_files()}
-        # Files of another set are left to it, unless they are all that there is: that is meant, and the check says so.
+        others = [self.whole.test] if self.whole.holds_out else [self.whole.test, self.whole.validation]
+        taken = {file for split in others if split is not None for file in split._resolved_files()}
+        # Training leaves out the files of the other sets. If none would be left it keeps them, and the check warns.
         return [file for file in files if file.resolve() not in taken] or files
 
-    def _real_files(self) -> set[Path]:
+    def _resolved_files(self) -> set[Path]:
         return {reader.path.resolve() for reader in self._readers}
 
 
-def _named_parts(data: Place) -> dict[str, list[Place]]:
+def _named_splits(data: Location) -> dict[str, list[Location]]:
     """Sort a folder's entries into the sets that they are named for. The rest are for training."""
-    folder = Path(data).expanduser()
-    entries = sorted(folder.iterdir()) if folder.is_dir() else []
+    entries = entries_of(data)
     stems = {
         each: each.name.lower().split(".")[0] for each in entries if each.suffix == ".npz" or not is_companion(each)
     }
     # Beside a train_300K, a test_300K is a test set. Beside other runs, test_encut is one more run.
     pattern = r"({0})_?(set|data)?([-_\d].*)?|.*[-_]({0})_?(set|data)?"
-    if not any(re.fullmatch(pattern.format(_WORDS["training"]), stem) for stem in stems.values()):
+    if not any(re.fullmatch(pattern.format(_SPLIT_NAMES["training"]), stem) for stem in stems.values()):
         pattern = r"({0})_?(set|data)?"
-    parts: dict[str, list[Place]] = {}
+    splits: dict[str, list[Location]] = {}
     for entry, stem in stems.items():
-        named = (role for role, word in _WORDS.items() if re.fullmatch(pattern.format(word), stem))
-        parts.setdefault(next(named, "training"), []).append(entry)
-    return parts if len(parts) > 1 and "training" in parts else {"training": [data]}
+        named = (role for role, word in _SPLIT_NAMES.items() if re.fullmatch(pattern.format(word), stem))
+        splits.setdefault(next(named, "training"), []).append(entry)
+    return splits if len(splits) > 1 and "training" in splits else {"training": [data]}

@@ -13,8 +13,8 @@ from nnet.datasets.atoms.formats.ase_files import ase_format
 from nnet.datasets.atoms.formats.aselmdb import AseLmdbReader
 from nnet.datasets.atoms.formats.base import COMPRESSED, Reader, ending
 from nnet.datasets.atoms.formats.oc20_lmdb import OC20LmdbReader
-from nnet.datasets.atoms.formats.registry import OF_ASE, OUTPUT, Format, format_of
-from nnet.datasets.atoms.formats.vasp_and_espresso import OUTCAR, VASPRUN, code_of
+from nnet.datasets.atoms.formats.registry import ANY_ASE_FORMAT, DFT_OUTPUT, Format, format_of
+from nnet.datasets.atoms.formats.vasp_and_espresso import OUTCAR, VASPRUN, Code, code_of
 from nnet.datasets.atoms.labels import LabelKeys
 from nnet.errors import UserError
 
@@ -27,7 +27,8 @@ _COMPANION = re.compile(
     r"^\.|(-lock|^thumbs\.db|\.(lock|txt|md|json|npz|pkl|log|py|csv|ya?ml))(\.(xz|gz|bz2))?$", re.IGNORECASE
 )
 _HIDDEN_OR_BACKUP = re.compile(r"^\.|(~|\.bak)$")
-# Of ASE's formats, by its names. Beside the outputs of calculations, bare geometries are their inputs.
+# ASE's names for the formats that hold results, and for those that hold a bare geometry. Where there are outputs
+# of calculations, bare geometries are taken for their inputs.
 _RESULTS = re.compile(r"-out(put)?$|^castep-(castep|geom|md)$|^traj$")
 _GEOMETRIES = (
     "vasp",
@@ -44,15 +45,24 @@ MAX_NAMED = 5
 
 
 def is_companion(path: Path) -> bool:
+    """Whether a file is of a kind that lies beside data without being data, such as a lock file or a README.md."""
     return _COMPANION.search(path.name) is not None
+
+
+def entries_of(folder: str | Path) -> list[Path]:
+    """Return the files and folders directly in a folder, sorted, or nothing if it is not a folder."""
+    folder = Path(folder).expanduser()
+    return sorted(folder.iterdir()) if folder.is_dir() else []
 
 
 def find_files(*locations: str | Path, recursive: bool = True) -> list[Path]:
     """List the structure files, with numbers in their names compared as numbers."""
-    paths, place = [Path(location).expanduser() for location in locations], ", ".join(map(str, locations))
+    paths = [Path(location).expanduser() for location in locations]
+    searched = ", ".join(map(str, locations))
     if len(paths) == 1 and paths[0].is_file():
         return paths
-    visited, candidates = set[Path](), set[Path]()
+    visited: set[Path] = set()
+    candidates: set[Path] = set()
     for location, path in zip(locations, paths, strict=True):
         matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))
         if not matches:
@@ -62,12 +72,12 @@ def find_files(*locations: str | Path, recursive: bool = True) -> list[Path]:
     if not files:
         deeper = f"To search folders inside it, use a glob such as '{paths[0]}/**/*.traj'."
         raise UserError(
-            f"{place}: no structure files (.extxyz, .traj, OUTCAR or another format of docs/data.md). "
-            + ("Check the path." if recursive else deeper)
+            f"{searched}: no structure files (.extxyz, .traj, OUTCAR or another format of "
+            "docs/reference/atomistic-data.md). " + ("Check the path." if recursive else deeper)
         )
     if skipped:
         log.warning(
-            "%s: left out %d files of unknown format or without labels, such as %s.", place, len(skipped), skipped[0]
+            "%s: left out %d files of unknown format or without labels, such as %s.", searched, len(skipped), skipped[0]
         )
     return files
 
@@ -97,11 +107,11 @@ def _holds_no_data(folder: Path) -> bool:
 
 
 def _structure_files(candidates: set[Path]) -> tuple[list[Path], list[Path]]:
-    """Return the files to read, and those whose absence from the data may surprise."""
+    """Return the files to read, and the skipped files that the user may have expected to be read."""
     unique = [file for file in candidates if not (file.suffix in COMPRESSED and file.with_suffix("") in candidates)]
     unique = sorted((file for file in unique if not _HIDDEN_OR_BACKUP.search(file.name)), key=_natural_order)
     formats = {file: format_of(file) for file in unique if file.exists()}
-    calculations = {file.parent for file, format in formats.items() if format is OUTPUT}
+    calculations = {file.parent for file, format in formats.items() if format is DFT_OUTPUT}
     tables = {file.parent for file in formats if id_prop.is_table(file)}
     files: list[Path] = []
     skipped: list[Path] = []
@@ -118,14 +128,14 @@ def _structure_files(candidates: set[Path]) -> tuple[list[Path], list[Path]]:
 
 
 def _is_data(file: Path, format: Format | None, among_outputs: bool) -> bool:
-    """Judge a file that was found rather than named. ASE would take many a .dat or .out for something."""
-    if format is OUTPUT or id_prop.is_table(file) or ending(file) in (".traj", *READ_IN_PLACE):
+    """Whether to read a file that was found in a folder or by a glob. ASE alone would accept many a .dat or .out."""
+    if format is DFT_OUTPUT or id_prop.is_table(file) or ending(file) in (".traj", *READ_IN_PLACE):
         return True
     if ending(file) == ".npz":
         return sgdml.is_trajectory(file)
     if ani.is_hdf5(file):
         return not file.name.startswith("vasp") and ani.has_conformers(file)
-    if format is OF_ASE:
+    if format is ANY_ASE_FORMAT:
         name = ase_format(file) or ""
         return not is_companion(file) and bool(_RESULTS.search(name) or (name in _GEOMETRIES and not among_outputs))
     return format is not None and not is_companion(file)
@@ -133,14 +143,16 @@ def _is_data(file: Path, format: Format | None, among_outputs: bool) -> bool:
 
 def open_files(files: Sequence[Path], keys: LabelKeys) -> list[Reader]:
     """Open each file, but only one output of a VASP calculation, and none that crashed before its first frame."""
-    twins = _outcars_beside_vaspruns(files)
-    second = set(twins.values())
-    files = [file for file in files if file not in second]
+    outcar_beside = _outcars_beside_vaspruns(files)
+    duplicates = set(outcar_beside.values())
+    files = [file for file in files if file not in duplicates]
     converted = open_converted([file for file in files if file.suffix.lower() not in READ_IN_PLACE], keys)
     # vasprun.xml has more digits, but a crash may leave it behind the OUTCAR.
-    behind = [twins[path] for path, reader in converted.items() if path in twins and reader.notes.unfinished]
-    outcars = open_converted(behind, keys)
-    for path, outcar in twins.items():
+    fallbacks = [
+        outcar_beside[path] for path, reader in converted.items() if path in outcar_beside and reader.notes.unfinished
+    ]
+    outcars = open_converted(fallbacks, keys)
+    for path, outcar in outcar_beside.items():
         if outcar in outcars and len(outcars[outcar]) > len(converted[path]):
             converted[path] = outcars[outcar]
     _announce(list(converted.values()))
@@ -158,26 +170,28 @@ def open_files(files: Sequence[Path], keys: LabelKeys) -> list[Reader]:
 
 def _outcars_beside_vaspruns(files: Sequence[Path]) -> dict[Path, Path]:
     """Pair vasprun.xml with OUTCAR, and vasprun.xml.relax1 with OUTCAR.relax1."""
-    by_run: dict[tuple[Path, str], dict[object, Path]] = {}
+    by_run: dict[tuple[Path, str], dict[Code | None, Path]] = {}
     for file in files:
-        if re.search("outcar|vasprun", name := file.name.lower()):
+        name = file.name.lower()
+        if re.search("outcar|vasprun", name):
             run = re.sub(r"outcar|vasprun|\.(xml|gz|bz2|xz)\b", "", name)
             by_run.setdefault((file.parent, run), {})[code_of(file)] = file
     return {run[VASPRUN]: run[OUTCAR] for run in by_run.values() if VASPRUN in run and OUTCAR in run}
 
 
 def _announce(readers: Sequence[StoreReader]) -> None:
+    """Log which labels were found under other names, and which calculations did not finish."""
     spelt: dict[str, list[Path]] = {}
     for reader in readers:
         if reader.notes.spellings:
             spelt.setdefault(", ".join(reader.notes.spellings), []).append(reader.path)
     for spellings, paths in spelt.items():
-        log.info("%s%s: reading %s.", paths[0], f" and {len(paths) - 1} more" * (len(paths) > 1), spellings)
+        more = f" and {len(paths) - 1} more" if len(paths) > 1 else ""
+        log.info("%s%s: reading %s.", paths[0], more, spellings)
     unfinished = [reader for reader in readers if reader.notes.unfinished]
-    for place, reader in enumerate(unfinished):
-        log.log(
-            logging.WARNING if place < MAX_NAMED else logging.DEBUG, "%s: %s.", reader.path, reader.notes.unfinished
-        )
+    for number, reader in enumerate(unfinished):
+        level = logging.WARNING if number < MAX_NAMED else logging.DEBUG
+        log.log(level, "%s: %s.", reader.path, reader.notes.unfinished)
     if len(unfinished) > MAX_NAMED:
         log.warning("%d more calculations did not finish. log.txt names them.", len(unfinished) - MAX_NAMED)
 

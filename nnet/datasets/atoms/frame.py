@@ -6,6 +6,7 @@ from typing import Any
 
 import ase
 import numpy as np
+from numpy.typing import ArrayLike
 
 from nnet.datasets.atoms.labels import LabelKeys, find_value, labels_from
 from nnet.datasets.atoms.units import Units
@@ -16,13 +17,13 @@ MAX_ELEMENTS = 118
 
 @dataclass
 class Frame:
-    """Lengths in Å, energies in eV."""
+    """A structure with its labels. Lengths are in Å, and energies in eV."""
 
     numbers: np.ndarray  # [atoms]
     positions: np.ndarray  # [atoms, 3]
     cell: np.ndarray  # [3, 3], rows are lattice vectors
     pbc: np.ndarray  # [3]
-    energy: float | None = None
+    energy: float | None = None  # or, with `LabelKeys.is_property`, the property: see `scalar_label`
     forces: np.ndarray | None = None  # [atoms, 3], as calculated: not zeroed on fixed atoms
     stress: np.ndarray | None = None  # [6], in ASE's order and sign
     fixed: np.ndarray | None = None  # [atoms]
@@ -33,15 +34,20 @@ class Frame:
     fid: int | None = None  # OC20: the frame of that system
     unconverged: bool = False  # the electronic steps reached their limit
     config_type: str = ""
-    name: str = ""  # of the file that a table's row is about
-    target: float | None = None  # that row's number
+    name: str = ""  # id_prop.csv: the name in the structure's row
+    target: float | None = None  # id_prop.csv: that row's column `target`, or else its first number
     spellings: tuple[str, ...] = ()  # which labels were found under other names
     other_keys: str = ""  # where a label is missing, what the file has instead
-    energy_name: str = ""  # what to call a missing `energy` that is not the frame's own
+    energy_name: str = ""  # what a message calls a missing `energy`, such as "relaxed energy" or "U0"
+
+    @property
+    def scalar_label(self) -> float | None:
+        """The energy, or the property that is learnt in its place. Samples carry either under the name `energy`."""
+        return self.energy
 
     @property
     def is_finite(self) -> bool:
-        """Whether the geometry is."""
+        """Whether the positions and the cell are finite."""
         return bool(np.isfinite(self.positions).all() and np.isfinite(self.cell).all())
 
     def __post_init__(self) -> None:
@@ -58,33 +64,40 @@ class Frame:
 
 
 def make_frame(
-    numbers: Any,
-    positions: Any,
-    cell: Any,
-    pbc: Any,
+    numbers: ArrayLike,
+    positions: ArrayLike,
+    cell: ArrayLike,
+    pbc: ArrayLike,
     values: Mapping[str, Any],
     keys: LabelKeys,
     stated: Units | None = None,
-    **per_atom: Any,
+    fixed: np.ndarray | None = None,
+    tags: np.ndarray | None = None,
 ) -> Frame:
-    """Build a frame from a file's own numbers. `values` is all else that it has, and `stated` its units, if it says."""
+    """Build a frame from numbers in a file's own units.
+
+    `values` holds all else that the file has for the structure, with the labels among it. `stated` gives the units,
+    if the file or its format states them.
+    """
     units = keys.units_for(stated)
     cell = np.asarray(cell, dtype=np.float64).reshape(3, 3) * units.length
     config_type = find_value(values, "config_type")
+    volume = abs(np.linalg.det(np.nan_to_num(cell)))
     return Frame(
         np.asarray(numbers).astype(np.int64),
         np.asarray(positions, dtype=np.float64) * units.length,
         cell,
         np.broadcast_to(np.ravel(pbc), 3).astype(bool),
-        **labels_from(values, keys, units, abs(np.linalg.det(np.nan_to_num(cell)))),
+        **labels_from(values, keys, units, volume),
         sid=_identifier(values.get("sid")),
         fid=_identifier(values.get("fid")),
         config_type="" if config_type is None else str(config_type),
-        **per_atom,
+        fixed=fixed,
+        tags=tags,
     )
 
 
-def _identifier(value: Any) -> int | None:
+def _identifier(value: object) -> int | None:
     values = np.asarray(value)
     return int(values.item()) if values.size == 1 and values.dtype.kind in "iuf" else None
 
@@ -106,6 +119,15 @@ def frame_from_atoms(atoms: ase.Atoms, keys: LabelKeys, stated: Units | None = N
     results = dict(atoms.calc.results) if atoms.calc is not None else {}
     arrays = {name: value for name, value in atoms.arrays.items() if name not in ("numbers", "positions")}
     row = {**atoms.info.get("data", {}), **atoms.info.get("key_value_pairs", {})}  # of an ASE database
-    geometry = atoms.numbers, atoms.positions, atoms.cell.array, atoms.pbc
     values = row | atoms.info | arrays | results
-    return make_frame(*geometry, values, keys, stated, fixed=fixed_atoms(atoms), tags=arrays.get("tags"))
+    return make_frame(
+        atoms.numbers,
+        atoms.positions,
+        atoms.cell.array,
+        atoms.pbc,
+        values,
+        keys,
+        stated,
+        fixed=fixed_atoms(atoms),
+        tags=arrays.get("tags"),
+    )

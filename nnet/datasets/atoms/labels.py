@@ -7,11 +7,14 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from nnet.datasets.atoms.units import EV, Units, parse_units
 from nnet.errors import UserError
 
-RELAXED_ENERGY, RELAXED_POSITIONS = "y_relaxed", "pos_relaxed"  # as OC20 names them
+# As OC20 names them.
+RELAXED_ENERGY = "y_relaxed"
+RELAXED_POSITIONS = "pos_relaxed"
 _OTHER_SPELLINGS = {
     "forces": ("force",),
     "energies": ("energy",),  # ANI's, which its reader renames
@@ -26,18 +29,23 @@ _FAMILIES = {"", "ref", "reference", "dft", "qm", "true", "target", "vasp", "qe"
 _FILLERS = {"total", "tot", "potential", "pot"}
 _SHAPES = {"energy": "one number", "forces": "three numbers per atom", "stress": "six or nine numbers"}
 
+Label = float | np.ndarray
+
 
 @dataclass(frozen=True)
 class LabelKeys:
-    """What the user says of a file's labels. What is None is looked for."""
+    """What the user says of a file's labels. A key that is None is looked for.
+
+    Its `repr` is part of the cache's keys: renaming the class or a field would convert every user's data again.
+    """
 
     energy: str | None = None
     forces: str | None = None
     stress: str | None = None
     virial: str | None = None
     units: str | None = None
-    is_property: bool = False  # `energy` names some other number, which no unit converts
-    lenient: bool = False  # labels are optional: one that is in doubt is left out
+    is_property: bool = False  # `energy` is the key of a scalar property, whose unit is not converted
+    lenient: bool = False  # labels are optional: an ambiguous or malformed one is left out
 
     def __post_init__(self) -> None:
         if not isinstance(self.units, str | None):
@@ -45,7 +53,7 @@ class LabelKeys:
         self.units_for()
 
     def units_for(self, stated: Units | None = None, usual: Units = EV) -> Units:
-        """What a file or its format states comes first, then the user's word, then the format's custom."""
+        """Return the units that the file states, or else those that the user gave, or else the format's usual ones."""
         return stated or (parse_units(self.units, usual.energy) if self.units else usual)
 
 
@@ -56,6 +64,7 @@ class Spelling(NamedTuple):
 
 
 def spelling_of(name: str) -> Spelling | None:
+    """Split a name such as "REF_energy" into its kind and family. Return None unless it has exactly one kind."""
     words = [word for word in re.split(r"[_.\- ]", name.lower()) if word not in _FILLERS]
     kinds = [_KINDS[word] for word in words if word in _KINDS]
     return Spelling(name, kinds[0], "_".join(w for w in words if w not in _KINDS)) if len(kinds) == 1 else None
@@ -65,28 +74,35 @@ def spelling_of(name: str) -> Spelling | None:
 def _candidates(names: tuple[str, ...], keys: LabelKeys) -> dict[str, list[Spelling]]:
     """List the names that each of energy, forces and stress may be under."""
     every = list(filter(None, map(spelling_of, names)))
-    energies, forces = ({each.family for each in every if each.kind == kind} for kind in ("energy", "forces"))
-    every = [each for each in every if each.family in _FAMILIES | (energies & forces)]
-    named = {kind: key for kind in ("energy", "forces", "stress", "virial") if (key := getattr(keys, kind))}
+    with_energy = {each.family for each in every if each.kind == "energy"}
+    with_forces = {each.family for each in every if each.kind == "forces"}
+    every = [each for each in every if each.family in _FAMILIES | (with_energy & with_forces)]
+    named = {kind: getattr(keys, kind) for kind in ("energy", "forces", "stress", "virial") if getattr(keys, kind)}
     chosen = {kind: [Spelling(name, kind, "") for name in _named(names, key)] for kind, key in named.items()}
     # Naming dft_energy chooses dft_force over gap_force, and rules out the stress that goes with a plain energy.
-    own = {each.family for each in every if each.name.lower() == named.get(each.kind, "").lower()}
-    own |= {each.family for kind, key in named.items() if not chosen[kind] and (each := spelling_of(key))}
-    rivals = {each.family for each in every if each.kind in named} - own if own else set()
-    rivals |= {each.family for each in every} - own - {""} if own - {""} else set()
+    preferred = {each.family for each in every if each.name.lower() == named.get(each.kind, "").lower()}
+    for kind, key in named.items():
+        if not chosen[kind] and (spelling := spelling_of(key)):
+            preferred.add(spelling.family)
+    rivals: set[str] = set()
+    if preferred:
+        rivals |= {each.family for each in every if each.kind in named} - preferred
+    if preferred - {""}:
+        rivals |= {each.family for each in every} - preferred - {""}
     found = {}
     for label, kinds in {"energy": ["energy"], "forces": ["forces"], "stress": ["stress", "virial"]}.items():
         of_kind = [each for each in every if each.kind in kinds and each.family not in rivals]
         if chosen.keys() & kinds:
             found[label] = [each for kind in kinds for each in chosen.get(kind, [])]
         else:
-            found[label] = [each for each in of_kind if each.family in own] or of_kind
+            found[label] = [each for each in of_kind if each.family in preferred] or of_kind
     if "energy" not in named and not found["energy"]:
         found["energy"] = [Spelling(name, "energy", "") for name in _named(names, "free_energy")]
     return found
 
 
 def _named(names: tuple[str, ...], key: str) -> list[str]:
+    """Return `key` if it is among the names, and otherwise its other spellings and letter cases."""
     spellings = key.lower(), *_OTHER_SPELLINGS.get(key, ())
     return [key] if key in names else [name for name in names if name.lower() in spellings]
 
@@ -96,7 +112,7 @@ def find_value(values: Mapping[str, Any], key: str) -> Any:
     return next((values[name] for name in _named(tuple(values), key)), None)
 
 
-def voigt(stress: Any) -> np.ndarray:
+def voigt(stress: ArrayLike) -> np.ndarray:
     """Return ASE's six components of a stress given as six or as nine."""
     stress = np.asarray(stress, dtype=np.float64).ravel()
     return stress if len(stress) == 6 else stress.reshape(9)[[0, 4, 8, 5, 2, 1]]
@@ -105,7 +121,8 @@ def voigt(stress: Any) -> np.ndarray:
 def labels_from(values: Mapping[str, Any], keys: LabelKeys, units: Units, volume: float) -> dict[str, Any]:
     """Return a `Frame`'s labels, in eV and Å. `volume` is in Å³, and 0 without a cell."""
     values = {name: value for name, value in values.items() if value is not None}
-    candidates, relaxed = dict(_candidates(tuple(values), keys)), find_value(values, RELAXED_POSITIONS)
+    candidates = dict(_candidates(tuple(values), keys))
+    relaxed = find_value(values, RELAXED_POSITIONS)
     if relaxed is not None and keys.energy in (None, "energy", RELAXED_ENERGY):
         names = _named(tuple(values), RELAXED_ENERGY) or _named(tuple(values), "energy")
         candidates["energy"] = [Spelling(name, "energy", "") for name in names]
@@ -124,12 +141,16 @@ def labels_from(values: Mapping[str, Any], keys: LabelKeys, units: Units, volume
         if labels[label] is not None and found[0].name.lower() != label and not getattr(keys, found[0].kind):
             spellings.append(f"{label} from '{found[0].name}'")
     lacking = labels["energy"] is None or labels["forces"] is None
-    return labels | {"other_keys": ", ".join(values) * lacking, "spellings": tuple(spellings)}
+    return labels | {"other_keys": ", ".join(values) if lacking else "", "spellings": tuple(spellings)}
 
 
 def _refuse_mixed(energies: list[Spelling], forces: list[Spelling], keys: LabelKeys) -> None:
-    families = [{each.family for each in found} for found in (energies, forces)]
-    if all(families) and "" not in families[0] | families[1] and not (families[0] & families[1] or keys.lenient):
+    """Refuse an energy and forces of different families, such as dft_energy with xtb_forces."""
+    of_energies = {each.family for each in energies}
+    of_forces = {each.family for each in forces}
+    if keys.lenient or not (of_energies and of_forces) or "" in of_energies | of_forces:
+        return
+    if of_energies.isdisjoint(of_forces):
         energy, force = energies[0].name, forces[0].name
         raise UserError(
             f"'{energy}' and '{force}' seem to be of different methods. "
@@ -137,16 +158,17 @@ def _refuse_mixed(energies: list[Spelling], forces: list[Spelling], keys: LabelK
         )
 
 
-def _converted(found: Spelling, values: Mapping[str, Any], keys: LabelKeys, units: Units, volume: float) -> Any:
+def _converted(found: Spelling, values: Mapping[str, Any], keys: LabelKeys, units: Units, volume: float) -> Label:
+    """Return a label in eV and Å. A virial becomes a stress, and a property keeps its unit."""
     try:
         value = np.asarray(values[found.name], dtype=np.float64)
         if found.kind == "energy":
             return value.item() * (1 if keys.is_property else units.energy)
         if found.kind == "forces":
             return value.reshape(-1, 3) * units.forces
-        return voigt(value) * (
-            units.stress if found.kind == "stress" else -np.sign(units.stress) * units.energy / volume
-        )
+        if found.kind == "stress":
+            return voigt(value) * units.stress
+        return voigt(value) * (-np.sign(units.stress) * units.energy / volume)
     except (TypeError, ValueError):
         option = "target" if keys.is_property else f"{found.kind}_key"
         raise UserError(
@@ -155,8 +177,11 @@ def _converted(found: Spelling, values: Mapping[str, Any], keys: LabelKeys, unit
         ) from None
 
 
-def _agreed(label: str, found: Mapping[Spelling, Any]) -> Any:
-    first, *others = list(found.values()) or [None]
+def _agreed(label: str, found: Mapping[Spelling, Label]) -> Label | None:
+    """Return the value that all candidates for a label share, or None if there is no candidate."""
+    if not found:
+        return None
+    first, *others = found.values()
     relative = {"energy": 1e-9, "forces": 1e-5, "stress": 1e-3}[label]
     for other in others:
         if np.shape(other) != np.shape(first) or not np.allclose(other, first, relative, 1e-5, equal_nan=True):

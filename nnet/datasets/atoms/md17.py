@@ -10,7 +10,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from nnet.datasets.atoms.discovery import find_files
+from nnet.arithmetic import ceil_div
+from nnet.datasets.atoms.discovery import entries_of, find_files
 from nnet.datasets.atoms.formats.sgdml import load_trajectory
 from nnet.datasets.atoms.splits import SPLITS, equiformer_split
 from nnet.datasets.atoms.structures import Structures
@@ -21,7 +22,8 @@ from nnet.files import atomic_write, cache_entry, cache_folder
 log = logging.getLogger(__name__)
 
 MD17_URL = "http://www.quantum-machine.org/gdml/data/npz"
-RMD17_URL, RMD17_ARCHIVE = "https://figshare.com/ndownloader/articles", "12672038/versions/3"
+RMD17_URL = "https://figshare.com/ndownloader/articles"
+RMD17_ARCHIVE = "12672038/versions/3"
 _ORIGINAL = {
     "aspirin": 211_762,
     "benzene": 627_983,
@@ -33,13 +35,37 @@ _ORIGINAL = {
     "uracil": 133_770,
 }
 FRAMES = {"md17": _ORIGINAL, "rmd17": dict.fromkeys([*_ORIGINAL, "paracetamol"], 100_000) | {"azobenzene": 99_988}}
-TRAINING, VALIDATION = 950, 50
+TRAINING = 950
+VALIDATION = 50
 
 
 class MD17(Structures):
-    """The "train", "val" or "test" frames of one molecule. `data` is "md17" or "rmd17" to download, or a path.
+    """One split of a molecule's trajectory from MD17 (Chmiela et al. 2017) or its revision rMD17.
 
-    `most` keeps only the first so many of the split. Further arguments are those of `Structures`.
+    The frames are split at random as Equiformer's authors do: 950 for training, 50 for validation and the rest for
+    testing. Of 1,000 frames or fewer, a twentieth is for validation and a twentieth for testing. Samples are in eV
+    and Å.
+
+    Args:
+        data: "md17" or "rmd17" to download that data set on first use. Otherwise a file, folder or glob. If a folder
+            has files named for `train` and for `test`, the first are split into training and validation frames, and
+            the second are the test set.
+        split: "train", "val" or "test".
+        molecule: The molecule to download, one of `MD17.MOLECULES`. It also chooses among local files that are
+            named for several molecules.
+        most: The maximum number of frames to keep, from the start of the split. None or 0 keeps all.
+        **arguments: Keywords of `Structures`, such as `batch_size`, `shuffle` and `units`.
+
+    Attributes:
+        MOLECULES: The names of rMD17's ten molecules. MD17 lacks azobenzene and paracetamol.
+        split: The name of the split.
+        molecule: The name of the molecule.
+
+    Example:
+        ```python
+        training_dataset = nnet.datasets.MD17("rmd17", "train", molecule="ethanol")
+        test_dataset = nnet.datasets.MD17("rmd17", "test", molecule="ethanol", most=1000)
+        ```
     """
 
     MOLECULES = tuple(sorted(FRAMES["rmd17"]))
@@ -49,19 +75,21 @@ class MD17(Structures):
     ) -> None:
         one_of("split", split, SPLITS)
         super().__init__(data, **arguments)
-        self.split, self.molecule, self._most = split, molecule, most if most and most > 0 else None
+        self.split = split
+        self.molecule = molecule
+        self._max_frames = most if most and most > 0 else None
         self._edition = str(data).lower() if str(data).lower() in FRAMES and not Path(data).exists() else None
         if self._edition and molecule not in FRAMES[self._edition]:
             raise UserError(f"{data} has no {molecule}. Choose from {', '.join(FRAMES[self._edition])}.")
 
     def __repr__(self) -> str:
-        return f"{self.path}{f' {self.molecule}' * bool(self._edition)} ({self.split})"
+        source = f"{self.path} {self.molecule}" if self._edition else self.path
+        return f"{source} ({self.split})"
 
     @cached_property
-    def _own_splits(self) -> dict[str, list[Path]]:
+    def _named_splits(self) -> dict[str, list[Path]]:
         """The files of a folder that are named for training and for testing, if it has both."""
-        folder = Path(self.path).expanduser()
-        files = sorted(folder.iterdir()) if folder.is_dir() else []
+        files = entries_of(self.path)
         files = [file for file in files if re.search(r"\.(npz|xyz|extxyz|traj)(\.|$)", file.name, re.IGNORECASE)]
         files = self._of_molecule(files)
         found = {name: [file for file in files if _is_named(file, name)] for name in ("train", "test")}
@@ -79,8 +107,8 @@ class MD17(Structures):
     def _files(self) -> list[Path]:
         if self._edition:
             return [_downloaded(self._edition, self.molecule)]
-        if self._own_splits:
-            return self._own_splits["test" if self.split == "test" else "train"]
+        if self._named_splits:
+            return self._named_splits["test" if self.split == "test" else "train"]
         arrays = self._of_molecule(sorted(Path(self.path).expanduser().glob("*.npz")))
         if len(arrays) > 1:
             raise UserError(f"{self.path} has {', '.join(file.name for file in arrays)}. Name one file in data=.")
@@ -89,26 +117,28 @@ class MD17(Structures):
     @cached_property
     def _chosen(self) -> np.ndarray:
         total = int(self._starts[-1])
-        if self._own_splits and self.split == "test":
-            return np.arange(total)[: self._most]
-        validation = min(VALIDATION, -(-total // 20))
-        training = min(TRAINING, total - validation * (1 if self._own_splits else 2))
-        return equiformer_split(self.path, total, training, validation)[self.split][: self._most]
+        if self._named_splits and self.split == "test":
+            return np.arange(total)[: self._max_frames]
+        validation = min(VALIDATION, ceil_div(total, 20))
+        training = min(TRAINING, total - validation * (1 if self._named_splits else 2))
+        return equiformer_split(self.path, total, training, validation)[self.split][: self._max_frames]
 
 
 def _is_named(file: Path, word: str) -> bool:
+    """Whether a word of the file's name starts with `word`."""
     return re.search(rf"(?<![a-z]){word}", file.name.lower()) is not None
 
 
 def _downloaded(edition: str, molecule: str) -> Path:
     name = f"{edition}_{'benzene2017' if (edition, molecule) == ('md17', 'benzene') else molecule}.npz"
-    path, frames = cache_folder() / "md17" / name, FRAMES[edition][molecule]
+    path = cache_folder() / "md17" / name
+    frames = FRAMES[edition][molecule]
     with cache_entry(path) as missing:
         if missing and edition == "md17":
             log.info(
                 "MD17's %s, %s frames, goes to %s. data= takes local files instead.", name, f"{frames:,}", path.parent
             )
-            download(address("NNET_MD17_URL", MD17_URL, name), partial(_fault, frames), path)
+            download(address("NNET_MD17_URL", MD17_URL, name), partial(_check_trajectory, frames), path)
         elif missing:
             archive = path.with_name("rmd17.zip")
             with cache_entry(archive) as to_fetch:
@@ -116,14 +146,14 @@ def _downloaded(edition: str, molecule: str) -> Path:
                     log.info(
                         "rMD17, one archive of ten molecules, goes to %s. data= takes local files instead.", archive
                     )
-                fault = partial(_fault_in_archive, name, frames)
-                download(address("NNET_RMD17_URL", RMD17_URL, RMD17_ARCHIVE), fault, archive)
+                check = partial(_check_archive, name, frames)
+                download(address("NNET_RMD17_URL", RMD17_URL, RMD17_ARCHIVE), check, archive)
             with zipfile.ZipFile(archive) as members, atomic_write(path) as file:
                 shutil.copyfileobj(members.open(_members(members)[name]), file)
     return path
 
 
-def _fault(frames: int, file: Path | IO[bytes]) -> str | None:
+def _check_trajectory(frames: int, file: Path | IO[bytes]) -> str | None:
     found = len(load_trajectory(file).energies)
     return None if found == frames else f"has {found:,} frames, not {frames:,}"
 
@@ -132,7 +162,7 @@ def _members(archive: zipfile.ZipFile) -> dict[str, str]:
     return {PurePosixPath(name).name: name for name in archive.namelist()}
 
 
-def _fault_in_archive(name: str, frames: int, path: Path) -> str | None:
+def _check_archive(name: str, frames: int, path: Path) -> str | None:
     with zipfile.ZipFile(path) as archive:
         members = _members(archive)
-        return _fault(frames, archive.open(members[name])) if name in members else f"has no {name}"
+        return _check_trajectory(frames, archive.open(members[name])) if name in members else f"has no {name}"

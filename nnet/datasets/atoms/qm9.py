@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from nnet.arithmetic import ceil_div
 from nnet.console import Progress
 from nnet.datasets.atoms.cache import FORMAT, StoreReader, write_store
 from nnet.datasets.atoms.discovery import find_files, open_files
@@ -27,9 +28,14 @@ from nnet.files import cache_entry, cache_folder
 log = logging.getLogger(__name__)
 
 URL = "https://ndownloader.figshare.com/files"
-ARCHIVE, LEFT_OUT = "dsgdb9nsd.xyz.tar.bz2", "uncharacterized.txt"
-IN_ARCHIVE, UNCHARACTERISED = 133_885, 3054
-KEPT, TRAINING, VALIDATION = 130_831, 110_000, 10_000
+ARCHIVE = "dsgdb9nsd.xyz.tar.bz2"
+LEFT_OUT = "uncharacterized.txt"
+# Numbers of molecules.
+IN_ARCHIVE = 133_885
+UNCHARACTERISED = 3054
+KEPT = 130_831
+TRAINING = 110_000
+VALIDATION = 10_000
 HARTREE = 27.211386246  # eV
 # Subtracted per atom of H, C, N, O and F, in eV.
 ATOM_ENERGIES = {
@@ -43,9 +49,31 @@ _MOLECULE = re.compile(r"dsgdb9nsd_(\d+)\.xyz$")
 
 
 class QM9(Structures):
-    """The "train", "val" or "test" molecules, or "all". A sample's `energy` is the `target`, in `UNITS[target]`.
+    """One split of QM9 (Ramakrishnan et al., Sci. Data 2014): small organic molecules with twelve properties.
 
-    `data` is "qm9" to download, or a path with labels in QM9's own units. Further arguments are those of `Structures`.
+    The 3,054 uncharacterised molecules are left out of the full data set. The other 130,831 are split at random as
+    Equiformer's authors do: 110,000 for training, 10,000 for validation and the rest for testing. Other data are
+    split in the same proportions. A sample's `energy` is the target, in the unit `QM9.UNITS[target]`.
+
+    Args:
+        data: "qm9" to download the data set on first use. Otherwise the original archive, a folder of its files, or
+            any file, folder or glob that has the targets as keys in QM9's own units (energies in Hartree).
+        split: "train", "val", "test" or "all".
+        target: The property to learn: "mu", "alpha", "homo", "lumo", "gap", "r2", "zpve", "U0", "U", "H", "G" or
+            "Cv". The values of the free atoms are subtracted from "U0", "U", "H" and "G".
+        **arguments: Keywords of `Structures`: `batch_size`, `shuffle`, `num_workers`, `collate_fn` and
+            `persistent_workers`.
+
+    Attributes:
+        UNITS: The unit of each target. Energies are in meV.
+        split: The name of the split.
+        target: The name of the target.
+
+    Example:
+        ```python
+        training_dataset = nnet.datasets.QM9("qm9", "train", target="gap", batch_size=128)
+        evaluation_dataset = nnet.datasets.QM9("qm9", "val", target="gap", batch_size=128)
+        ```
     """
 
     UNITS = {"mu": "D", "alpha": "bohr³", "r2": "bohr²", "Cv": "cal/(mol K)"} | dict.fromkeys(
@@ -56,7 +84,8 @@ class QM9(Structures):
         one_of("split", split, (*SPLITS, "all"))
         one_of("target", target, self.UNITS)
         super().__init__(data, energy_key=target, **arguments)
-        self.split, self.target = split, target
+        self.split = split
+        self.target = target
 
     def __repr__(self) -> str:
         return f"{self.path} ({self.split})"
@@ -68,12 +97,12 @@ class QM9(Structures):
     def _readers(self) -> list[Reader]:
         path = Path(self.path).expanduser()
         if str(self.path).lower() == "qm9" and not path.exists():
-            return [_gathered(_downloaded_archive(), [], self._keys)]
+            return [_convert_originals(_downloaded_archive(), [], self._keys)]
         if path.name.endswith(".tar.bz2") and path.is_file():
-            return [_gathered(path, [], self._keys)]
+            return [_convert_originals(path, [], self._keys)]
         originals = sorted(path.glob("dsgdb9nsd_*.xyz"))  # looking into each of so many would take minutes
         if originals and is_original(originals[0]):
-            return [_gathered(path, originals, self._keys)]
+            return [_convert_originals(path, originals, self._keys)]
         return open_files(find_files(self.path), self._keys)
 
     @cached_property
@@ -81,41 +110,44 @@ class QM9(Structures):
         total = int(self._starts[-1])
         if self.split == "all":
             return None
-        validation = -(-total * VALIDATION // KEPT)
+        validation = ceil_div(total * VALIDATION, KEPT)
         training = min(total * TRAINING // KEPT, total - validation - 1)
         return equiformer_split(self.path, total, training, validation)[self.split]
 
     def _read(self, reader: Reader, number: int) -> Frame:
         frame = reader[number]
-        if frame.energy is None:
+        value = frame.scalar_label
+        if value is None:
             frame.energy_name = self.target
         elif self.UNITS[self.target] == "meV":
             per_atom = dict(zip(ELEMENTS, ATOM_ENERGIES.get(self.target, [0.0] * len(ELEMENTS)), strict=True))
             if not per_atom.keys() >= set(frame.numbers.tolist()):
                 raise UserError(f"{reader.path}, frame {number}: QM9 has only H, C, N, O and F. Remove the molecule.")
-            frame.energy = 1000 * (frame.energy * HARTREE - sum(per_atom[each] for each in frame.numbers.tolist()))
+            frame.energy = 1000 * (value * HARTREE - sum(per_atom[each] for each in frame.numbers.tolist()))
         return frame
 
 
-def _gathered(source: Path, files: list[Path], keys: LabelKeys) -> Reader:
+def _convert_originals(source: Path, files: list[Path], keys: LabelKeys) -> Reader:
     """Convert an archive, or a folder's original files, into one file of the cache."""
-    stamps = [(file.name, (status := file.stat()).st_size, status.st_mtime_ns) for file in files or [source]]
+    statuses = [(file.name, file.stat()) for file in files or [source]]
+    stamps = [(name, status.st_size, status.st_mtime_ns) for name, status in statuses]
     digest = hashlib.sha256(repr((FORMAT, stamps, keys)).encode()).hexdigest()
     path = cache_folder() / "converted" / "qm9" / f"{digest[:30]}.frames"
     with cache_entry(path) as missing:
         if missing:
+            molecules = (next(read_original(file, keys)) for file in files) if files else _read_archive(source, keys)
             frames = []
             with Progress("converting", len(files) or IN_ARCHIVE, "molecule") as progress:
-                for frame in (next(read_original(file, keys)) for file in files) if files else _members(source, keys):
+                for frame in molecules:
                     frames.append(frame)
                     progress.update()
-            left_out = _left_out(source) if len(frames) == IN_ARCHIVE else set()
+            left_out = _uncharacterised(source) if len(frames) == IN_ARCHIVE else set()
             frames.sort(key=lambda frame: frame.sid or 0)
             write_store(path, (frame for frame in frames if frame.sid not in left_out))
     return StoreReader(source, path)
 
 
-def _members(archive: Path, keys: LabelKeys) -> Iterator[Frame]:
+def _read_archive(archive: Path, keys: LabelKeys) -> Iterator[Frame]:
     with reading(archive), tarfile.open(archive) as members:
         for member in members:
             if _MOLECULE.search(member.name) and (content := members.extractfile(member)):
@@ -134,26 +166,28 @@ def _downloaded_archive() -> Path:
         if missing:
             log.info(
                 "QM9 is two downloads into %s: %s, with %s molecules, and %s. data= takes local files instead.",
-                *(path.parent, ARCHIVE, f"{IN_ARCHIVE:,}", LEFT_OUT),
+                path.parent,
+                ARCHIVE,
+                f"{IN_ARCHIVE:,}",
+                LEFT_OUT,
             )
             download(address("NNET_QM9_URL", URL, "3195389"), fault, path)
     return path
 
 
-def _left_out(source: Path) -> set[int]:
+def _uncharacterised(source: Path) -> set[int]:
     """Return the molecules that failed the authors' consistency check, from a list beside them or downloaded."""
 
     def listed(path: Path) -> set[int]:
-        return {
-            int(number) for number in re.findall(rb"(?m)^\s*(\d+)\s+\S", b"\n".join(path.read_bytes().splitlines()[9:]))
-        }
+        rows = b"\n".join(path.read_bytes().splitlines()[9:])  # below the header
+        return {int(number) for number in re.findall(rb"(?m)^\s*(\d+)\s+\S", rows)}
 
     def fault(path: Path) -> str | None:
         found = len(listed(path))
         return None if found == UNCHARACTERISED else f"lists {found:,} molecules, not {UNCHARACTERISED:,}"
 
-    places = source / LEFT_OUT, source.absolute().parent / LEFT_OUT
-    path = next(filter(Path.is_file, places), cache_folder() / "qm9" / LEFT_OUT)
+    beside = source / LEFT_OUT, source.absolute().parent / LEFT_OUT
+    path = next(filter(Path.is_file, beside), cache_folder() / "qm9" / LEFT_OUT)
     with cache_entry(path):
         download(address("NNET_QM9_URL", URL, "3195404"), fault, path)
     return listed(path)

@@ -7,6 +7,7 @@ calculations, so that no validation frame is the neighbour or the copy of a trai
 import hashlib
 from collections import deque
 from collections.abc import Iterable
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -16,14 +17,15 @@ from nnet.errors import UserError
 from nnet.geometry.neighbours import is_isolated_atom, nearest_image
 
 SPLITS = ("train", "val", "test")
-NEIGHBOURING = 0.5  # Å, root mean square: a frame this near to the one before continues its trajectory
-RESTART = 0.02  # Å
+# Distances between consecutive frames, in Å, as a root mean square over atoms.
+NEIGHBOURING = 0.5  # a frame this near to the one before continues its trajectory
+RESTART = 0.02  # a file that starts this near to the last frame is a restart
 MAX_HELD_OUT = 2000
-LARGEST_WHOLE = 0.25  # of all frames: training cannot spare a longer trajectory
+MAX_WHOLE_SHARE = 0.25  # of all frames: a longer trajectory is not held out whole
 
 
 def equiformer_split(source: object, total: int, training: int, validation: int) -> dict[str, np.ndarray]:
-    """Return the places of each split. Those left over are the test set."""
+    """Return the indices of each split. Those left over are the test set."""
     if min(training, validation) < 1:
         raise UserError(f"{source} has {total} structures, too few to split. Give more.")
     order = np.random.default_rng(1).permutation(total)
@@ -31,29 +33,33 @@ def equiformer_split(source: object, total: int, training: int, validation: int)
 
 
 class TrajectoryIndex(NamedTuple):
-    """What the choice needs of each frame."""
+    """What `hold_out` needs to know of each frame: its trajectory, its copies and its elements."""
 
-    trajectories: np.ndarray  # [frames]: the same number for consecutive frames of one
+    trajectories: np.ndarray  # [frames]: the same number for the consecutive frames of a trajectory
     moves: np.ndarray  # [frames, 2], in Å: from the frame before, and from the fourth before, within a trajectory
     geometries: np.ndarray  # [frames]: the same number for copies
     elements: np.ndarray  # [frames, elements], bool; none for an isolated atom
 
     @classmethod
-    def of(cls, frames: Iterable[tuple[object, Frame]]) -> "TrajectoryIndex":
-        """Take each frame with its file."""
-        moves, geometries, elements = list[tuple[float, float]](), [], []
-        recent, files = deque[Frame](maxlen=4), deque[object]([None, None], maxlen=2)
+    def of(cls, frames: Iterable[tuple[Path, Frame]]) -> "TrajectoryIndex":
+        """Index frames that come in order, each with its file."""
+        moves: list[tuple[float, float]] = []
+        geometries = []
+        elements = []
+        recent: deque[Frame] = deque(maxlen=4)  # the last frames of the current trajectory
+        last_file: Path | None = None
+        file_before: Path | None = None  # of the frame before the last
         for file, frame in frames:
             move = _distance(recent[-1], frame) if recent else np.inf
             # Another file carries a trajectory on if it is a restart, or if each file is one snapshot.
-            restarts = move <= max(RESTART, 1.2 * moves[-1][0]) if len(recent) > 1 else False
-            if not (move < NEIGHBOURING and (file == files[1] or files[0] != files[1] or restarts)):
+            restarts = len(recent) > 1 and move <= max(RESTART, 1.2 * moves[-1][0])
+            if not (move < NEIGHBOURING and (file == last_file or file_before != last_file or restarts)):
                 recent.clear()
             moves.append((move if recent else np.nan, _distance(recent[0], frame) if len(recent) == 4 else np.nan))
             geometries.append(geometry_key(frame))
             elements.append(bonded_elements(frame))
             recent.append(frame)
-            files.append(file)
+            file_before, last_file = last_file, file
         table = np.reshape(moves, (-1, 2))
         trajectories = np.cumsum(np.isnan(table[:, 0])) - 1
         return cls(trajectories, table, np.array(geometries), np.reshape(elements, (-1, MAX_ELEMENTS + 1)))
@@ -65,17 +71,20 @@ class TrajectoryIndex(NamedTuple):
 
 
 def geometry_key(frame: Frame) -> int:
+    """Return a hash that is equal for frames with the same atoms, in the same order, to 0.001 Å."""
     rounded = np.round(np.vstack([frame.positions, frame.cell * frame.pbc[:, None]]).astype(np.float32), 3) + 0.0
     content = frame.numbers.astype(np.uint8).tobytes() + rounded.tobytes()
     return int.from_bytes(hashlib.blake2b(content, digest_size=7).digest())
 
 
 def bonded_elements(frame: Frame) -> np.ndarray:
+    """Return a mask over atomic numbers of the frame's elements. An isolated atom has none."""
     present = np.bincount(frame.numbers, minlength=MAX_ELEMENTS + 1) > 0
     return present & (not is_isolated_atom(len(frame.numbers), np.nan_to_num(frame.cell), frame.pbc))
 
 
 def _distance(before: Frame, frame: Frame) -> float:
+    """Return the root mean square move of the atoms, in Å, or infinity if the frames cannot be compared."""
     if not (np.array_equal(before.numbers, frame.numbers) and before.is_finite and frame.is_finite):
         return np.inf
     moves = frame.positions - before.positions
@@ -84,9 +93,14 @@ def _distance(before: Frame, frame: Frame) -> float:
 
 
 def trajectories_of(index: TrajectoryIndex) -> tuple[list[np.ndarray], list[np.ndarray]]:
-    """Return the frames of those that training can spare whole, and of the longer ones."""
+    """Return the frames of each trajectory that is short enough to hold out whole, and those of each longer one.
+
+    Each frame of a long trajectory counts as a short one if the frames are uncorrelated.
+    """
     bonded = np.flatnonzero(index.elements.any(axis=1))
-    longest, short, long = max(1, min(LARGEST_WHOLE * len(bonded), MAX_HELD_OUT)), [], []
+    longest = max(1, min(MAX_WHOLE_SHARE * len(bonded), MAX_HELD_OUT))
+    short = []
+    long = []
     for frames in np.split(bonded, np.flatnonzero(np.diff(index.trajectories[bonded])) + 1):
         if len(frames) <= longest:
             short.append(frames)
@@ -102,28 +116,35 @@ def hold_out(index: TrajectoryIndex, share: float, seed: int) -> np.ndarray:
 
     Isolated atoms stay in training, and so does whatever it needs to have seen every element.
     """
-    (short, long), share = trajectories_of(index), min(share, MAX_HELD_OUT / max(len(index.elements), 1))
-    held, trained_on = np.zeros(len(index.elements), dtype=bool), index.elements.sum(axis=0)
+    short, long = trajectories_of(index)
+    share = min(share, MAX_HELD_OUT / max(len(index.elements), 1))
+    held = np.zeros(len(index.elements), dtype=bool)
+    frames_with_element = index.elements.sum(axis=0)
     order = np.argsort(index.geometries, kind="stable")
     ordered = index.geometries[order]
 
     def take(frames: np.ndarray) -> int:
+        """Hold out frames and their copies, unless training would lose an element. Return how many were taken."""
         keys = np.unique(index.geometries[frames])
         spans = zip(np.searchsorted(ordered, keys), np.searchsorted(ordered, keys, side="right"), strict=True)
         copies = np.concatenate([frames, *(order[start:end] for start, end in spans)])
         frames = np.unique(copies[~held[copies]])
         counts = index.elements[frames].sum(axis=0)
-        if ((counts >= trained_on) & (counts > 0)).any():
+        if ((counts >= frames_with_element) & (counts > 0)).any():
             return 0
-        held[frames], trained_on[:] = True, trained_on - counts
+        held[frames] = True
+        frames_with_element[:] = frames_with_element - counts
         return len(frames)
 
     for trajectory in long:
         take(trajectory[-max(1, round(share * len(trajectory))) :])
-    wanted, shuffled = share * sum(map(len, short)), np.random.default_rng(seed).permutation(len(short))
+    wanted = share * sum(map(len, short))
+    shuffled = np.random.default_rng(seed).permutation(len(short))
     for number in shuffled:
         if len(short[number]) <= 2 * wanted:  # taking it then comes nearer to the share than leaving it
             wanted -= take(short[number])
     if not held.any():
-        any(take(short[number]) for number in sorted(shuffled, key=lambda number: len(short[number])))
+        for number in sorted(shuffled, key=lambda number: len(short[number])):
+            if take(short[number]):
+                break
     return held

@@ -20,9 +20,42 @@ S = TypeVar("S", bound="Structures")
 
 
 class Structures(Dataset[Data]):
-    """Structures with their labels, in eV and Å. Nothing is opened until the first use.
+    """Atomic structures with their labels, read from a file, a folder or a glob.
 
-    A key that is not given is looked for. With `target`, a sample's `energy` is that number, in its own unit.
+    The formats are extxyz and whatever else ASE reads, the output of VASP and Quantum ESPRESSO, OC20's files,
+    `.aselmdb`, DeePMD-kit's systems, sGDML's npz, ANI's HDF5, SchNetPack's databases and CIFs with an `id_prop.csv`.
+    Nothing is opened until the first use. Every format but the LMDBs is then converted, once, into the cache.
+
+    A sample is a torch-geometric `Data` in eV and Å. It has `atomic_numbers`, `pos`, `cell` and `pbc`, and whichever
+    of `energy`, `forces`, `stress` (ASE's six components), `fixed`, `tags` and `pos_relaxed` the file has. Its
+    `origin` names the file and the frame.
+
+    Args:
+        path: A file, a glob, or a folder, which is searched recursively.
+        batch_size: The number of structures in a global batch, over all processes.
+        shuffle: Whether training takes the structures in a new random order in each epoch.
+        num_workers: The number of loader workers of each process. With None, nnet chooses.
+        collate_fn: A function that makes a batch from a list of samples, in place of the default.
+        persistent_workers: Whether the loader workers stay alive between epochs.
+        units: The units of files that state none, such as "kcal/mol", "Hartree,Bohr" or "-kbar". The units of
+            forces and stress follow from those of energy and length unless they are listed. A minus sign reverses
+            the forces or the stress. With None, each format has its usual units.
+        energy_key: The key of the energy. With None, `energy` and spellings such as `REF_energy` are looked for.
+        forces_key: The key of the forces. With None, it is looked for.
+        stress_key: The key of the stress. With None, it is looked for.
+        virial_key: The key of the virial, which is the stress times minus the volume. With None, it is looked for.
+        target: The key or column of a scalar property to read in place of the energy. A sample's `energy` is then
+            that number, in its own unit.
+
+    Attributes:
+        path: The file, folder or glob, as given.
+        batch_size: The number of structures in a global batch.
+
+    Example:
+        ```python
+        dataset = nnet.datasets.Structures("train.extxyz", batch_size=16)
+        print(len(dataset), dataset[0].energy)
+        ```
     """
 
     def __init__(
@@ -42,10 +75,16 @@ class Structures(Dataset[Data]):
         target: str | None = None,
     ) -> None:
         self.path = path
-        self.batch_size, self.shuffle, self.num_workers = batch_size, shuffle, num_workers
-        self.collate_fn, self.persistent_workers = collate_fn, persistent_workers
+        self.batch_size = batch_size
+        self.shuffle = shuffle
+        self.num_workers = num_workers
+        self.collate_fn = collate_fn
+        self.persistent_workers = persistent_workers
         self._keys = LabelKeys(
-            *(target or energy_key, forces_key, stress_key, virial_key),
+            energy=target or energy_key,
+            forces=forces_key,
+            stress=stress_key,
+            virial=virial_key,
             units=units or None,
             is_property=bool(target),
         )
@@ -54,15 +93,17 @@ class Structures(Dataset[Data]):
         return int(self._starts[-1]) if self._chosen is None else len(self._chosen)
 
     def __getitem__(self, index: int) -> Data:
-        return self._sample_at(self._position(range(len(self))[index]))
+        return self._sample_at(self._frame_index(range(len(self))[index]))
 
-    def _sample_at(self, position: int) -> Data:
-        return to_sample(*self._frame_at(position))
+    def _sample_at(self, frame_index: int) -> Data:
+        frame, origin = self._frame_at(frame_index)
+        return to_sample(frame, origin)
 
-    def _frame_at(self, position: int) -> tuple[Frame, str]:
-        """Return a frame, and where it is in words."""
-        file = int(np.searchsorted(self._starts, position, side="right")) - 1
-        reader, number = self._readers[file], position - int(self._starts[file])
+    def _frame_at(self, frame_index: int) -> tuple[Frame, str]:
+        """Return a frame, and its file and number for messages. A frame index counts through all the files."""
+        file = int(np.searchsorted(self._starts, frame_index, side="right")) - 1
+        reader = self._readers[file]
+        number = frame_index - int(self._starts[file])
         frame = self._read(reader, number)
         return frame, f"{reader.path}, {frame.name or f'frame {number}'}"
 
@@ -70,18 +111,19 @@ class Structures(Dataset[Data]):
         return str(self.path)
 
     def inputs_at(self, path: str | Path, to_relax: bool = False) -> Mapping[str, "Structures"]:
-        """Return all the structures at another place, read in the same way, as one or more named sets."""
+        """Return the structures at `path` as named datasets to predict or relax, read as this one is."""
         return {"input": self._as_input(Structures(path, batch_size=self.batch_size))}
 
     def _as_input(self, other: S) -> S:
-        """Let another dataset read labels as this one does, but do without any that are in doubt."""
+        """Make `other` read labels as this dataset does, but leave out an ambiguous label rather than refuse it."""
         other._keys = replace(self._keys, lenient=True)
         return other
 
     @property
     def stamp(self) -> list[tuple[int, int]]:
-        """Changes when a file does."""
-        return [((status := reader.path.stat()).st_size, status.st_mtime_ns) for reader in self._readers]
+        """The size and modification time of each file, which show whether the data changed."""
+        statuses = [reader.path.stat() for reader in self._readers]
+        return [(status.st_size, status.st_mtime_ns) for status in statuses]
 
     @cached_property
     def _readers(self) -> list[Reader]:
@@ -89,20 +131,21 @@ class Structures(Dataset[Data]):
 
     @cached_property
     def _starts(self) -> np.ndarray:
+        """The frame index of each file's first frame, followed by the number of frames in all files."""
         return np.cumsum([0, *map(len, self._readers)])
 
-    # A public data set overrides these.
+    # Subclasses override these to choose files and frames, and to adjust labels.
 
     @cached_property
     def _chosen(self) -> np.ndarray | None:
-        """The places in the files that belong to this dataset, or None for all."""
+        """The frame indices that belong to this dataset, or None for all."""
         return None
 
     def _files(self) -> list[Path]:
         return find_files(self.path)
 
-    def _position(self, index: int) -> int:
-        """Map an index of this dataset to a place in its files, taken end to end."""
+    def _frame_index(self, index: int) -> int:
+        """Map an index of this dataset to a frame index, which counts through all its files."""
         return index if self._chosen is None else int(self._chosen[index])
 
     def _read(self, reader: Reader, number: int) -> Frame:

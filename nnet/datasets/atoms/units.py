@@ -12,7 +12,7 @@ from nnet.errors import UserError
 _ENERGIES = {"ev": 1.0, "mev": 1e-3, "kcalmol": si.kcal / si.mol, "kjmol": si.kJ / si.mol}
 _ENERGIES |= dict.fromkeys(("hartree", "ha", "eh"), si.Hartree) | dict.fromkeys(("rydberg", "ry"), si.Rydberg)
 _LENGTHS = dict.fromkeys(("angstrom", "ang", "a"), 1.0) | {"bohr": si.Bohr, "nm": 10.0}
-# By spelling without punctuation: what it measures, and its size.
+# The quantity that each unit measures, and its size. Units are spelt in lower case without punctuation.
 _KNOWN = {
     **{name: ("energy", size) for name, size in _ENERGIES.items()},
     **{name: ("length", size) for name, size in _LENGTHS.items()},
@@ -26,7 +26,7 @@ _EXAMPLES = "eV, meV, kcal/mol, kJ/mol, Hartree, Ry; Ang, Bohr, nm; Hartree/Bohr
 
 @dataclass(frozen=True)
 class Units:
-    """A negative `forces` or `stress` turns the sign."""
+    """The factors that turn a file's numbers into eV and Å. A negative `forces` or `stress` reverses the sign."""
 
     energy: float = 1.0
     length: float = 1.0
@@ -60,11 +60,13 @@ def parse_units(text: str, usual_energy: float = 1.0) -> Units:
     return Units(energy, length, given.get("forces", energy / length), given.get("stress", energy / length**3))
 
 
-EV, KCAL_PER_MOL, HARTREE = Units(), parse_units("kcal/mol"), parse_units("Hartree")
+EV = Units()
+KCAL_PER_MOL = parse_units("kcal/mol")
+HARTREE = parse_units("Hartree")
 
 
 def mistaken_for(label: str, factor: float) -> str:
-    """Name the mix-up of units that comes nearest to needing this factor on the "forces" or the "stress"."""
+    """Name the mix-up of units that best explains why the "forces" or the "stress" need this factor."""
     own = {"forces": ("Hartree/Bohr", "Ry/Bohr", "eV/Bohr"), "stress": ("GPa", "kbar", "Hartree/Bohr^3", "Ry/Bohr^3")}
     factors = {f"{label} in {name}": unit(name)[1] for name in own[label]}
     for name in ("kcal/mol", "kJ/mol", "Hartree", "meV"):

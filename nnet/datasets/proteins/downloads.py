@@ -47,6 +47,7 @@ def zenodo_url(layout: str) -> str:
 
 
 def what_is_downloaded(official: str, species: str) -> str:
+    """Describe, for a message, what `data=download` would fetch."""
     if official != "alphafold":
         return zenodo_url(official)
     names = _tars(species)
@@ -73,7 +74,9 @@ def downloaded_layout(layout: str) -> Path:
 def downloaded_alphafold(species: str) -> list[Path]:
     paths = [cache_folder() / "proteins" / "alphafold" / name for name in _tars(species)]
     for path in paths:
-        with cache_entry(checked := path.with_suffix(".checked")) as missing:  # the user may have put the tar there
+        # The user may have put the tar there, so a marker records that its checksum was verified.
+        checked = path.with_suffix(".checked")
+        with cache_entry(checked) as missing:
             if missing or not path.exists():
                 download(address(MIRROR, ALPHAFOLD_URL, path.name), wrong_md5(ALPHAFOLD[path.name]), path)
                 checked.touch()

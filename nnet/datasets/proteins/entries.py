@@ -28,6 +28,8 @@ _EXTENSION = re.compile(r"(\.(pdb\d*|ent|cif|mmcif|hdf5))?(\.gz)?$", re.IGNORECA
 
 
 class Entry(NamedTuple):
+    """One structure: a file or a member of an archive, with what a table says of it."""
+
     name: str  # as the user knows it
     path: Path  # of the file, or of the archive that holds it
     member: str = ""
@@ -42,12 +44,12 @@ class Entry(NamedTuple):
 
     @property
     def group(self) -> str:
-        """What a split never divides."""
+        """The cluster, or else the file. A split keeps the entries of a group on one side."""
         return self.cluster or without_extension(self.name)
 
     @property
     def key(self) -> str:
-        """Tells it from others, also after the files have moved or were compressed."""
+        """An identifier that stays the same when the file is moved or compressed."""
         return f"{self.stem}:{self.chain}"
 
     @property
@@ -71,7 +73,8 @@ def find_entries(location: str | Path) -> list[Entry]:
     base = root if root.is_dir() else os.path.commonpath([path.parent for path in paths])
     entries = []
     for path in paths:
-        if not _OTHER_FILE.search(name := path.relative_to(base).as_posix()):
+        name = path.relative_to(base).as_posix()
+        if not _OTHER_FILE.search(name):
             try:
                 entries += _members(path, f"{name}/") if _is_archive(path) else [Entry(name, path)]
             except UserError:  # it is then named among the files that cannot be read
@@ -79,14 +82,14 @@ def find_entries(location: str | Path) -> list[Entry]:
     return entries
 
 
-def without_twins(entries: Sequence[Entry]) -> list[Entry]:
+def without_duplicates(entries: Sequence[Entry]) -> list[Entry]:
     """AlphaFold DB gives each prediction as PDB and as mmCIF. Keep the PDB file, which is read faster."""
     names = {entry.name for entry in entries}
 
-    def is_twin(name: str) -> bool:
+    def is_duplicate(name: str) -> bool:
         return name.rpartition("/")[2].startswith("AF-") and ".cif" in name and name.replace(".cif", ".pdb") in names
 
-    return [entry for entry in entries if not is_twin(entry.name)]
+    return [entry for entry in entries if not is_duplicate(entry.name)]
 
 
 def _is_archive(path: Path) -> bool:
@@ -108,7 +111,7 @@ def _members(path: Path, prefix: str) -> list[Entry]:
 
 
 def _tar_index(path: Path) -> list[tuple[str, int, int]]:
-    """A tar has no table of contents, and walking through AlphaFold's largest takes minutes."""
+    """Return the name, offset and size of each member. It is cached: listing AlphaFold's largest tar takes minutes."""
     index = cache_folder() / "proteins" / f"{hashlib.sha256(repr(version_of(path)).encode()).hexdigest()[:32]}.json"
     with cache_entry(index) as missing:
         if missing:
@@ -117,14 +120,14 @@ def _tar_index(path: Path) -> list[tuple[str, int, int]]:
     return json.loads(index.read_bytes())
 
 
-class Contents(ExitStack):
+class EntryReader(ExitStack):
     """Reads entries, and opens each zip only once."""
 
     def __init__(self) -> None:
         super().__init__()
         self._zips: dict[Path, zipfile.ZipFile] = {}
 
-    def of(self, entry: Entry) -> bytes:
+    def read(self, entry: Entry) -> bytes:
         if not entry.member:
             return read_file(entry.path)
         with _damage_explained():

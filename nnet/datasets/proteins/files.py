@@ -4,7 +4,7 @@ import gzip
 import io
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from itertools import count
 from pathlib import Path
 from typing import NamedTuple
@@ -30,15 +30,30 @@ _MMCIF = re.compile(rb"(?:\s*+#.*+)*+\s*+data_", re.IGNORECASE)
 class AlphaCarbon(NamedTuple):
     chain: str
     segment: str
-    place: object
+    residue_id: Hashable  # its number in the file, with any insertion code
     residue: str
     position: list[float]
 
 
 def read_protein(path: str | Path) -> Data:
-    """Return the amino acids of a file's first model that have a CA, in file order.
+    """Read a PDB or mmCIF file as one point per residue.
 
-    The `Data` has `sequence`, and per residue `pos` in Å, `residue_type` and a number for its `chain`.
+    The residues are the amino acids of the first model that have an alpha carbon (CA), in the order of the file. Of
+    alternative locations, the first counts. The format is told from the content, and the file may be gzipped.
+
+    Args:
+        path: The structure file.
+
+    Returns:
+        A torch-geometric `Data`. `sequence` has one letter per residue. `pos` has the positions of the alpha
+        carbons, [residues, 3], in Å. `residue_type` is 0 to 19 for the standard amino acids, in GearNet's order,
+        and 20 for any other. `chain` is the number of each residue's chain. `origin` is the path.
+
+    Example:
+        ```python
+        protein = nnet.datasets.read_protein("1crn.pdb")
+        print(protein.sequence, protein.pos.shape)
+        ```
     """
     try:
         return to_sample(parse_residues(read_file(Path(path).expanduser())), origin=str(path))
@@ -46,13 +61,13 @@ def read_protein(path: str | Path) -> Data:
         raise UserError(f"{path} {error}") from None
 
 
-def to_sample(residues: np.ndarray, **more: object) -> Data:
+def to_sample(residues: np.ndarray, **fields: object) -> Data:
     return Data(
         sequence=residues["letter"].tobytes().decode(),
         pos=torch.from_numpy(residues["pos"].copy()),
         residue_type=torch.from_numpy(residues["type"].astype(np.int64)),
         chain=torch.from_numpy(residues["chain"].astype(np.int64)),
-        **more,
+        **fields,
     )
 
 
@@ -65,22 +80,30 @@ def read_file(path: Path) -> bytes:
 
 
 def parse_residues(content: bytes, only_chain: str = "") -> np.ndarray:
-    """Return a row of `RESIDUE` each. An error's message is meant to follow the file's name."""
-    rows, names, previous = [], dict[str, None](), None
-    chains, numbers = dict[tuple[str, str], tuple[int, set[object]]](), count()
+    """Return an array of `RESIDUE`. An error's message is meant to follow the file's name."""
+    rows = []
+    names: dict[str, None] = {}  # of the chains, in order
+    previous = None
+    # By chain and segment: the number of the chain that is being read, and the ids of its residues so far.
+    chains: dict[tuple[str, str], tuple[int, set[Hashable]]] = {}
+    numbers = count()
     try:
-        for chain, segment, place, name, position in _alpha_carbons(content):
-            kind = gemmi.find_tabulated_residue(name := _STATES.get(name, name))
-            # A calcium ion has an atom named CA too. Of alternatives at one place, the first counts.
-            if kind is None or not kind.is_amino_acid() or (chain, segment, place) == previous:
+        for chain, segment, residue_id, name, position in _alpha_carbons(content):
+            name = _STATES.get(name, name)
+            kind = gemmi.find_tabulated_residue(name)
+            # A calcium ion has an atom named CA too. Of alternative residues with one id, the first counts.
+            if kind is None or not kind.is_amino_acid() or (chain, segment, residue_id) == previous:
                 continue
-            names[chain], previous = None, (chain, segment, place)
-            if (chain, segment) not in chains or place in chains[chain, segment][1]:  # numbers that start again
+            names[chain] = None
+            previous = chain, segment, residue_id
+            # Residue numbers that start again begin a new chain.
+            if (chain, segment) not in chains or residue_id in chains[chain, segment][1]:
                 chains[chain, segment] = next(numbers), set()
-            chains[chain, segment][1].add(place)
+            chain_number, seen = chains[chain, segment]
+            seen.add(residue_id)
             if not (only_chain and chain.strip()) or chain == only_chain:
                 letter = kind.one_letter_code.upper().strip() or "X"
-                rows.append((position, chains[chain, segment][0], _TYPES.get(name, len(NAMES)), letter))
+                rows.append((position, chain_number, _TYPES.get(name, len(NAMES)), letter))
     except UserError:
         raise
     except (RuntimeError, ValueError, OSError, EOFError, LookupError, zlib.error) as error:
@@ -106,7 +129,9 @@ def _alpha_carbons(content: bytes) -> Iterator[AlphaCarbon]:
 
 
 def _unpacked(content: bytes) -> bytes:
-    file, pieces, size = gzip.GzipFile(fileobj=io.BytesIO(content)), [], 0
+    file = gzip.GzipFile(fileobj=io.BytesIO(content))
+    pieces = []
+    size = 0
     while size <= MAX_BYTES and (piece := file.read(2**20)):
         pieces.append(piece)
         size += len(piece)
@@ -123,12 +148,13 @@ def _of_text(content: bytes) -> Iterator[AlphaCarbon]:
         name = chain.name
         for residue in chain:
             if atom := residue.find_atom("CA", "*"):
-                if len(same := residue["CA"]) > 1 and not any(each.has_altloc() for each in same):
+                same = residue["CA"]
+                if len(same) > 1 and not any(each.has_altloc() for each in same):
                     raise UserError(
                         f"has residue {residue.seqid} twice in chain '{name}'. Give each chain its own letter."
                     )
-                place = residue.seqid.num, residue.seqid.icode
-                yield AlphaCarbon(name, residue.segment, place, residue.name, atom.pos.tolist())
+                residue_id = residue.seqid.num, residue.seqid.icode
+                yield AlphaCarbon(name, residue.segment, residue_id, residue.name, atom.pos.tolist())
 
 
 def _of_hdf5(content: bytes) -> Iterator[AlphaCarbon]:
@@ -137,6 +163,7 @@ def _of_hdf5(content: bytes) -> Iterator[AlphaCarbon]:
 
     with h5py.File(io.BytesIO(content)) as file:
         chosen = np.char.strip(file["atom_names"][()].astype(str)) == "CA"
-        places, names = file["atom_residue_id"][()][chosen], file["atom_residue_names"][()][chosen].astype(str)
-        for place, name, position in zip(places, names, file["atom_pos"][0][chosen], strict=True):
-            yield AlphaCarbon("", "", place, name.strip(), position.tolist())
+        residue_ids = file["atom_residue_id"][()][chosen]
+        names = file["atom_residue_names"][()][chosen].astype(str)
+        for residue_id, name, position in zip(residue_ids, names, file["atom_pos"][0][chosen], strict=True):
+            yield AlphaCarbon("", "", residue_id, name.strip(), position.tolist())

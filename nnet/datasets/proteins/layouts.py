@@ -8,7 +8,7 @@ from nnet.datasets.proteins.label_table import read_text
 from nnet.datasets.proteins.manifest import Manifest
 from nnet.errors import UserError
 
-# The folder that each archive unpacks to, and the file that tells it.
+# The folder that each archive unpacks to, and the file by which the layout is recognised.
 LAYOUTS = {
     "ec": ("EnzymeCommission", "nrPDB-EC_annot.tsv"),
     "go": ("GeneOntology", "nrPDB-GO_annot.tsv"),
@@ -25,18 +25,18 @@ def test_sets(layout: str) -> list[str]:
 
 
 def layout_of(folder: Path) -> str | None:
-    return next((name for name, (_, sign) in LAYOUTS.items() if (folder / sign).is_file()), None)
+    return next((name for name, (_, marker) in LAYOUTS.items() if (folder / marker).is_file()), None)
 
 
 def read_layout(folder: Path, layout: str, branch: str, test_cutoff: float) -> Manifest:
-    return _folds(folder) if layout == "fold" else _functions(folder, layout, branch, test_cutoff)
+    return _read_fold(folder) if layout == "fold" else _read_ec_or_go(folder, layout, branch, test_cutoff)
 
 
 def _rows(path: Path, separator: str | None) -> list[list[str]]:
     return [[cell.strip() for cell in line.split(separator)] for line in read_text(path).splitlines() if line.strip()]
 
 
-def _functions(folder: Path, layout: str, branch: str, test_cutoff: float) -> Manifest:
+def _read_ec_or_go(folder: Path, layout: str, branch: str, test_cutoff: float) -> Manifest:
     table = folder / LAYOUTS[layout][1]
     rows = _rows(table, "\t")
     # GO has four lines for each branch above the header: a title, the terms, a title, and their names.
@@ -46,13 +46,14 @@ def _functions(folder: Path, layout: str, branch: str, test_cutoff: float) -> Ma
     terms = rows[4 * field + 1]
     labels = {name: "".join(cells[field : field + 1]).split(",") for name, *cells in rows[header + 1 :]}
     flags = _rows(table.with_name(table.name.replace("annot.tsv", "test.csv")), ",")[1:]
-    place = TEST_CUTOFFS.index(test_cutoff)
-    too_similar = {name for name, *cells in flags if cells[place : place + 1] == ["0"]}
+    column = TEST_CUTOFFS.index(test_cutoff)
+    too_similar = {name for name, *cells in flags if cells[column : column + 1] == ["0"]}
 
     def chain_of(entry: Entry) -> str:
         return entry.stem.partition("_")[0]
 
-    sets, faults = {}, {name: list[str]() for name in _FILES}
+    sets = {}
+    faults: dict[str, list[str]] = {name: [] for name in _FILES}
     for name, file in _FILES.items():
         entries = [
             each
@@ -63,19 +64,18 @@ def _functions(folder: Path, layout: str, branch: str, test_cutoff: float) -> Ma
     return Manifest(sets, terms, multi_label=True, faults=faults)
 
 
-def _folds(folder: Path) -> Manifest:
+def _read_fold(folder: Path) -> Manifest:
     rows = _rows(folder / "class_map.txt", None)
     numbered = {cells[-1]: cells[0] for cells in rows}
     if numbered.keys() != set(map(str, range(len(rows)))):
         raise UserError(f"{folder / 'class_map.txt'} does not number its folds from 0. Download the file again.")
     folds = [numbered[str(number)] for number in range(len(rows))]
-    sets, faults = {}, {name: list[str]() for name in _FOLD_FILES}
+    sets = {}
+    faults: dict[str, list[str]] = {name: [] for name in _FOLD_FILES}
     for name, file in _FOLD_FILES.items():
         table = folder / f"{file}.txt"
-        labels, entries = (
-            {cells[0]: cells[-1:] for cells in _rows(table, None)},
-            _structures(folder, file, faults[name]),
-        )
+        labels = {cells[0]: cells[-1:] for cells in _rows(table, None)}
+        entries = _structures(folder, file, faults[name])
         sets[name] = _labelled(entries, lambda entry: entry.stem, labels, set(folds), table, faults[name])
         absent = sorted(labels.keys() - {entry.stem for entry in entries})
         faults[name] += [f"{table} lists {domain}, which has no file." for domain in absent]
@@ -84,7 +84,8 @@ def _folds(folder: Path) -> Manifest:
 
 def _structures(folder: Path, name: str, faults: list[str]) -> list[Entry]:
     """Take a set's zip, or the folder that it was unpacked to. A set may be absent as long as it is not used."""
-    packed, unpacked = folder / f"{name}.zip", folder / name
+    packed = folder / f"{name}.zip"
+    unpacked = folder / name
     if not (packed.exists() or unpacked.is_dir()):
         faults.append(f"{packed} is missing. Download it again.")
         return []
@@ -99,6 +100,7 @@ def _labelled(
     table: Path,
     faults: list[str],
 ) -> list[Entry]:
+    """Return the entries with their labels from a table. Those that it lacks are added to `faults`."""
     kept = []
     for entry in entries:
         if (cells := labels.get(key(entry))) is None:

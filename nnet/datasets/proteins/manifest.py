@@ -17,31 +17,39 @@ MAX_HELD_OUT = 2000  # of structures without labels
 
 @dataclass(frozen=True)
 class Manifest:
+    """The entries of each split of a data set, and the names of its labels."""
+
     sets: Mapping[str, Sequence[Entry]]  # "train", and any of "val", "test" and "test_*"
     labels: Sequence[str] = ()
     multi_label: bool = False
-    states_split: bool = True
+    states_split: bool = True  # if not, a test set is drawn as well as a validation set
     faults: Mapping[str, Sequence[str]] = field(default_factory=dict)  # what was left out of each set, and why
-    spare: Sequence[Entry] = ()  # structures without a label, which only pre-training can use
+    unlabelled: Sequence[Entry] = ()  # structures without a label, which only pre-training can use
     drawn: Mapping[str, Any] | None = None  # the seed of a split that was drawn, and the names that it held out
 
 
-def held_out(manifest: Manifest, seed: int, earlier: Mapping[str, Any] | None) -> Manifest:
-    """Draw the sets that the data do not state. A run keeps its `earlier` draw, though files were added or moved."""
-    sets, pool = dict(manifest.sets), manifest.sets["train"]
+def with_splits(manifest: Manifest, seed: int, earlier: Mapping[str, Any] | None) -> Manifest:
+    """Draw the validation and test sets that the data do not state.
+
+    `earlier` is the draw of the run that is continued. It is kept, even if files were added or moved, as long as more
+    than half of a set's entries are still there.
+    """
+    sets = dict(manifest.sets)
+    pool = manifest.sets["train"]
     wanted = [name for name in (["val"] if manifest.states_split else ["test", "val"]) if name not in sets]
     share = HELD_OUT if manifest.labels else min(HELD_OUT, MAX_HELD_OUT / max(len(pool), 1))
-    before = earlier.get("sets", {}) if earlier and earlier.get("seed") == seed else {}
-    shared = Counter(entry.key for entry in pool)
+    earlier_sets = earlier.get("sets", {}) if earlier and earlier.get("seed") == seed else {}
+    key_counts = Counter(entry.key for entry in pool)
 
     def key(entry: Entry) -> str:
-        return entry.key if shared[entry.key] == 1 else f"{entry.name}:{entry.chain}"
+        return entry.key if key_counts[entry.key] == 1 else f"{entry.name}:{entry.chain}"
 
     for name in wanted:
-        rest, keys = sets["train"], set(before.get(name, ()))
+        rest = sets["train"]
+        keys = set(earlier_sets.get(name, ()))
         same = [entry for entry in rest if key(entry) in keys or f"{entry.name}:{entry.chain}" in keys]
         if 2 * len(same) > len(keys):
-            sets[name], sets["train"] = _divided(rest, {entry.group for entry in same})
+            sets[name], sets["train"] = _partition(rest, {entry.group for entry in same})
             continue
         if keys:
             log.warning(
@@ -52,12 +60,13 @@ def held_out(manifest: Manifest, seed: int, earlier: Mapping[str, Any] | None) -
     return replace(manifest, sets=sets, drawn=drawn if wanted else None)
 
 
-def _divided(entries: Sequence[Entry], groups: Collection[str]) -> tuple[list[Entry], list[Entry]]:
+def _partition(entries: Sequence[Entry], groups: Collection[str]) -> tuple[list[Entry], list[Entry]]:
+    """Return the entries that are in the groups, and the rest."""
     return [each for each in entries if each.group in groups], [each for each in entries if each.group not in groups]
 
 
 def take_share(entries: Sequence[Entry], share: float, seed: int) -> tuple[list[Entry], list[Entry]]:
-    """Return about `share` of the entries, and the rest. Each label is divided alike, and no cluster is.
+    """Return about `share` of the entries, and the rest. The split is stratified by label, and divides no cluster.
 
     The choice depends on names alone, not on their order. With two clusters or more, neither part is empty.
     """
@@ -66,11 +75,13 @@ def take_share(entries: Sequence[Entry], share: float, seed: int) -> tuple[list[
         groups[entry.group].append(entry)
     counts = Counter(label for entry in entries for label in entry.labels)
 
-    def place(group: str) -> tuple[tuple[int, str], bytes]:
+    def sort_key(group: str) -> tuple[tuple[int, str], bytes]:
         rarest = min(((counts[label], label) for entry in groups[group] for label in entry.labels), default=(0, ""))
         return rarest, hashlib.sha256(f"{seed} {group}".encode(errors="surrogateescape")).digest()
 
-    order, taken, owed = sorted(groups, key=place), set[str](), 0.0
+    order = sorted(groups, key=sort_key)
+    taken: set[str] = set()
+    owed = 0.0
     for group in order:
         owed += share * len(groups[group])
         if owed > len(groups[group]) / 2 and len(taken) + 1 < len(groups):
@@ -78,4 +89,4 @@ def take_share(entries: Sequence[Entry], share: float, seed: int) -> tuple[list[
             owed -= len(groups[group])
     if not taken and len(groups) > 1:
         taken.add(min(reversed(order), key=lambda group: len(groups[group])))
-    return _divided(entries, taken)
+    return _partition(entries, taken)

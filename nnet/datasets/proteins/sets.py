@@ -13,12 +13,12 @@ from torch.utils.data import Dataset
 from torch_geometric.data import Data
 
 from nnet.datasets.proteins import downloads
-from nnet.datasets.proteins.cache import Parsed
-from nnet.datasets.proteins.entries import Entry, find_entries, without_twins
+from nnet.datasets.proteins.cache import ResidueStore
+from nnet.datasets.proteins.entries import Entry, find_entries, without_duplicates
 from nnet.datasets.proteins.files import to_sample
 from nnet.datasets.proteins.label_table import find_table, read_table
 from nnet.datasets.proteins.layouts import BRANCHES, LAYOUTS, TEST_CUTOFFS, layout_of, read_layout, test_sets
-from nnet.datasets.proteins.manifest import Manifest, held_out, take_share
+from nnet.datasets.proteins.manifest import Manifest, take_share, with_splits
 from nnet.errors import UserError, one_of
 from nnet.files import cache_folder
 from nnet.options import earlier_run, only_help
@@ -33,11 +33,18 @@ OWN_LAYOUT = (
 
 
 class ProteinSet(Dataset[Data]):
-    """Samples as `read_protein` gives them, with a `name`, and `labels` by name and as places `y` in `self.labels`."""
+    """One split of `Proteins`.
+
+    Samples are those of `read_protein`, with a `name`. With labels they also have `labels`, the names, and `y`, their
+    indices by `self.labels`.
+    """
 
     def __init__(self, title: str, manifest: Callable[[], Manifest], split: str, batch_size: int) -> None:
-        self.title, self._manifest, self._split = title, manifest, split
-        self.batch_size, self.shuffle = batch_size, split == "train"
+        self.title = title
+        self._manifest = manifest
+        self._split = split
+        self.batch_size = batch_size
+        self.shuffle = split == "train"
 
     @classmethod
     def at(cls, path: str | Path, batch_size: int) -> "ProteinSet":
@@ -45,29 +52,30 @@ class ProteinSet(Dataset[Data]):
         return cls(str(path), cache(lambda: Manifest({"input": find_entries(path)})), "input", batch_size)
 
     @cached_property
-    def _parsed(self) -> Parsed:
+    def _store(self) -> ResidueStore:
         entries = self._manifest().sets.get(self._split, ())
-        parsed = Parsed(entries)
-        faults = [*parsed.faults, *self._manifest().faults.get(self._split, ())]
-        if not parsed.entries:
+        store = ResidueStore(entries)
+        faults = [*store.faults, *self._manifest().faults.get(self._split, ())]
+        if not store.entries:
             cause = faults[0] if faults else "Give it PDB or mmCIF files."
-            raise UserError(f"{self.title} has no protein{f' in {len(entries):,} files' * bool(entries)}. {cause}")
+            where = f" in {len(entries):,} files" if entries else ""
+            raise UserError(f"{self.title} has no protein{where}. {cause}")
         if faults:
             log.warning("%s: %s left out:\n  %s", self.title, f"{len(faults):,}", "\n  ".join(faults))
-        return parsed
+        return store
 
     @cached_property
     def labels(self) -> Mapping[str, int]:
-        return {label: place for place, label in enumerate(self._manifest().labels)}
+        return {label: index for index, label in enumerate(self._manifest().labels)}
 
     @property
     def entries(self) -> Sequence[Entry]:
-        return self._parsed.entries
+        return self._store.entries
 
     @property
     def stamp(self) -> list[str]:
-        """Changes when a file does."""
-        return [part.name for part in self._parsed.parts]
+        """The names of the cache's shards, which change when a file does."""
+        return [shard.name for shard in self._store.shards]
 
     def __len__(self) -> int:
         return len(self.entries)
@@ -79,26 +87,59 @@ class ProteinSet(Dataset[Data]):
     def labels_of(self, index: int) -> SimpleNamespace:
         """Return a sample without its residues."""
         entry = self.entries[index]
-        sample = SimpleNamespace(name=entry.name + f":{entry.chain}" * bool(entry.chain), origin=entry.origin)
+        name = f"{entry.name}:{entry.chain}" if entry.chain else entry.name
+        sample = SimpleNamespace(name=name, origin=entry.origin)
         if self.labels:
-            sample.labels, sample.y = (
-                entry.labels,
-                torch.tensor([self.labels[x] for x in entry.labels], dtype=torch.int64),
-            )
+            sample.labels = entry.labels
+            sample.y = torch.tensor([self.labels[label] for label in entry.labels], dtype=torch.int64)
         return sample
 
     def __getitem__(self, index: int) -> Data:
-        return to_sample(self._parsed.residues(index), **vars(self.labels_of(index)))
+        return to_sample(self._store.residues(index), **vars(self.labels_of(index)))
 
     def __repr__(self) -> str:
         return self.title
 
 
 class Proteins:
-    """`data` as the sets `training`, `validation` and `test`. The layout is told from the folder.
+    """Protein structures with their labels, as training, validation and test sets.
 
-    `official` is the data set that `data="download"` fetches: "ec", "go", "fold" or "alphafold". `column` names the
-    labels in a labels.csv, `branch` those of GO. `training_share` keeps a seeded part of the training set.
+    The layout is recognised from the folder. Your own data are PDB or mmCIF files with a `labels.csv`, whose columns
+    are `file`, `label` and, optionally, `split`, `chain` and `cluster`. If the table has no `split`, a tenth is held
+    out for validation and a tenth for testing. Samples are those of `read_protein`, with a `name` and any `labels`.
+
+    In a config that continues a run, the constructor reads which proteins that run held out, and holds out the same
+    ones even if files were added or moved. Outside a config, or with another seed, the split is drawn anew.
+
+    Args:
+        data: A folder, a table of labels, or "download" to fetch the `official` data set. Without `labelled`, any
+            folder, glob, zip or tar of structures will do. With None, the first use of a set is an error.
+        batch_size: The number of proteins in a global batch.
+        labelled: Whether the samples have labels. Pass False for pre-training, which also trains on the structures
+            that have none.
+        official: The public data set that `data` holds, or that is downloaded: "ec" (Enzyme Commission numbers),
+            "go" (Gene Ontology terms), "fold" (fold classes) or "alphafold" (AlphaFold DB, which has no labels).
+        column: The table's column of labels. With None, it is `label`, `labels`, `class`, `classes` or `target`.
+        branch: The branch of the Gene Ontology: "MF" (molecular function), "BP" (biological process) or "CC"
+            (cellular component).
+        test_cutoff: For EC and GO, the greatest sequence identity of a test chain to the training set: 0.3, 0.4,
+            0.5, 0.7 or 0.95.
+        species: The archives of AlphaFold DB to download: "all", or names with + between them, as in "ecoli+yeast".
+        training_share: The fraction of the training set to keep, above 0 and at most 1.
+        split_seed: The seed of the split, and of the choice that `training_share` makes.
+
+    Attributes:
+        training: The training set.
+        validation: The validation set, or None if the table has only test rows.
+        test: A dict of the test sets by name.
+
+    Example:
+        ```python
+        proteins = nnet.datasets.Proteins("my_proteins/", batch_size=4)
+        training_dataset = proteins.training
+        evaluation_dataset = proteins.validation
+        test_dataset = proteins.test
+        ```
     """
 
     def __init__(
@@ -120,35 +161,50 @@ class Proteins:
         one_of("test_cutoff", test_cutoff, TEST_CUTOFFS)
         if not 0 < training_share <= 1:
             raise UserError(f"training_share is {training_share}. Give a share above 0, and at most 1.")
-        self._data, self._batch_size, self._labelled, self._official = data, batch_size, labelled, official
-        self._column, self._branch, self._test_cutoff, self._species = column, branch.upper(), test_cutoff, species
-        self._share, self._seed, self._earlier = training_share, split_seed, earlier_run().split
-        self.training, self._only_help = self._set("train"), only_help()
+        self._data = data
+        self._batch_size = batch_size
+        self._labelled = labelled
+        self._official = official
+        self._column = column
+        self._branch = branch.upper()
+        self._test_cutoff = test_cutoff
+        self._species = species
+        self._share = training_share
+        self._seed = split_seed
+        self._earlier_split = earlier_run().split
+        self.training = self._set("train")
+        self._only_help = only_help()
 
     def label_names(self) -> tuple[list[str], bool]:
-        """Return the labels, and whether a protein may have several. This reads their table, if there are data."""
+        """Read the names of the labels from the data's table.
+
+        Returns:
+            The names, and whether a protein may have several (multi-label classification). Without data there are
+            no names.
+        """
         if not self._data or self._only_help:
             return [], False
         return list(self._manifest.labels), self._manifest.multi_label
 
     @property
-    def _is_at_hand(self) -> bool:
-        """Labelled data are listed at once, unless they are gone: a trained model predicts without them."""
+    def _has_labelled_files(self) -> bool:
+        """Whether there is a table to read now. The data may be gone, since a trained model predicts without them."""
         return (
             self._labelled and not self._only_help and bool(self._data) and Path(str(self._data)).expanduser().exists()
         )
 
     @cached_property
     def validation(self) -> ProteinSet | None:
-        """None for a table of test rows alone."""
-        return None if self._is_at_hand and self._manifest.sets.keys() == {"test"} else self._set("val")
+        """The validation set, or None if the table has only test rows."""
+        return None if self._has_labelled_files and self._manifest.sets.keys() == {"test"} else self._set("val")
 
     @cached_property
     def test(self) -> dict[str, ProteinSet]:
+        """The test sets by name: "test", or the three of the fold data set. The dict is empty if there are none."""
         names: Iterable[str] = ()
         if self._data and self._official in LAYOUTS:
             names = test_sets(self._official)
-        elif self._is_at_hand:
+        elif self._has_labelled_files:
             names = self._manifest.sets
         return {name: self._set(name) for name in names if name.startswith("test")}
 
@@ -161,13 +217,13 @@ class Proteins:
         manifest = self._find()
         if not manifest.sets.get("train"):
             return manifest
-        manifest = held_out(manifest, self._seed, self._earlier)
+        manifest = with_splits(manifest, self._seed, self._earlier_split)
         if manifest.drawn and not manifest.sets["val"]:
             raise UserError(f"{self._data} has too few structures or clusters to hold some out. Give more.")
         training = manifest.sets["train"]
         if not self._labelled:
             held = {entry.group for name, entries in manifest.sets.items() if name != "train" for entry in entries}
-            training = [*training, *(entry for entry in manifest.spare if entry.group not in held)]
+            training = [*training, *(entry for entry in manifest.unlabelled if entry.group not in held)]
         if self._share < 1:
             training = take_share([entry._replace(cluster="") for entry in training], self._share, self._seed)[0]
         return replace(
@@ -177,10 +233,10 @@ class Proteins:
     def _find(self) -> Manifest:
         official = self._official
         if not self._data:
-            raise UserError(f"no data. {self._expected()}")
+            raise UserError(f"no data. {self._data_hint()}")
         if self._data == DOWNLOAD and official == "alphafold":
             tars = downloads.downloaded_alphafold(self._species)
-            return Manifest({"train": [entry for tar in tars for entry in without_twins(find_entries(tar))]})
+            return Manifest({"train": [entry for tar in tars for entry in without_duplicates(find_entries(tar))]})
         path = downloads.downloaded_layout(official) if self._data == DOWNLOAD and official else Path(self._data)
         path = path.expanduser()
         if official in LAYOUTS and (path / LAYOUTS[official][0]).is_dir():
@@ -192,10 +248,11 @@ class Proteins:
         if table := find_table(path):
             return read_table(table, self._column, self._labelled)
         if self._labelled:
-            raise UserError(f"{path} {'has no labels' if path.exists() else 'does not exist'}. {self._expected()}")
-        return Manifest({"train": without_twins(find_entries(path))})
+            raise UserError(f"{path} {'has no labels' if path.exists() else 'does not exist'}. {self._data_hint()}")
+        return Manifest({"train": without_duplicates(find_entries(path))})
 
-    def _expected(self) -> str:
+    def _data_hint(self) -> str:
+        """Say what `data=` should be, for the end of an error message."""
         layout = OWN_LAYOUT if self._labelled else "a folder, zip or tar of PDB or mmCIF files"
         if self._official in LAYOUTS:
             layout = "the folder {}, which holds {}".format(*LAYOUTS[self._official])

@@ -18,7 +18,8 @@ class CameraPath(Dataset[View]):
     batch_size = 1
 
     def __init__(self, title: str, views: Callable[[], Sequence[View]]) -> None:
-        self._title, self._find = title, views
+        self._title = title
+        self._find = views
 
     @classmethod
     def at(cls, path: Path) -> "CameraPath":

@@ -15,8 +15,9 @@ from nnet.geometry.cameras import Camera, share_without_rays
 
 HELD_OUT_EVERY = 8  # as LLFF's authors do
 MAX_BYTES = 2**31  # of a list of cameras
-MAX_WITHOUT_RAYS = 0.02  # of an image: its very corners
-BLACK, WHITE = (0.0, 0.0, 0.0), (1.0, 1.0, 1.0)
+MAX_WITHOUT_RAYS = 0.02  # the share of an image, in its corners, where distortion may be impossible to undo
+BLACK = (0.0, 0.0, 0.0)
+WHITE = (1.0, 1.0, 1.0)
 
 
 class DepthFile(NamedTuple):
@@ -29,7 +30,7 @@ class DepthFile(NamedTuple):
 class PosedImage:
     name: str
     image: Path
-    camera: Camera  # the file may hold a smaller or larger copy of its image
+    camera: Camera  # its size may differ from the file's, which is then a scaled copy
     sequence: str = ""
     mask: Path | None = None
     depth: DepthFile | None = None
@@ -37,11 +38,13 @@ class PosedImage:
 
 @dataclass(frozen=True)
 class Capture:
+    """The posed images that a layout lists, by split."""
+
     source: Path  # the file that lists the frames
     sets: dict[str, list[PosedImage]]  # "train", and any of "val" and "test"
     background: tuple[float, float, float] = WHITE
     depths: tuple[float, float] | None = None  # the least and greatest z that is seen
-    notes: Sequence[str] = field(default_factory=list)
+    notes: Sequence[str] = field(default_factory=list)  # warnings for the user
 
 
 def read_bytes(path: Path) -> bytes:
@@ -83,13 +86,15 @@ def opened(path: Path) -> Iterator[Image.Image]:
 
 
 def checked(camera: Camera, place: str) -> Camera:
+    """Return the camera, or refuse it if it is impossible. `place` names it in the message."""
     if not np.isfinite(camera.row()).all():
         raise UserError(f"{place}: its camera has a number that is not finite. Remove the frame, or estimate it again.")
     if min(*camera.focal, *camera.size) <= 0:
         raise UserError(f"{place}: its focal length and size must be positive. Correct them.")
     if not np.allclose(camera.rotation @ camera.rotation.T, np.eye(3), atol=0.01) or np.linalg.det(camera.rotation) < 0:
         raise UserError(f"{place}: its pose is not a rotation. Give right-handed axes of one length.")
-    if camera.distortion.any() and (share := share_without_rays(tuple(camera.row()[12:]))) > MAX_WITHOUT_RAYS:
+    share = share_without_rays(tuple(camera.row()[12:])) if camera.distortion.any() else 0.0
+    if share > MAX_WITHOUT_RAYS:
         raise UserError(
             f"{place}: its distortion cannot be undone in {share:.0%} of the image. "
             "Check k1 to k3, p1 and p2, or undistort the images first."

@@ -25,7 +25,9 @@ ANNOTATIONS = "frame_annotations.jgz"
 
 
 def categories_in(folder: Path) -> list[Path]:
-    return [folder] if (folder / ANNOTATIONS).is_file() else sorted(x.parent for x in folder.glob(f"*/{ANNOTATIONS}"))
+    if (folder / ANNOTATIONS).is_file():
+        return [folder]
+    return sorted(path.parent for path in folder.glob(f"*/{ANNOTATIONS}"))
 
 
 def read_co3d(folder: Path, subset: str | None, sequence: str | None) -> Capture:
@@ -77,10 +79,13 @@ def _set_lists(
 
 
 def _frame(record: dict[str, Any], root: Path, source: Path) -> PosedImage:
-    with faults_at(place := f"{source}, frame {record['frame_number']} of {record['sequence_name']}"):
+    place = f"{source}, frame {record['frame_number']} of {record['sequence_name']}"
+    with faults_at(place):
         if not record.get("viewpoint"):
             raise UserError(f"{place} has no viewpoint. Choose another sequence or subset.")
-        mask, depth, name = record.get("mask"), record.get("depth"), record["image"]["path"]
+        mask = record.get("mask")
+        depth = record.get("depth")
+        name = record["image"]["path"]
         if depth:
             depth = DepthFile(root / depth["path"], "co3d", float(depth["scale_adjustment"]))
         camera = checked(camera_of(record), place)
@@ -90,8 +95,9 @@ def _frame(record: dict[str, Any], root: Path, source: Path) -> PosedImage:
 
 
 def camera_of(record: dict[str, Any]) -> Camera:
-    """PyTorch3D's x is left and its y up, its vectors are rows, and its image spans ±1."""
-    viewpoint, (height, width) = record["viewpoint"], record["image"]["size"]
+    """Convert a camera from PyTorch3D, where x points left and y up, vectors are rows, and the image spans ±1."""
+    viewpoint = record["viewpoint"]
+    height, width = record["image"]["size"]
     half = np.array([width, height]) / 2
     units = {"ndc_isotropic": half.min(), "ndc_norm_image_bounds": half}
     unit = units[viewpoint.get("intrinsics_format", "ndc_norm_image_bounds").lower()]

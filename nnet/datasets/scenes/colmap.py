@@ -22,7 +22,7 @@ MODELS = [
     ("RADIAL", "f cx cy k1 k2"),
     ("OPENCV", "fx fy cx cy k1 k2 p1 p2"),
 ]
-MAX_POINTS = 20_000  # that depths are taken from
+MAX_POINTS = 20_000  # from which the range of depths is estimated
 
 
 class ColmapCamera(NamedTuple):
@@ -32,13 +32,13 @@ class ColmapCamera(NamedTuple):
 
 class ColmapImage(NamedTuple):
     name: str
-    lens: int
+    camera_id: int
     pose: Sequence[float]  # a quaternion with w first, and a translation
 
 
 def model_folder(scene: Path) -> Path | None:
-    places = [scene, scene / "sparse/0", scene / "sparse", scene / "colmap/sparse/0", *sorted(scene.glob("sparse*/*"))]
-    return next(filter(_is_model, places), None)
+    folders = [scene, scene / "sparse/0", scene / "sparse", scene / "colmap/sparse/0", *sorted(scene.glob("sparse*/*"))]
+    return next(filter(_is_model, folders), None)
 
 
 def _is_model(folder: Path) -> bool:
@@ -53,83 +53,101 @@ def read_colmap(scene: Path) -> Capture:
     if folder == scene:  # the model was named, and the images are beside it or above
         scene = next((x for x in [scene, *scene.absolute().parents][:4] if any(x.glob("images*/"))), scene)
     binary = (folder / "cameras.bin").is_file()
-    paths = [folder / f"{name}.{'bin' if binary else 'txt'}" for name in ("cameras", "images", "points3D")]
-    lenses = dict(_binary_lenses(paths[0]) if binary else _text_lenses(paths[0]))
-    shots = _binary_shots(paths[1]) if binary else _text_shots(paths[1])
-    frames, images = [], image_folder(scene)
-    for shot in sorted(shots):
-        with faults_at(place := f"{paths[1]}, {shot.name}"):
-            if shot.lens not in lenses:
-                raise UserError(f"{place} has camera {shot.lens}, which {paths[0].name} lacks. Export the model again.")
-            (size, values), (w, *xyz) = lenses[shot.lens], shot.pose[:4]
+    suffix = "bin" if binary else "txt"
+    cameras_file, images_file, points_file = (folder / f"{name}.{suffix}" for name in ("cameras", "images", "points3D"))
+    cameras = dict(_binary_cameras(cameras_file) if binary else _text_cameras(cameras_file))
+    records = _binary_images(images_file) if binary else _text_images(images_file)
+    images = image_folder(scene)
+    frames = []
+    for record in sorted(records):
+        place = f"{images_file}, {record.name}"
+        with faults_at(place):
+            if record.camera_id not in cameras:
+                raise UserError(
+                    f"{place} has camera {record.camera_id}, which {cameras_file.name} lacks. Export the model again."
+                )
+            size, values = cameras[record.camera_id]
+            w, *xyz = record.pose[:4]
             rotation = Rotation.from_quat([*xyz, w]).as_matrix()
             focal = np.array([values.get(name, values.get("f")) for name in ("fx", "fy")])
             distortion = np.array([values.get(name, 0.0) for name in ("k1", "k2", "p1", "p2", "k3")])
             centre = np.array([values["cx"], values["cy"]])
-            camera = Camera(rotation, -rotation.T @ shot.pose[4:], focal, centre, size, distortion)
-            frames.append(PosedImage(shot.name, images / shot.name.replace("\\", "/"), checked(camera, place)))
-    points = np.array(list((_binary_points if binary else _text_points)(paths[2]) if paths[2].is_file() else ()))
+            camera = Camera(rotation, -rotation.T @ record.pose[4:], focal, centre, size, distortion)
+            frames.append(PosedImage(record.name, images / record.name.replace("\\", "/"), checked(camera, place)))
+    read_points = _binary_points if binary else _text_points
+    points = np.array(list(read_points(points_file)) if points_file.is_file() else [])
     notes = [f"{folder} poses {len(frames)} images. For COLMAP's other reconstruction, give data={x}" for x in others]
-    return Capture(paths[1], {"train": frames}, depths=_depths(frames, points.reshape(-1, 3)), notes=notes)
+    return Capture(images_file, {"train": frames}, depths=_depths(frames, points.reshape(-1, 3)), notes=notes)
 
 
 def _depths(frames: Sequence[PosedImage], points: np.ndarray) -> tuple[float, float] | None:
-    points, seen = points[:: len(points) // MAX_POINTS + 1], [np.zeros(0)]
+    """Return the near and far depths of the points that the cameras see, or None if they see too few."""
+    points = points[:: len(points) // MAX_POINTS + 1]
+    seen = [np.zeros(0)]
     for frame in frames[:: len(frames) // 50 + 1]:
-        places, z = frame.camera.project(points)
-        seen.append(z[(z > 0) & (places >= 0).all(axis=1) & (places < frame.camera.size).all(axis=1)])
+        pixels, z = frame.camera.project(points)
+        seen.append(z[(z > 0) & (pixels >= 0).all(axis=1) & (pixels < frame.camera.size).all(axis=1)])
     depths = np.concatenate(seen)
     return (float(np.quantile(depths, 0.002)), float(np.quantile(depths, 0.998))) if len(depths) >= 100 else None
 
 
-def _meanings(model: int | str, place: str) -> list[str]:
-    for number, (name, meanings) in enumerate(MODELS):
+def _parameter_names(model: int | str, place: str) -> list[str]:
+    for number, (name, parameters) in enumerate(MODELS):
         if model in (number, name):
-            return meanings.split()
+            return parameters.split()
     raise UserError(
         f"{place} has the model {model}, and those read are {', '.join(name for name, _ in MODELS)}. "
         "Run colmap image_undistorter first."
     )
 
 
-class _Binary(io.BytesIO):
+class _BinaryReader(io.BytesIO):
     def __init__(self, path: Path) -> None:
-        super().__init__(content := read_bytes(path))
-        self.path, self.content, self.record = path, content, 0
+        content = read_bytes(path)
+        super().__init__(content)
+        self.path = path
+        self.content = content
+        self.record = 0
 
     def records(self) -> Iterator[int]:
-        for record in range(self.take("Q")[0]):
+        for record in range(self.unpack("Q")[0]):
             self.record = record
             yield record
 
     def skip(self, size: int) -> int:
-        if not 0 <= size <= len(self.content) - (start := self.tell()):
+        """Move on by `size` bytes, and return the offset at which they start."""
+        start = self.tell()
+        if not 0 <= size <= len(self.content) - start:
             raise UserError(f"{self.path} ends within record {self.record}. Copy it again, or export the model again.")
         self.seek(size, io.SEEK_CUR)
         return start
 
-    def take(self, layout: str) -> tuple[Any, ...]:
+    def unpack(self, layout: str) -> tuple[Any, ...]:
         return struct.unpack_from(f"<{layout}", self.content, self.skip(struct.calcsize(f"<{layout}")))
 
 
-def _binary_lenses(path: Path) -> Iterator[tuple[int, ColmapCamera]]:
-    for _ in (file := _Binary(path)).records():
-        number, model, width, height = file.take("IiQQ")
-        meanings = _meanings(model, f"{path}, camera {number}")
-        yield number, ColmapCamera((width, height), dict(zip(meanings, file.take(f"{len(meanings)}d"), strict=True)))
+def _binary_cameras(path: Path) -> Iterator[tuple[int, ColmapCamera]]:
+    file = _BinaryReader(path)
+    for _ in file.records():
+        number, model, width, height = file.unpack("IiQQ")
+        parameters = _parameter_names(model, f"{path}, camera {number}")
+        values = file.unpack(f"{len(parameters)}d")
+        yield number, ColmapCamera((width, height), dict(zip(parameters, values, strict=True)))
 
 
-def _binary_shots(path: Path) -> Iterator[ColmapImage]:
-    for _ in (file := _Binary(path)).records():
-        _, *pose, lens = file.take("I7dI")
+def _binary_images(path: Path) -> Iterator[ColmapImage]:
+    file = _BinaryReader(path)
+    for _ in file.records():
+        _, *pose, camera_id = file.unpack("I7dI")
         start = file.skip(file.content.find(0, file.tell()) - file.tell())
-        yield ColmapImage(file.content[start : file.tell()].decode(errors="surrogateescape"), lens, pose)
-        file.skip(24 * file.take("xQ")[0])
+        yield ColmapImage(file.content[start : file.tell()].decode(errors="surrogateescape"), camera_id, pose)
+        file.skip(24 * file.unpack("xQ")[0])
 
 
 def _binary_points(path: Path) -> Iterator[Sequence[float]]:
-    for _ in (file := _Binary(path)).records():
-        *point, track = file.take("8x3d11xQ")
+    file = _BinaryReader(path)
+    for _ in file.records():
+        *point, track = file.unpack("8x3d11xQ")
         file.skip(8 * track)
         yield point
 
@@ -141,22 +159,22 @@ def _lines(path: Path) -> Iterator[tuple[str, str]]:
     return ((f"{path}, line {n}", line.strip()) for n, line in enumerate(lines, 1) if not line.lstrip().startswith("#"))
 
 
-def _text_lenses(path: Path) -> Iterator[tuple[int, ColmapCamera]]:
+def _text_cameras(path: Path) -> Iterator[tuple[int, ColmapCamera]]:
     for place, line in _lines(path):
         if line:
             with faults_at(place):
                 number, model, width, height, *values = line.split()
-                if len(values) != len(meanings := _meanings(model.upper(), place)):
+                parameters = _parameter_names(model.upper(), place)
+                if len(values) != len(parameters):
                     raise UserError(
-                        f"{place}: {model} takes {' '.join(meanings)}, and there are {len(values)} numbers."
+                        f"{place}: {model} takes {' '.join(parameters)}, and there are {len(values)} numbers."
                     )
-                yield (
-                    int(number),
-                    ColmapCamera((int(width), int(height)), dict(zip(meanings, map(float, values), strict=True))),
-                )
+                camera_id = int(number)
+                size = int(width), int(height)
+                yield camera_id, ColmapCamera(size, dict(zip(parameters, map(float, values), strict=True)))
 
 
-def _text_shots(path: Path) -> Iterator[ColmapImage]:
+def _text_images(path: Path) -> Iterator[ColmapImage]:
     for place, line in _lines(path):
         # An image's second line has its points: numbers alone, in threes. Editors drop it when it is empty.
         words = line.split()

@@ -10,10 +10,13 @@ def image_folder(scene: Path) -> Path:
     matches = (
         re.fullmatch(r"images(?:_(\d+))?", path.name, re.IGNORECASE) for path in scene.iterdir() if path.is_dir()
     )
-    if not (found := sorted((int(match[1] or 1), match[0]) for match in matches if match)):
+    found = sorted((int(match[1] or 1), match[0]) for match in matches if match)
+    if not found:
         raise UserError(f"{scene} has no folder images/. Put the photographs there.")
     return scene / found[0][1]
 
 
 def images_in(folder: Path) -> list[Path]:
-    return sorted(x for x in folder.iterdir() if x.suffix.lower() in (".png", ".jpg", ".jpeg") and x.name[0] != ".")
+    return sorted(
+        path for path in folder.iterdir() if path.suffix.lower() in (".png", ".jpg", ".jpeg") and path.name[0] != "."
+    )

@@ -21,7 +21,8 @@ def read_capture(path: Path, subset: str | None = None, sequence: str | None = N
         raise UserError(f"{path}: no such file or folder. Check the path.")
     if path.is_dir() and categories_in(path):
         return read_co3d(path, subset, sequence)
-    if (path / "images").is_dir() and categories_in(parent := path.absolute().parent) == [parent]:
+    parent = path.absolute().parent
+    if (path / "images").is_dir() and categories_in(parent) == [parent]:  # one sequence of a category
         return read_co3d(parent, subset, path.name)
     if subset or sequence:
         raise UserError(f"subset= and sequence= are for CO3D, and {path} has no frame_annotations.jgz. Leave them out.")
@@ -52,13 +53,14 @@ def with_splits(capture: Capture) -> Capture:
             f"{capture.source}: none of its images is there, such as {listed[missing[0]].image}. Check the paths."
         )
     if missing:
-        names = ", ".join(missing[:MAX_NAMED]) + ", ..." * (len(missing) > MAX_NAMED)
+        names = ", ".join(missing[:MAX_NAMED]) + (", ..." if len(missing) > MAX_NAMED else "")
         log.warning(
             "%s: %d of %d images are missing and left out: %s", capture.source, len(missing), len(listed), names
         )
     sets = {split: [frame for frame in frames if frame.image.is_file()] for split, frames in capture.sets.items()}
     trained = {frame.sequence for frame in sets["train"]}
-    if unseen := sorted({frame.sequence for frames in sets.values() for frame in frames} - trained) if trained else []:
+    unseen = sorted({frame.sequence for frames in sets.values() for frame in frames} - trained)
+    if trained and unseen:
         log.warning(
             "%d held-out sequences, such as %s, have no training view and are left out.", len(unseen), unseen[0]
         )
@@ -76,6 +78,7 @@ def with_splits(capture: Capture) -> Capture:
 
 
 def _every_eighth(frames: list[PosedImage]) -> tuple[list[PosedImage], list[PosedImage]]:
+    """Return the frames to train on, and every eighth of each sequence by name."""
     sequences: dict[str, list[PosedImage]] = {}
     for frame in sorted(frames, key=lambda frame: frame.name):
         sequences.setdefault(frame.sequence, []).append(frame)

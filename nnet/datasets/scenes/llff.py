@@ -13,7 +13,8 @@ from nnet.geometry.cameras import Camera, from_opengl, looking_at
 
 
 def read_llff(folder: Path) -> Capture:
-    path, images = folder / "poses_bounds.npy", images_in(image_folder(folder))
+    path = folder / "poses_bounds.npy"
+    images = images_in(image_folder(folder))
     with faults_at(str(path)):
         table = np.lib.format.read_array(io.BytesIO(read_bytes(path))).astype(float)
     if table.shape != (len(images), 17):
@@ -23,21 +24,21 @@ def read_llff(folder: Path) -> Capture:
         )
     cameras = []
     for image, row in zip(images, table, strict=True):
-        with faults_at(place := f"{path}, the row of {image.name}"):
+        place = f"{path}, the row of {image.name}"
+        with faults_at(place):
             down, right, backward, position, (height, width, focal) = row[:15].reshape(3, 5).T
-            pose, size = from_opengl(np.column_stack([right, -down, backward, position])), (round(width), round(height))
+            pose = from_opengl(np.column_stack([right, -down, backward, position]))
+            size = (round(width), round(height))
             cameras.append(checked(Camera(*pose, np.array([focal, focal]), np.array([width, height]) / 2, size), place))
         if not 0 < row[15] < row[16] < np.inf:
             raise UserError(f"{place}: its depths run from {row[15]} to {row[16]}. Give a positive near and far.")
-    scale, middle = float(1 / (0.75 * table[:, 15].min())), np.mean([camera.position for camera in cameras], axis=0)
+    scale = float(1 / (0.75 * table[:, 15].min()))
+    middle = np.mean([camera.position for camera in cameras], axis=0)
     _, down, forward = np.mean([camera.rotation for camera in cameras], axis=0)
     to_mean = looking_at(forward, np.zeros(3), -down) * [[1], [-1], [-1]]
-    frames = [
-        PosedImage(
-            image.name,
-            image,
-            replace(x, rotation=x.rotation @ to_mean.T, position=scale * to_mean @ (x.position - middle)),
-        )
-        for image, x in zip(images, cameras, strict=True)
-    ]
+    frames = []
+    for image, camera in zip(images, cameras, strict=True):
+        rotation = camera.rotation @ to_mean.T
+        position = scale * to_mean @ (camera.position - middle)
+        frames.append(PosedImage(image.name, image, replace(camera, rotation=rotation, position=position)))
     return Capture(path, {"train": frames}, depths=(scale * table[:, 15].min(), scale * table[:, 16].max()))

@@ -21,8 +21,13 @@ FORMAT = 1
 
 
 class PixelStore:
+    """`rgba` holds every view's pixels end to end, `starts` where each view begins, and `rows` each one's camera."""
+
     def __init__(self, frames: Sequence[PosedImage], sizing: Sizing) -> None:
-        versions = [(version_of(x.image), x.mask and version_of(x.mask), x.camera.row().tolist()) for x in frames]
+        versions = [
+            (version_of(frame.image), frame.mask and version_of(frame.mask), frame.camera.row().tolist())
+            for frame in frames
+        ]
         digest = hashlib.sha256(repr((FORMAT, sizing, versions)).encode(errors="surrogateescape")).hexdigest()
         path = cache_folder() / "scenes" / f"{digest[:32]}.pixels"
         with cache_entry(path) as missing:

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
+from nnet.arithmetic import ceil_div
 from nnet.datasets.scenes.bounds import SceneBounds, estimate_bounds
 from nnet.datasets.scenes.capture import Capture, PosedImage, opened
 from nnet.datasets.scenes.generated import generated_scene
@@ -22,8 +23,8 @@ from nnet.errors import UserError
 
 log = logging.getLogger(__name__)
 
-BUNDLE = 128  # rays in a sample. Processes divide a batch by samples
-VIEWS_AT_ONCE = 8
+RAYS_PER_BUNDLE = 128  # a bundle is one sample, the unit by which processes divide a batch
+VIEWS_PER_BATCH = 8
 
 
 class Bundle(NamedTuple):
@@ -32,15 +33,40 @@ class Bundle(NamedTuple):
     cameras: np.ndarray  # [rays, a camera's row]
     pixels: np.ndarray  # counted row by row in each one's image
     rgba: np.ndarray
-    sequences: np.ndarray  # places in `RayDataset.sequences`
+    sequences: np.ndarray  # indices into `RayDataset.sequences`
 
 
 class Scene:
-    """`data` as the sets `training`, `validation` and `test`. The layout is told from the folder; None is generated.
+    """Posed photographs of a scene, as random rays to train on and whole views to score.
 
-    `batch_size` counts rays. `downscale` divides the sides of each image; 0 takes the least whole number that brings
-    them within `max_side`. `crop` cuts each view to its mask and scales it to fit a square of that side, as
-    Implicitron does. `subset` and `sequence` choose from a category of CO3D.
+    The layout is recognised from the folder: Blender's `transforms_train.json`, the `transforms.json` of Instant-NGP
+    and nerfstudio, LLFF's `poses_bounds.npy`, a COLMAP model, or CO3D. If the layout holds out no views, every eighth
+    image is both the validation and the test set. Nothing is opened until the first use.
+
+    Args:
+        data: The scene's folder, or its transforms file. With None, it is a small generated scene.
+        batch_size: The number of rays in a global batch, a multiple of 128.
+        downscale: The factor by which each side of the images is divided. With 0, it is the least whole number that
+            brings the first image within `max_side`.
+        max_side: The longest side of an image, in pixels, when `downscale` is 0.
+        crop: If not 0, each view is first cut to the box around its mask and scaled to fit a square of this many
+            pixels a side, as Implicitron does.
+        subset: For CO3D, the set list to use. With neither this nor `sequence`, it is the first `manyview_dev` one.
+        sequence: For CO3D, the one sequence to use. Without `subset`, all its frames are used.
+
+    Attributes:
+        training: The training set. A sample is a bundle of 128 random rays.
+        validation: The validation set. A sample is a whole view.
+        test: The test set. A sample is a whole view.
+        generated: Whether this is the generated scene.
+
+    Example:
+        ```python
+        scene = nnet.datasets.Scene("my_scene/", downscale=2)
+        training_dataset = scene.training
+        evaluation_dataset = scene.validation
+        test_dataset = scene.test
+        ```
     """
 
     def __init__(
@@ -54,43 +80,47 @@ class Scene:
         subset: str | None = None,
         sequence: str | None = None,
     ) -> None:
-        if batch_size < BUNDLE or batch_size % BUNDLE:
-            raise UserError(f"batch_size is {batch_size}. It counts rays: give a multiple of {BUNDLE}.")
+        if batch_size < RAYS_PER_BUNDLE or batch_size % RAYS_PER_BUNDLE:
+            raise UserError(f"batch_size is {batch_size}. It counts rays: give a multiple of {RAYS_PER_BUNDLE}.")
         if downscale and not 1 <= downscale < math.inf:
             raise UserError(f"downscale is {downscale}. It divides each side: give 2 to halve them, or 1 to keep them.")
         if crop < 0 or max_side < 1:
             raise UserError("crop and max_side count pixels. Give positive numbers.")
-        self._asked, self._max_side = Sizing(float(downscale), crop), max_side
-        self._title, self.generated = str(data or "the generated scene"), not data
-        self._find: Callable[[], Capture] = lambda: read_capture(
+        self._requested_sizing = Sizing(float(downscale), crop)
+        self._max_side = max_side
+        self._title = str(data or "the generated scene")
+        self.generated = not data
+        self._read_capture: Callable[[], Capture] = lambda: read_capture(
             Path(data).expanduser() if data else generated_scene(), subset, sequence
         )
-        self.training, self.validation, self.test = (
-            RayDataset(self, batch_size),
-            ViewDataset(self, "val"),
-            ViewDataset(self, "test"),
-        )
+        self.training = RayDataset(self, batch_size)
+        self.validation = ViewDataset(self, "val")
+        self.test = ViewDataset(self, "test")
 
     @cached_property
     def _capture(self) -> Capture:
-        return with_splits(self._find())
+        return with_splits(self._read_capture())
 
     @cached_property
     def _sizing(self) -> Sizing:
-        if self._asked.downscale:
-            return self._asked
+        if self._requested_sizing.downscale:
+            return self._requested_sizing
         with opened(self._capture.sets["train"][0].image) as image:
-            side = self._asked.crop or max(image.size)
+            side = self._requested_sizing.crop or max(image.size)
         if (downscale := math.ceil(side / self._max_side)) > 1:
             log.info("Images of %d pixels a side get downscale=%d. downscale=1 keeps them whole.", side, downscale)
-        return self._asked._replace(downscale=float(downscale))
+        return self._requested_sizing._replace(downscale=float(downscale))
 
 
 class RayDataset(Dataset[Bundle]):
+    """Bundles of rays through random pixels of the training views. Its `batch_size` counts bundles."""
+
     shuffle = False  # every sample is a fresh draw
 
     def __init__(self, scene: Scene, rays: int) -> None:
-        self._scene, self.batch_size, self.generated = scene, rays // BUNDLE, scene.generated
+        self._scene = scene
+        self.batch_size = rays // RAYS_PER_BUNDLE
+        self.generated = scene.generated
 
     @cached_property
     def _store(self) -> PixelStore:
@@ -98,16 +128,16 @@ class RayDataset(Dataset[Bundle]):
 
     @cached_property
     def _sequences(self) -> tuple[np.ndarray, np.ndarray]:
-        """The names, and each view's place among them."""
+        """The names, and each view's index among them."""
         return np.unique([frame.sequence for frame in self._scene._capture.sets["train"]], return_inverse=True)
 
     def __len__(self) -> int:
         """As many rays as there are pixels, in whole batches."""
-        return -(-len(self._store.rgba) // (BUNDLE * self.batch_size)) * self.batch_size
+        return ceil_div(len(self._store.rgba), RAYS_PER_BUNDLE * self.batch_size) * self.batch_size
 
     def __getitem__(self, index: int) -> Bundle:
         store = self._store
-        drawn = torch.randint(len(store.rgba), (BUNDLE,)).numpy()
+        drawn = torch.randint(len(store.rgba), (RAYS_PER_BUNDLE,)).numpy()
         views = np.searchsorted(store.starts, drawn, side="right") - 1
         return Bundle(store.rows[views], drawn - store.starts[views], store.rgba[drawn], self._sequences[1][views])
 
@@ -119,16 +149,18 @@ class RayDataset(Dataset[Bundle]):
         return estimate_bounds(self._scene._capture, self._store, self._sequences[1])
 
     def __repr__(self) -> str:
-        return f"{self._scene._title} ({len(self._store.cameras):,} views, {BUNDLE} rays a sample)"
+        return f"{self._scene._title} ({len(self._store.cameras):,} views, {RAYS_PER_BUNDLE} rays a sample)"
 
 
 class ViewDataset(Dataset[View]):
     """Whole views, each with the training view that was taken nearest to it."""
 
-    batch_size = VIEWS_AT_ONCE
+    batch_size = VIEWS_PER_BATCH
 
     def __init__(self, scene: Scene, split: str) -> None:
-        self._scene, self._split, self.generated = scene, split, scene.generated
+        self._scene = scene
+        self._split = split
+        self.generated = scene.generated
 
     @cached_property
     def _training(self) -> dict[str, list[PosedImage]]:
@@ -141,9 +173,11 @@ class ViewDataset(Dataset[View]):
         return len(self._scene._capture.sets[self._split])
 
     def __getitem__(self, index: int) -> View:
-        frame, sizing = self._scene._capture.sets[self._split][index], self._scene._sizing
+        frame = self._scene._capture.sets[self._split][index]
+        sizing = self._scene._sizing
         others = self._training[frame.sequence]
-        nearest = others[np.linalg.norm([x.camera.position - frame.camera.position for x in others], axis=1).argmin()]
+        distances = np.linalg.norm([other.camera.position - frame.camera.position for other in others], axis=1)
+        nearest = others[distances.argmin()]
         return replace(load_view(frame, sizing), nearest=load_view(nearest, sizing, with_depth=False))
 
     def __repr__(self) -> str:

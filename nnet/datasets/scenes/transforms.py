@@ -26,7 +26,8 @@ SPLITS = ("train", "val", "test")
 
 
 def read_blender(folder: Path) -> Capture:
-    files = {split: path for split in SPLITS if (path := folder / f"transforms_{split}.json").is_file()}
+    files = {split: folder / f"transforms_{split}.json" for split in SPLITS}
+    files = {split: path for split, path in files.items() if path.is_file()}
     return Capture(files["train"], {split: read_transforms(path).sets["train"] for split, path in files.items()})
 
 
@@ -35,28 +36,30 @@ def read_transforms(path: Path) -> Capture:
     with faults_at(str(path)):
         records = [content | record for record in content["frames"]]  # a frame's own intrinsics win
         named = {split: set(map(_name, content.get(f"{split}_filenames", ()))) for split in SPLITS}
-    frames, unsized = [], None
+    frames = []
+    last_size = None
     for number, record in enumerate(records):
-        with faults_at(place := f"{path}, frame {number}"):
+        place = f"{path}, frame {number}"
+        with faults_at(place):
             name = _name(record.get("file_path", f"{number:04d}"))
             image = next(filter(Path.is_file, (path.parent / (name + end) for end in EXTENSIONS)), path.parent / name)
             if "w" in record and "h" in record:
                 size = round(float(record["w"])), round(float(record["h"]))
             elif image.is_file():
                 with opened(image) as file:
-                    size = unsized = file.size
+                    size = last_size = file.size
             else:
-                size = unsized or (1, 1)  # it will be left out
+                size = last_size or (1, 1)  # it will be left out
             depths = glob.glob(f"{glob.escape(str(image.with_suffix('')))}_depth_*.png") if "rotation" in record else ()
             depth = DepthFile(Path(min(depths)), "blender") if depths else None
             frames.append(PosedImage(name, image, checked(_camera(record, size, place), place), depth=depth))
     sets = {split: [frame for frame in frames if frame.name in names] for split, names in named.items() if names}
     held_out = named["val"] | named["test"]
     sets.setdefault("train", [frame for frame in frames if frame.name not in held_out])
-    masked = any("mask_path" in record for record in records)
-    return Capture(
-        path, sets, notes=[f"{path}: mask_path is not used. An object's mask goes into its images' alpha."] * masked
-    )
+    notes = []
+    if any("mask_path" in record for record in records):
+        notes.append(f"{path}: mask_path is not used. An object's mask goes into its images' alpha.")
+    return Capture(path, sets, notes=notes)
 
 
 def _name(path: str) -> str:
@@ -67,13 +70,12 @@ def _camera(record: dict[str, Any], size: tuple[int, int], place: str) -> Camera
     model = "fisheye" if record.get("is_fisheye") or record.get("k4") else record.get("camera_model", "OPENCV")
     if model.upper() not in MODELS:
         raise UserError(f"{place} has a camera of the kind {model}. Undistort the images to a pinhole's first.")
-    focal = [
-        float(record[f"fl_{axis}"])
-        if f"fl_{axis}" in record
-        else side / 2 / math.tan(float(record[f"camera_angle_{axis}"]) / 2)
-        for axis, side in zip("xy", size, strict=True)
-        if f"fl_{axis}" in record or f"camera_angle_{axis}" in record
-    ]
+    focal = []
+    for axis, side in zip("xy", size, strict=True):
+        if f"fl_{axis}" in record:
+            focal.append(float(record[f"fl_{axis}"]))
+        elif f"camera_angle_{axis}" in record:
+            focal.append(side / 2 / math.tan(float(record[f"camera_angle_{axis}"]) / 2))
     if not focal:
         raise UserError(f"{place} has no focal length. Give fl_x in pixels, or camera_angle_x in radians.")
     if not 0 < float(record.get("camera_angle_x", 1)) < math.pi and "fl_x" not in record:

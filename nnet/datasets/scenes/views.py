@@ -13,11 +13,19 @@ from nnet.datasets.scenes.capture import DepthFile, PosedImage, opened
 from nnet.errors import UserError
 from nnet.geometry.cameras import Camera
 
-IN_BOX, IN_MASK, CONTEXT = 0.4, 0.5, 0.3  # Implicitron's thresholds on a mask, and how much it widens the box
-QUARTERS = {8: 1, 3: 2, 6: 3}  # anticlockwise, by EXIF's orientation
+# Implicitron's thresholds on a mask, for the box that is cropped and for the object, and how much it widens that box.
+BOX_THRESHOLD = 0.4
+MASK_THRESHOLD = 0.5
+BOX_CONTEXT = 0.3
+QUARTER_TURNS = {8: 1, 3: 2, 6: 3}  # anticlockwise, by EXIF's orientation
 
 
 class Sizing(NamedTuple):
+    """How views are cropped and shrunk.
+
+    Its `repr` is part of the cache's keys: renaming the class or a field would decode every user's images again.
+    """
+
     downscale: float = 1.0
     crop: int = 0  # if not 0, the side of a square that the box around the mask is scaled to fit
 
@@ -38,18 +46,20 @@ class View:
 
 def load_view(frame: PosedImage, sizing: Sizing, with_depth: bool = True) -> View:
     with opened(frame.image) as file:
-        deep = file.mode.startswith("I")  # converting 16 bits of grey would clip them
-        rgba = np.array((Image.fromarray((np.asarray(file) >> 8).astype(np.uint8)) if deep else file).convert("RGBA"))
+        is_16_bit = file.mode.startswith("I")  # converting 16 bits of grey would clip them
+        image = Image.fromarray((np.asarray(file) >> 8).astype(np.uint8)) if is_16_bit else file
+        rgba = np.array(image.convert("RGBA"))
         camera, quarters = upright(frame, file)
-    stored, rgba = camera.turned(-quarters), np.ascontiguousarray(np.rot90(rgba, quarters))
+    stored = camera.turned(-quarters)
+    rgba = np.ascontiguousarray(np.rot90(rgba, quarters))
     view = View(frame.name, camera, frame.sequence, rgba)
     if with_depth and frame.depth and frame.depth.path.is_file():
         view = replace(view, depth=np.rot90(_depth(frame.depth, stored), quarters).copy())
     mask = np.rot90(_plane(frame.mask, stored, "L"), quarters) if frame.mask else rgba[:, :, 3].copy()
     if frame.mask:
-        rgba[:, :, 3] = 255 * (mask >= 255 * IN_MASK)
+        rgba[:, :, 3] = 255 * (mask >= 255 * MASK_THRESHOLD)
     if sizing.crop:
-        view = _cropped(view, mask > 255 * IN_BOX, sizing.crop)
+        view = _cropped(view, mask > 255 * BOX_THRESHOLD, sizing.crop)
     return view if sizing.downscale == 1 else resized(view, shrunk(view.camera.size, sizing.downscale))
 
 
@@ -58,7 +68,8 @@ def upright(frame: PosedImage, image: Image.Image) -> tuple[Camera, int]:
 
     A pose is taken to be of the stored pixels, as COLMAP's are, unless its size only fits the turned ones.
     """
-    quarters, (width, height) = QUARTERS.get(image.getexif().get(ExifTags.Base.Orientation, 1), 0), image.size
+    quarters = QUARTER_TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1), 0)
+    width, height = image.size
     for camera in frame.camera, frame.camera.turned(-quarters):
         if abs(width * camera.size[1] - height * camera.size[0]) <= sum(camera.size):  # no more than rounding
             return camera.resized(image.size).turned(quarters), quarters
@@ -73,13 +84,14 @@ def shrunk(size: tuple[int, int], downscale: float) -> tuple[int, int]:
 
 
 def resized(view: View, size: tuple[int, int]) -> View:
-    """Pillow weighs colours by alpha when it averages them."""
+    """Return the view at another size. Pillow weighs colours by alpha when it averages them."""
     rgba = None if view.rgba is None else np.array(Image.fromarray(view.rgba).resize(size, Image.Resampling.BOX))
     depth = None if view.depth is None else np.array(Image.fromarray(view.depth).resize(size, Image.Resampling.NEAREST))
     return replace(view, camera=view.camera.resized(size), rgba=rgba, depth=depth)
 
 
 def _plane(path: Path, camera: Camera, mode: str | None = None) -> np.ndarray:
+    """Read a mask or a depth map at the size of the camera's image."""
     with opened(path) as file:
         return np.array((file.convert(mode) if mode else file).resize(camera.size, Image.Resampling.NEAREST))
 
@@ -89,18 +101,19 @@ def _depth(file: DepthFile, camera: Camera) -> np.ndarray:
         values = _plane(file.path, camera, "RGB")[:, :, 0]
         depth = 8 * (1 - values / 255) * (values > 0) * (camera.rays()[1] @ camera.forward).reshape(values.shape)
     else:  # the sixteen bits of a pixel are a float's
-        if (bits := _plane(file.path, camera)).ndim != 2 or bits.dtype == np.uint8:
+        bits = _plane(file.path, camera)
+        if bits.ndim != 2 or bits.dtype == np.uint8:
             raise UserError(f"{file.path} is not a 16-bit grey PNG, as CO3D's depths are. Download it again.")
         depth = np.nan_to_num(bits.astype(np.uint16).view(np.float16).astype(float), posinf=0, neginf=0) * file.scale
     return depth.astype(np.float32)
 
 
 def _cropped(view: View, inside: np.ndarray, side: int) -> View:
-    """As Implicitron loads CO3D, except that nothing is padded."""
+    """Crop to the box around `inside` and scale it to fit `side`, as Implicitron loads CO3D, but with no padding."""
     assert view.rgba is not None
     filled = [np.flatnonzero(inside.any(axis=axis) | ~inside.any()) for axis in (0, 1)]
     low, high = np.array([[each[0], each[-1] + 1] for each in filled], dtype=np.float32).T
-    margin = (high - low) * np.float32(CONTEXT / 2)
+    margin = (high - low) * np.float32(BOX_CONTEXT / 2)
     low, high = (np.clip(each, 0, view.camera.size).round().astype(int) for each in (low - margin, high + margin))
     scale = side / (high - low).max()
     width, height = np.maximum((high - low) * side // (high - low).max(), 1).tolist()

@@ -1,4 +1,4 @@
-"""The check of a user's data before training."""
+"""Running the checks on a user's data, and reporting what they find."""
 
 import logging
 from collections import defaultdict
@@ -11,8 +11,8 @@ import numpy as np
 from ase.data import chemical_symbols
 
 from nnet.datasets.atoms.checks import derivatives
-from nnet.datasets.atoms.checks import energies as energy_check
-from nnet.datasets.atoms.checks import frames as faults
+from nnet.datasets.atoms.checks.energies import MIN_FRAMES, excess_energies, find_offsets, is_outlier
+from nnet.datasets.atoms.checks.frames import close_atoms, non_finite_label, zeroed_forces
 from nnet.datasets.atoms.frame import Frame
 from nnet.datasets.atoms.splits import bonded_elements, geometry_key
 from nnet.datasets.atoms.units import mistaken_for
@@ -21,50 +21,54 @@ from nnet.errors import UserError
 log = logging.getLogger(__name__)
 
 MAX_NAMED = 5  # places of a finding, on the screen
-MAX_FITTED_FILES = 20
+MAX_FITTED_FILES = 20  # a pair potential is fitted to this many of the largest files
 # No data of interest have these as their typical size. They are in eV/Å and eV/Å³.
 IMPLAUSIBLE = {"forces": 10.0, "stress": 2.0}
 DROP = "Correct them, or pass drop=true to leave them out."
 CONVERGED = "Check that those calculations converged."
 
 
-class Entry(NamedTuple):
+class LocatedFrame(NamedTuple):
     frame: Frame
     file: Path
-    place: str  # the file and frame, in words
+    origin: str  # the file and frame, in words
 
 
 @dataclass
 class Finding:
+    """One kind of problem, what to do about it, and the files or frames that have it."""
+
     title: str
     cure: str
-    stops: bool = False
+    stops: bool = False  # whether it is an error, and not a warning
     places: list[str] = field(default_factory=list)
 
-    def text(self, most: int | None) -> str:
-        lines = [f"  {place}" for place in self.places[:most]]
-        more = [f"  and {len(self.places) - len(lines)} more"] * (len(lines) < len(self.places))
-        return "\n".join([f"{self.title}. {self.cure}", *lines, *more])
+    def text(self, limit: int | None) -> str:
+        lines = [f"  {origin}" for origin in self.places[:limit]]
+        if len(lines) < len(self.places):
+            lines.append(f"  and {len(self.places) - len(lines)} more")
+        return "\n".join([f"{self.title}. {self.cure}", *lines])
 
 
 def check(
-    parts: Mapping[str, Sequence[Entry]], required: Collection[str], of_energies: bool, whole_training_set: bool
+    splits: Mapping[str, Sequence[LocatedFrame]], required: Collection[str], is_property: bool, whole_training_set: bool
 ) -> None:
-    """Warn of what is suspect, and refuse what cannot be trained on. The first part is the training set.
+    """Warn of what is suspect, and refuse what cannot be trained on. The first split is the training set.
 
-    `required` labels must be on every frame. Without `of_energies`, the energy is any number, with no derivatives.
+    `required` labels must be on every frame. With `is_property`, the scalar label is not an energy, and has no
+    derivatives to check. `whole_training_set` says that all training frames are here, and not a sample of them.
     """
-    entries = [entry for part in parts.values() for entry in part]
-    findings, sound = _of_single_frames(entries, required, of_energies)
-    findings += _of_parts(parts, whole_training_set)
-    labelled = [entry for entry in sound if entry.frame.energy is not None and bonded_elements(entry.frame).any()]
-    if of_energies:
+    entries = [entry for split in splits.values() for entry in split]
+    findings, sound = _of_single_frames(entries, required, is_property)
+    findings += _of_splits(splits, whole_training_set)
+    labelled = [entry for entry in sound if entry.frame.scalar_label is not None and bonded_elements(entry.frame).any()]
+    if not is_property:
         findings += _of_derivatives(sound)
     if labelled:
-        findings += _of_energies(labelled) if of_energies else [_of_property(labelled)]
+        findings += [_of_property(labelled)] if is_property else _of_energies(labelled)
     findings = [finding for finding in findings if finding.places]
-    counts = ", ".join(f"{len(part):,} {name}" for name, part in parts.items())
-    log.info("Checked %s frames: %s finding%s.", counts, len(findings) or "no", "s" * (len(findings) != 1))
+    counts = ", ".join(f"{len(split):,} {name}" for name, split in splits.items())
+    log.info("Checked %s frames: %s finding%s.", counts, len(findings) or "no", "" if len(findings) == 1 else "s")
     for finding in findings:
         if not finding.stops:
             log.warning(finding.text(MAX_NAMED))
@@ -75,12 +79,12 @@ def check(
 
 
 def _of_single_frames(
-    entries: Sequence[Entry], required: Collection[str], with_derivatives: bool
-) -> tuple[list[Finding], list[Entry]]:
+    entries: Sequence[LocatedFrame], required: Collection[str], is_property: bool
+) -> tuple[list[Finding], list[LocatedFrame]]:
     """Return the findings, and the entries that can be trained on."""
     geometry = Finding("some geometries are impossible", DROP, stops=True)
     finite = Finding("some labels are not finite", DROP, stops=True)
-    naming = "energy_key= and forces_key=" if with_derivatives else "target="
+    naming = "target=" if is_property else "energy_key= and forces_key="
     absent = Finding(
         "some labels are missing",
         f"Name them with {naming}, or pass missing=mask. drop=true leaves out frames that have none.",
@@ -94,104 +98,116 @@ def _of_single_frames(
     unconverged = Finding("some electronic steps did not converge", "They reached NELM. Raise it, or pass drop=true.")
     sound = []
     for entry in entries:
-        frame, place = entry.frame, entry.place
+        frame, _, origin = entry
         try:
-            close.places += [f"{place}: {pair}" for pair in filter(None, [faults.close_atoms(frame)])]
+            if pair := close_atoms(frame):
+                close.places.append(f"{origin}: {pair}")
         except UserError as error:
-            geometry.places.append(f"{place}: {str(error).partition('. ')[0]}")
+            geometry.places.append(f"{origin}: {str(error).partition('. ')[0]}")
             continue
-        if label := faults.non_finite_label(frame, with_derivatives):
-            finite.places.append(f"{place}: {label}")
+        if label := non_finite_label(frame, is_property):
+            finite.places.append(f"{origin}: {label}")
             continue
         sound.append(entry)
-        unconverged.places += [place] * frame.unconverged
+        if frame.unconverged:
+            unconverged.places.append(origin)
         for label in required:
             if getattr(frame, label) is None and not (label == "forces" and len(frame.numbers) == 1):
-                name = label if with_derivatives else "target"
-                absent.places.append(f"{place}: no {name}. It has {frame.other_keys or 'no other keys'}")
-        if with_derivatives and (count := faults.zeroed_forces(frame)):
-            zeroed.places.append(f"{place}: on {count} of {len(frame.numbers)} atoms")
+                name = "target" if is_property else label
+                absent.places.append(f"{origin}: no {name}. It has {frame.other_keys or 'no other keys'}")
+        if not is_property and (count := zeroed_forces(frame)):
+            zeroed.places.append(f"{origin}: on {count} of {len(frame.numbers)} atoms")
     return [geometry, finite, absent, close, unconverged, zeroed], sound
 
 
-def _of_parts(parts: Mapping[str, Sequence[Entry]], whole_training_set: bool) -> Iterator[Finding]:
-    (_, training), *held_out = parts.items()
-    places = {geometry_key(entry.frame): entry.place for entry in training if len(entry.frame.numbers) > 1}
+def _of_splits(splits: Mapping[str, Sequence[LocatedFrame]], whole_training_set: bool) -> Iterator[Finding]:
+    """Find held-out frames that training has too, and elements that training lacks."""
+    (_, training), *held_out = splits.items()
+    origins = {geometry_key(entry.frame): entry.origin for entry in training if len(entry.frame.numbers) > 1}
     known = np.any([bonded_elements(entry.frame) for entry in training], axis=0)
-    known |= not whole_training_set  # the model's own statistics then decide
+    if not whole_training_set:  # an element may be in the frames that were not read, so the model checks instead
+        known[:] = True
     for name, entries in held_out:
         shared = Finding(f"some {name} frames are training frames too", "Remove them, or the error will look too low.")
         unseen = Finding(f"some elements occur only in {name}", "Train on some, or pass drop=true.", stops=True)
-        for frame, _, place in entries:
-            if twin := places.get(geometry_key(frame)):
-                shared.places.append(f"{place} is {twin}")
+        for frame, _, origin in entries:
+            if twin := origins.get(geometry_key(frame)):
+                shared.places.append(f"{origin} is {twin}")
             if new := sorted(set(frame.numbers[~known[frame.numbers]].tolist())):
-                unseen.places.append(f"{place}: {', '.join(chemical_symbols[number] for number in new)}")
+                unseen.places.append(f"{origin}: {', '.join(chemical_symbols[number] for number in new)}")
         yield from (shared, unseen)
 
 
-def _by_file(entries: Sequence[Entry]) -> dict[str, list[int]]:
+def _by_file(entries: Sequence[LocatedFrame]) -> dict[str, list[int]]:
     """Group the entries by file, and those of files with few frames by the nearest folder that has enough."""
     by_path: dict[Path, list[int]] = defaultdict(list)
     for number, entry in enumerate(entries):
         by_path[entry.file].append(number)
     for depth in range(max(len(path.parts) for path in by_path), 0, -1):
         for path in [path for path in by_path if len(path.parts) == depth]:
-            if len(by_path[path]) < energy_check.MIN_FRAMES:
+            if len(by_path[path]) < MIN_FRAMES:
                 by_path[path.parent] += by_path.pop(path)
     return {str(path): numbers for path, numbers in by_path.items()}
 
 
-def _of_property(entries: Sequence[Entry]) -> Finding:
-    values = np.array([entry.frame.energy for entry in entries])
-    far = energy_check.far_out(values, float(np.ptp(values)) / 100)
-    places = [f"{entries[number].place}: {values[number]:.4g}" for number in np.flatnonzero(far).tolist()]
+def _of_property(entries: Sequence[LocatedFrame]) -> Finding:
+    targets = np.array([entry.frame.scalar_label for entry in entries])
+    outliers = is_outlier(targets, float(np.ptp(targets)) / 100)
+    places = [f"{entries[number].origin}: {targets[number]:.4g}" for number in np.flatnonzero(outliers).tolist()]
     return Finding("some targets are outliers", "Check them.", places=places)
 
 
-def _of_energies(entries: Sequence[Entry]) -> Iterator[Finding]:
-    frames, files = [entry.frame for entry in entries], _by_file(entries)
-    excess, groups, names = energy_check.excess_energies(frames), np.zeros(len(frames), dtype=int), list(files)
+def _of_energies(entries: Sequence[LocatedFrame]) -> Iterator[Finding]:
+    frames = [entry.frame for entry in entries]
+    files = _by_file(entries)
+    excess = excess_energies(frames)
+    groups = np.zeros(len(frames), dtype=int)
+    names = list(files)
     for group, numbers in enumerate(files.values()):
         groups[numbers] = group
     shifted = Finding(
         "some files have an energy offset",
         "Check that all share a code, functional, pseudopotentials and unit, unless they hold other phases or isomers.",
     )
-    for group, (offset, other) in energy_check.offsets(frames, excess, groups).items():
-        first = entries[files[names[group]][0]].place
+    for group, (offset, other) in find_offsets(frames, excess, groups).items():
+        first = entries[files[names[group]][0]].origin
         shifted.places.append(f"{names[group]}: {offset:+.3g} eV per atom against {names[other]}, from {first} on")
         excess[groups == group] -= offset
     excess -= np.median(excess)
-    far = np.flatnonzero(energy_check.far_out(excess, least_spread=0.02))
+    outliers = np.flatnonzero(is_outlier(excess, least_spread=0.02))
     places = [
-        f"{entries[each].place}: {excess[each]:+.3g} eV per atom" for each in far[np.argsort(-np.abs(excess[far]))]
+        f"{entries[each].origin}: {excess[each]:+.3g} eV per atom"
+        for each in outliers[np.argsort(-np.abs(excess[outliers]))]
     ]
     yield from (shifted, Finding("some energies are outliers", CONVERGED, places=places))
     yield from _of_signs_and_units(entries, files)
 
 
-def _of_derivatives(entries: Sequence[Entry]) -> Iterator[Finding]:
-    for label, plural, unit, least in (("forces", "forces", "eV/Å", 3.0), ("stress", "stresses", "eV/Å³", 0.2)):
-        having = [entry for entry in entries if getattr(entry.frame, label) is not None]
-        if not having:
+def _of_derivatives(entries: Sequence[LocatedFrame]) -> Iterator[Finding]:
+    """Find forces and stresses that are too large, in whole files and in single frames."""
+    for label, plural, unit, least_spread in (("forces", "forces", "eV/Å", 3.0), ("stress", "stresses", "eV/Å³", 0.2)):
+        labelled = [entry for entry in entries if getattr(entry.frame, label) is not None]
+        if not labelled:
             continue
-        sizes = np.array([np.abs(getattr(entry.frame, label)).max() for entry in having])
-        typical = np.array([np.abs(getattr(entry.frame, label)).mean() for entry in having])
+        sizes = np.array([np.abs(getattr(entry.frame, label)).max() for entry in labelled])
+        typical = np.array([np.abs(getattr(entry.frame, label)).mean() for entry in labelled])
         large = Finding(
             f"the {plural} of some files are too large for {unit}",
             "Name their unit, as in units=kcal/mol or units=GPa.",
         )
-        for name, numbers in _by_file(having).items():
+        for name, numbers in _by_file(labelled).items():
             if (size := np.median(typical[numbers])) > IMPLAUSIBLE[label]:
-                large.places.append(f"{name}: typically {size:.3g}, from {having[numbers[0]].place} on")
+                large.places.append(f"{name}: typically {size:.3g}, from {labelled[numbers[0]].origin} on")
                 sizes[numbers] = 0
-        far = np.flatnonzero(energy_check.far_out(sizes, least) & (sizes > np.median(sizes)))
-        places = [f"{having[each].place}: {sizes[each]:.3g} {unit}" for each in far[np.argsort(-sizes[far])]]
+        outliers = np.flatnonzero(is_outlier(sizes, least_spread) & (sizes > np.median(sizes)))
+        places = [
+            f"{labelled[each].origin}: {sizes[each]:.3g} {unit}" for each in outliers[np.argsort(-sizes[outliers])]
+        ]
         yield from (large, Finding(f"some {plural} are outliers", CONVERGED, places=places))
 
 
-def _of_signs_and_units(entries: Sequence[Entry], files: Mapping[str, list[int]]) -> Iterator[Finding]:
+def _of_signs_and_units(entries: Sequence[LocatedFrame], files: Mapping[str, list[int]]) -> Iterator[Finding]:
+    """Find the files whose forces or stresses are not the derivatives of their energies."""
     findings = {
         "forces": Finding(
             "some forces disagree with the energies",
@@ -202,22 +218,23 @@ def _of_signs_and_units(entries: Sequence[Entry], files: Mapping[str, list[int]]
             "Tension is positive. Correct them, or say so with units=, as in units=-kbar.",
         ),
     }
-    for rank, (name, numbers) in enumerate(sorted(files.items(), key=lambda item: -len(item[1]))):
+    for size_rank, (name, numbers) in enumerate(sorted(files.items(), key=lambda item: -len(item[1]))):
         frames = [entries[number].frame for number in numbers]
         factors = derivatives.from_nearby_frames(frames)
         wanted = {label for label in findings if any(getattr(frame, label) is not None for frame in frames)}
-        if wanted - factors.keys() and rank < MAX_FITTED_FILES:
+        if wanted - factors.keys() and size_rank < MAX_FITTED_FILES:
             factors = derivatives.from_pair_potential(frames) | factors
         for label, factor in factors.items():
             if factor.is_wrong:
-                shown = " and ".join(entries[numbers[each]].place for each in factor.frames)
-                where = f"as between {shown}" if shown else f"over its frames, from {entries[numbers[0]].place} on"
+                shown = " and ".join(entries[numbers[each]].origin for each in factor.frames)
+                where = f"as between {shown}" if shown else f"over its frames, from {entries[numbers[0]].origin} on"
                 findings[label].places.append(f"{name}: {_in_words(label, factor)}, {where}")
     yield from findings.values()
 
 
 def _in_words(label: str, factor: derivatives.Factor) -> str:
-    size, words = abs(factor.value), ["the sign is opposite"] * (factor.value < 0)
+    size = abs(factor.value)
+    words = ["the sign is opposite"] if factor.value < 0 else []
     if factor._replace(value=size).is_wrong:
         amount = f"{1 / size:.2g} times too large" if size < 1 else f"{size:.2g} times too small"
         words.append(f"the unit differs (about {amount}; nearest to {mistaken_for(label, size)})")

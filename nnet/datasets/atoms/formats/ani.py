@@ -42,18 +42,26 @@ def read_hdf5(path: Path, keys: LabelKeys) -> Iterator[Frame]:
 
 
 def _conformers(arrays: dict[str, Any], keys: LabelKeys) -> Iterator[Frame]:
-    positions, species = arrays.pop("coordinates"), arrays.pop("species", arrays.pop("atomic_numbers", None))
+    positions = arrays.pop("coordinates")
+    species = arrays.pop("species", arrays.pop("atomic_numbers", None))
     if species is None:
         raise UserError("it has neither 'species' nor 'atomic_numbers'. Add one.")
     if species.dtype.kind in "SOU":
         species = np.vectorize(lambda symbol: atomic_numbers[symbol.capitalize()])(species.astype(str))
-    cells, pbc = arrays.pop("cell", np.zeros((3, 3))), arrays.pop("pbc", None)
+    cells = arrays.pop("cell", np.zeros((3, 3)))
+    pbc = arrays.pop("pbc", None)
     cells = np.broadcast_to(cells.reshape(-1, 3, 3), (len(positions), 3, 3))
     pbc = np.broadcast_to(cells.any(axis=2) if pbc is None else pbc, (len(positions), 3))
-    series = {
-        name.replace("energies", "energy"): x for name, x in arrays.items() if np.shape(x)[:1] == (len(positions),)
+    per_conformer = {
+        name.replace("energies", "energy"): array
+        for name, array in arrays.items()
+        if np.shape(array)[:1] == (len(positions),)
     }
     for row, numbers in enumerate(np.broadcast_to(species, positions.shape[:2])):
         # ANI-1x has NaN where a method was not run on a conformer.
-        values = {name: x[row] for name, x in series.items() if x.dtype.kind == "f" and not np.isnan(x[row]).all()}
+        values = {
+            name: array[row]
+            for name, array in per_conformer.items()
+            if array.dtype.kind == "f" and not np.isnan(array[row]).all()
+        }
         yield make_frame(numbers, positions[row], cells[row], pbc[row], values, keys, keys.units_for(usual=HARTREE))

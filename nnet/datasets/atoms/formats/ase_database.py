@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import ase.db
 import numpy as np
+from numpy.typing import ArrayLike
 
 from nnet.datasets.atoms.formats.base import reading, unpacked
 from nnet.datasets.atoms.frame import Frame, frame_from_atoms
@@ -17,20 +17,24 @@ from nnet.errors import UserError
 def read_database(path: Path, keys: LabelKeys) -> Iterator[Frame]:
     with reading(path), unpacked(path) as plain:
         database = ase.db.connect(plain, type="db", use_lock_file=False)
-        stated, distance = (database.metadata.get(name) for name in ("_property_unit_dict", "_distance_unit"))
-        sizes = {name: _size(each) for name, each in (stated or {}).items() if each and _is_label(name, keys)}
-        units = Units(length=_size(distance or "Ang")) if sizes or (distance and not keys.units) else None
+        stated = database.metadata.get("_property_unit_dict")
+        distance = database.metadata.get("_distance_unit")
+        factors = {name: _factor(each) for name, each in (stated or {}).items() if each and _is_label(name, keys)}
+        units = Units(length=_factor(distance or "Ang")) if factors or (distance and not keys.units) else None
         for row in database.select():
             atoms = row.toatoms(add_additional_information=True)
-            data = {name: np.multiply(x, sizes[name]) if name in sizes else x for name, x in row.data.items()}
-            unknown = [name for name in data if _is_label(name, keys) and name not in sizes]
-            if unknown and atoms.calc is None and not (sizes or keys.units or keys.is_property or keys.lenient):
+            data = {
+                name: np.multiply(value, factors[name]) if name in factors else value
+                for name, value in row.data.items()
+            }
+            without_unit = [name for name in data if _is_label(name, keys) and name not in factors]
+            if without_unit and atoms.calc is None and not (factors or keys.units or keys.is_property or keys.lenient):
                 raise UserError(
-                    f"it keeps '{unknown[0]}' as SchNetPack does, and states no unit. "
+                    f"it keeps '{without_unit[0]}' as SchNetPack does, and states no unit. "
                     "Say which it is, as in units=kcal/mol or units=eV."
                 )
-            if atoms.calc is None and (sizes or not keys.units):
-                data = {name: value for name, value in data.items() if name not in unknown}
+            if atoms.calc is None and (factors or not keys.units):
+                data = {name: value for name, value in data.items() if name not in without_unit}
             atoms.info["data"] = data
             yield frame_from_atoms(atoms, keys, units)
 
@@ -41,7 +45,7 @@ def _is_label(name: str, keys: LabelKeys) -> bool:
     return not (keys.is_property and name.lower() == named[0]) and (name.lower() in named or bool(spelling_of(name)))
 
 
-def _size(stated: Any) -> float:
-    """SchNetPack names a unit, or gives its size in ASE's units."""
-    stated = np.ravel(stated)[0]
-    return unit(stated)[1] if isinstance(stated, str) else float(stated)
+def _factor(stated: ArrayLike) -> float:
+    """Return the factor to eV and Å of a unit, which SchNetPack gives by its name or as that factor."""
+    first = np.ravel(stated)[0]
+    return unit(first)[1] if isinstance(first, str) else float(first)

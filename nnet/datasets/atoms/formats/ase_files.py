@@ -19,7 +19,7 @@ from nnet.errors import UserError
 
 # In another letter case ASE would take these for the user's own keys, and lose the cell or the columns in silence.
 _KEYS_OF_ASE = {key.lower(): key for key in ("Lattice", "Properties", "pbc", "species", "pos", "move_mask", "tags")}
-# These it would refuse with six numbers, so they are kept from it.
+# ASE refuses a stress or virial of six numbers, so these two are hidden from it under a capital letter.
 _KEYS_OF_ASE |= {"stress": "Stress", "virial": "Virial"}
 _KEY_OF_ASE = re.compile(rf"\b({'|'.join(_KEYS_OF_ASE)})(?=\s*[=:])", re.IGNORECASE)
 

@@ -13,15 +13,19 @@ from nnet.datasets.atoms.frame import Frame, make_frame
 from nnet.datasets.atoms.labels import LabelKeys
 from nnet.errors import UserError
 
-_LARGEST_ROW = 2**28  # bytes of JSON: about a million atoms
+_MAX_ROW_BYTES = 2**28  # of JSON: about a million atoms
 
 
 class AseLmdbReader:
+    """Reads rows in place. Their ids count from 1, and skip those of deleted rows."""
+
     def __init__(self, path: Path, keys: LabelKeys) -> None:
-        self.path, self._keys = path, keys
+        self.path = path
+        self._keys = keys
         with reading(path):
             entries = count_entries(path)
-            next_id, deleted = read_entry(path, "nextid"), read_entry(path, "deleted_ids")
+            next_id = read_entry(path, "nextid")
+            deleted = read_entry(path, "deleted_ids")
             if next_id is None and entries:
                 raise UserError("it has no 'nextid', so it is not an ASE database. Is it an OC20 .lmdb?")
             deleted_ids = np.unique(np.array(_decode(deleted) if deleted else [], dtype=np.int64))
@@ -42,7 +46,12 @@ class AseLmdbReader:
                 if constraint["name"] == "FixAtoms":
                     fixed[np.asarray(constraint["kwargs"]["indices"], dtype=np.int64)] = True
             return make_frame(
-                *(row["numbers"], row["positions"], row["cell"], row["pbc"], extras | results, self._keys),
+                row["numbers"],
+                row["positions"],
+                row["cell"],
+                row["pbc"],
+                extras | results,
+                self._keys,
                 fixed=fixed if row.get("constraints") else None,
                 tags=np.asarray(row["tags"], dtype=np.int64) if "tags" in row else None,
             )
@@ -50,9 +59,9 @@ class AseLmdbReader:
 
 def _decode(value: bytes) -> Any:
     stream = zlib.decompressobj()
-    text = stream.decompress(value, _LARGEST_ROW)
+    text = stream.decompress(value, _MAX_ROW_BYTES)
     if stream.unconsumed_tail:
-        raise UserError(f"the row is over {_LARGEST_ROW // 2**20} MiB, the most that is read. Remove it.")
+        raise UserError(f"the row is over {_MAX_ROW_BYTES // 2**20} MiB, the most that is read. Remove it.")
     return json.loads(text, object_hook=_array_or_dict)
 
 

@@ -31,7 +31,7 @@ class Reader(Protocol):
 
 
 def ending(path: Path) -> str:
-    """Return the suffix in lower case, past that of any compression."""
+    """Return the suffix in lower case, ignoring that of any compression: ".xyz" for "a.XYZ.gz"."""
     return (path.with_suffix("") if path.suffix in COMPRESSED else path).suffix.lower()
 
 
@@ -48,7 +48,7 @@ def head(path: Path) -> str:
 
 @contextmanager
 def unpacked(path: Path) -> Iterator[Path]:
-    """Give a library that needs to seek a plain copy of a compressed file."""
+    """Yield the path of a decompressed copy, for libraries that need to seek. A plain file is its own copy."""
     if path.suffix not in COMPRESSED:
         yield path
         return

@@ -32,11 +32,13 @@ def read_system(system: Path, keys: LabelKeys) -> Iterator[Frame]:
         names = [name.capitalize() for name in _words(system / "type_map.raw")]
         if unknown := [name for name in names if name not in atomic_numbers]:
             raise UserError(f"type_map.raw has '{unknown[0]}'. Give a chemical symbol for each type.")
-        elements, periodic = np.array([atomic_numbers[name] for name in names]), not (system / "nopbc").exists()
+        elements = np.array([atomic_numbers[name] for name in names])
+        periodic = not (system / "nopbc").exists()
     for folder in sorted(system.glob("set.*")) or [system]:
         with reading(folder):
             arrays = _arrays(folder, len(types))
-            for values in (dict(zip(arrays, rows, strict=True)) for rows in zip(*arrays.values(), strict=True)):
+            for rows in zip(*arrays.values(), strict=True):
+                values = dict(zip(arrays, rows, strict=True))
                 positions, box, own_types = (values.pop(name, None) for name in _GEOMETRY)
                 kinds = types if own_types is None else own_types.astype(int)
                 if periodic and box is None:

@@ -18,7 +18,8 @@ _ENERGY_NAMES = ("y_relaxed", "y", "energy")  # an IS2RE record's target is its 
 
 class OC20LmdbReader:
     def __init__(self, path: Path, keys: LabelKeys) -> None:
-        self.path, self._keys = path, keys
+        self.path = path
+        self._keys = keys
         with reading(path):
             entries = count_entries(path)
             length = read_entry(path, "length")
@@ -38,13 +39,18 @@ class OC20LmdbReader:
             if keys.energy in (None, "energy"):
                 keys = replace(keys, energy=next((name for name in _ENERGY_NAMES if name in fields), "energy"))
             return make_frame(
-                *(fields["atomic_numbers"], fields["pos"], fields["cell"], fields.get("pbc", True), fields, keys),
+                fields["atomic_numbers"],
+                fields["pos"],
+                fields["cell"],
+                fields.get("pbc", True),
+                fields,
+                keys,
                 fixed=np.asarray(fields["fixed"]).astype(bool) if "fixed" in fields else None,
                 tags=np.asarray(fields["tags"]).astype(np.int64) if "tags" in fields else None,
             )
 
 
-def _fields(record: Any) -> dict[str, Any]:
+def _fields(record: object) -> dict[str, Any]:
     if not isinstance(record, State) or not isinstance(record.state, dict):
         raise UserError(f"the record is a {type(record).__name__}. Write torch-geometric Data objects, as OC20 does.")
     fields = record.state["_store"].state["_mapping"] if "_store" in record.state else record.state

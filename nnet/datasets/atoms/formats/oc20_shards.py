@@ -42,7 +42,9 @@ def read_shard(path: Path, keys: LabelKeys) -> Iterator[Frame]:
                 f"{references}, entry {frames}: found {lines[frames - 1][:60]!r}. "
                 "Each line must be like 'random123,frame4,-310.5'."
             )
-        frame.sid, frame.fid, frame.reference_energy = int(match[1]), int(match[2]), float(match[3])
+        frame.sid = int(match[1])
+        frame.fid = int(match[2])
+        frame.reference_energy = float(match[3])
         yield frame
     if frames != len(lines):
         raise UserError(

@@ -14,13 +14,15 @@ from nnet.datasets.atoms.labels import LabelKeys
 
 
 class Format(NamedTuple):
+    """How to recognise a format, and how to read it. `recognises` returns anything true for a path of the format."""
+
     recognises: Callable[[Path], object]
     read: Callable[[Path, LabelKeys], Iterator[Frame]]
     files: Callable[[Path], list[Path]] = lambda path: [path]  # all that `read` looks at
 
 
-OUTPUT = Format(vasp_and_espresso.code_of, vasp_and_espresso.read_output, vasp_and_espresso.files_of)
-OF_ASE = Format(ase_format, read_frames)
+DFT_OUTPUT = Format(vasp_and_espresso.code_of, vasp_and_espresso.read_output, vasp_and_espresso.files_of)
+ANY_ASE_FORMAT = Format(ase_format, read_frames)
 # The first that recognises a path reads it.
 FORMATS = (
     Format(deepmd.is_system, deepmd.read_system, deepmd.files_of),
@@ -31,8 +33,8 @@ FORMATS = (
     Format(lambda path: ending(path) == ".npz", sgdml.read_npz),
     Format(is_hdf5, read_hdf5),
     Format(lambda path: ending(path) == ".db", read_database),
-    OUTPUT,
-    OF_ASE,
+    DFT_OUTPUT,
+    ANY_ASE_FORMAT,
 )
 
 

@@ -9,9 +9,10 @@ import math
 import pickle
 import re
 from collections import OrderedDict
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from nnet.errors import UserError
 
@@ -40,12 +41,14 @@ def _numpy_scalar(kind: State, data: bytes) -> Any:
     return np.frombuffer(data, _numeric_type(kind))[0].item()
 
 
-def _numpy_from_buffer(data: bytes, kind: State, shape: tuple[int, ...], order: Any, *_: Any) -> np.ndarray:
+def _numpy_from_buffer(
+    data: bytes, kind: State, shape: tuple[int, ...], order: Literal["C", "F"], *_: object
+) -> np.ndarray:
     return np.frombuffer(data, _numeric_type(kind)).reshape(shape, order=order)
 
 
 class _NumpyArray(State):
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         _, shape, kind, fortran, data = self.state
         return np.asarray(_numpy_from_buffer(data, kind, shape, "F" if fortran else "C"), dtype)
 
@@ -58,7 +61,9 @@ def _storage(data: bytes) -> np.ndarray:
     return np.frombuffer(data, _STORAGES[header[1]], int.from_bytes(header[2], "little"), offset=header.end())
 
 
-def _tensor(storage: np.ndarray, offset: int, shape: tuple[int, ...], strides: tuple[int, ...], *_: Any) -> np.ndarray:
+def _tensor(
+    storage: np.ndarray, offset: int, shape: tuple[int, ...], strides: tuple[int, ...], *_: object
+) -> np.ndarray:
     size = storage.itemsize
     if 0 in shape:
         return np.empty(shape, storage.dtype)

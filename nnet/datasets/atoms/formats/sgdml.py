@@ -32,7 +32,7 @@ def _names(arrays: Mapping[str, Any]) -> list[str] | None:
 
 
 def is_trajectory(path: Path) -> bool:
-    """Tell one from the other arrays that a folder of data may have. A damaged archive counts, so that it is named."""
+    """Whether an npz has one of the layouts. A damaged one is refused by name, and not skipped."""
     with reading(path), unpacked(path) as plain, suppress(ValueError), np.load(plain) as arrays:
         return _names(arrays) is not None
     return False
@@ -40,14 +40,16 @@ def is_trajectory(path: Path) -> bool:
 
 def load_trajectory(file: Path | IO[bytes]) -> Trajectory:
     with np.load(file, allow_pickle=False) as arrays:
-        if (names := _names(arrays)) is None:
+        names = _names(arrays)
+        if names is None:
             wanted = "z, R, E, F or nuclear_charges, coords, energies, forces"
             raise UserError(f"it has the arrays {', '.join(arrays)}. Give a file with {wanted}.")
-        numbers, positions, energies, forces = found = [arrays[name] for name in names]
+        found = [arrays[name] for name in names]
+        numbers, positions, energies, forces = found
         lattice = arrays["lattice"].T if "lattice" in arrays else None  # sGDML's vectors are columns
         energy, length = (str(arrays[key].astype(str).item()) if key in arrays else "" for key in ("e_unit", "r_unit"))
     if not positions.shape == forces.shape == (energies.size, numbers.size, 3):
-        shapes = ", ".join(f"{name} {list(x.shape)}" for name, x in zip(names, found, strict=True))
+        shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in zip(names, found, strict=True))
         raise UserError(f"the shapes of its arrays disagree: {shapes}. Write it again.")
     try:
         stated = parse_units(f"{energy} {length}", KCAL_PER_MOL.energy) if energy or length else None
@@ -59,7 +61,8 @@ def load_trajectory(file: Path | IO[bytes]) -> Trajectory:
 def read_npz(path: Path, keys: LabelKeys) -> Iterator[Frame]:
     with reading(path), unpacked(path) as plain:
         numbers, positions, energies, forces, lattice, stated = load_trajectory(plain)
-        cell, units = np.zeros(9) if lattice is None else lattice, keys.units_for(stated, KCAL_PER_MOL)
+        cell = np.zeros(9) if lattice is None else lattice
+        units = keys.units_for(stated, KCAL_PER_MOL)
         for row, energy in enumerate(energies):
             values = {"energy": energy, "forces": forces[row], "fid": row}
             yield make_frame(numbers, positions[row], cell, lattice is not None, values, LabelKeys(), units)

@@ -22,44 +22,58 @@ from nnet.datasets.atoms.units import EV
 
 
 class Code(NamedTuple):
-    start: re.Pattern[str]  # near the top of its files
-    end: str  # written when it finishes
+    """How to recognise and parse one kind of output file of a DFT code."""
+
+    start: re.Pattern[str]  # found near the top of the file
+    end: str  # written when the calculation finishes
     parse: Callable[[IO[str]], Iterator[ase.Atoms]]
-    electronic_step: str = "\0"  # on a line of each
-    ionic_step: str = "\0"  # on a line after the last of those
+    # These two count the electronic steps of each frame. No line has their default.
+    electronic_step: str = "\0"  # on one line of each electronic step
+    ionic_step: str = "\0"  # on one line after a frame's last electronic step
 
 
 def _outcar(text: IO[str]) -> Iterator[ase.Atoms]:
     return (chunk.build() for chunk in outcarchunks(text, header_parser=OutcarHeaderParser()))
 
 
-_LIMIT = re.compile(r'NELM(?:\s*=|">)\s*(\d+)')
+_NELM = re.compile(r'NELM(?:\s*=|">)\s*(\d+)')
 OUTCAR = Code(
-    re.compile(r"\A\s*vasp\.\d.*\s+executed on"),
-    *("General timing and accounting", _outcar, "- Iteration ", "FREE ENERGIE OF THE ION-ELECTRON SYSTEM"),
+    start=re.compile(r"\A\s*vasp\.\d.*\s+executed on"),
+    end="General timing and accounting",
+    parse=_outcar,
+    electronic_step="- Iteration ",
+    ionic_step="FREE ENERGIE OF THE ION-ELECTRON SYSTEM",
 )
 VASPRUN = Code(
-    re.compile("<modeling>"),
-    "</modeling>",
-    lambda text: ase.io.iread(text, ":", "vasp-xml"),
-    "<scstep>",
-    "</calculation>",
+    start=re.compile("<modeling>"),
+    end="</modeling>",
+    parse=lambda text: ase.io.iread(text, ":", "vasp-xml"),
+    electronic_step="<scstep>",
+    ionic_step="</calculation>",
 )
-ESPRESSO = Code(re.compile("Program PWSCF"), "JOB DONE", lambda text: ase.io.iread(text, ":", "espresso-out"))
+ESPRESSO = Code(
+    start=re.compile("Program PWSCF"),
+    end="JOB DONE",
+    parse=lambda text: ase.io.iread(text, ":", "espresso-out"),
+)
 _NAMES = {"outcar": OUTCAR, "vasprun.xml": VASPRUN, ".pwo": ESPRESSO}
 
 
 def code_of(path: Path) -> Code | None:
-    """Tell by the name, which an empty file has too, or else by the first lines."""
+    """Return the kind of output that a file is, or None. The name decides first, since a crash may leave it empty."""
     name = re.sub(r"\.(gz|bz2|xz)$", "", path.name.lower())
-    if named := next((code for ending, code in _NAMES.items() if name.endswith(ending)), None):
-        return named
+    for ending, code in _NAMES.items():
+        if name.endswith(ending):
+            return code
     first = head(path)
     return next((code for code in _NAMES.values() if code.start.search(first)), None)
 
 
 def read_output(path: Path, keys: LabelKeys) -> Iterator[Frame]:
-    code, frames, failed = code_of(path), 0, False
+    """Yield the complete frames. Raise `Unfinished` after the last if the calculation did not finish."""
+    code = code_of(path)
+    frames = 0
+    failed = False
     assert code is not None
     inputs = _structure_with_constraints(path) if code is OUTCAR else None
     with tempfile.NamedTemporaryFile("w+", encoding="utf-8") as copy:
@@ -69,22 +83,24 @@ def read_output(path: Path, keys: LabelKeys) -> Iterator[Frame]:
         try:
             for atoms in code.parse(copy.file):
                 results = atoms.calc.results if atoms.calc else {}
-                if failed := results.get("energy") is None or (not finished and results.get("forces") is None):
+                failed = results.get("energy") is None or (not finished and results.get("forces") is None)
+                if failed:
                     break
                 if inputs is not None and np.array_equal(inputs.numbers, atoms.numbers):
                     atoms.set_constraint(inputs.constraints)
                 yield replace(frame_from_atoms(atoms, keys, EV), unconverged=frames in unconverged)
                 frames += 1
-        except Exception:
+        except Exception:  # ASE raises anything where a crash cut the file short
             if finished:
                 with reading(path, frames):
                     raise
     if failed or not finished or not frames:
-        raise Unfinished(f"the calculation did not finish; it has {frames} complete frame{'s' * (frames != 1)}")
+        noun = "frame" if frames == 1 else "frames"
+        raise Unfinished(f"the calculation did not finish; it has {frames} complete {noun}")
 
 
 def files_of(output: Path) -> list[Path]:
-    """An OUTCAR does not say which atoms are fixed. The inputs beside it do, unless it has been renamed."""
+    """Return the output and, for a file named OUTCAR, the CONTCAR and POSCAR that say which atoms are fixed."""
     beside = ("CONTCAR", "POSCAR") if re.fullmatch(r"OUTCAR(\.(gz|bz2|xz))?", output.name) else ()
     return [output, *(path for name in beside for path in sorted(output.parent.glob(f"{name}*"))[:1])]
 
@@ -97,16 +113,22 @@ def _structure_with_constraints(outcar: Path) -> ase.Atoms | None:
 
 
 def _copy_whole_lines(path: Path, copy: IO[str], code: Code) -> tuple[bool, set[int]]:
-    """Give ASE plain text with no number cut short. Return whether it has an end, and the unconverged frames."""
-    finished, limit, steps = False, math.inf, [0]
+    """Copy the output as plain text for ASE, without a last line that was cut short.
+
+    Return whether the calculation finished, and the frames whose electronic steps reached NELM.
+    """
+    finished = False
+    nelm = math.inf
+    steps = [0]
     with open_text(path) as file, suppress(EOFError):  # a compressed file may be cut too
         for line in dropwhile(str.isspace, file):
             finished |= code.end in line
-            copy.write(line * (finished or line.endswith("\n")))
+            if finished or line.endswith("\n"):
+                copy.write(line)
             if code.electronic_step in line:
                 steps[-1] += 1
             elif code.ionic_step in line:
                 steps.append(0)
-            elif limit == math.inf and (stated := _LIMIT.search(line)):
-                limit = int(stated[1])
-    return finished, {frame for frame, count in enumerate(steps) if count >= limit}
+            elif nelm == math.inf and (stated := _NELM.search(line)):
+                nelm = int(stated[1])
+    return finished, {frame for frame, count in enumerate(steps) if count >= nelm}

@@ -3,12 +3,13 @@
 import logging
 from collections import Counter
 from functools import cached_property
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from nnet.arithmetic import ceil_div
 from nnet.datasets.atoms.discovery import find_files
 from nnet.datasets.atoms.formats.base import Reader, reading
 from nnet.datasets.atoms.formats.oc20_lmdb import OC20LmdbReader
@@ -24,15 +25,42 @@ from nnet.errors import UserError, one_of
 log = logging.getLogger(__name__)
 
 CHOICES = {"split": ("train", "val", "test"), "task": ("s2ef", "is2re"), "energy": ("auto", "adsorption", "total")}
-SHORTEST_HOLD_OUT_PERIOD = 5
+MIN_HOLD_OUT_PERIOD = 5
 MAX_HELD_OUT = 10_000
-MAX_SEARCHED_FOR_RARE_ELEMENTS = 1000
+MAX_SEARCHED_FOR_RARE_ELEMENTS = 1000  # frames in the set
 
 
 class OC20(Structures):
-    """The "train", "val" or "test" part of `data`; docs/oc20.md lists what `data` and `energy` can be.
+    """One split of Open Catalyst 2020 (Chanussot et al., ACS Catal. 2021), or of other files in its manner.
 
-    `train`, `val` and `test` replace a part by a file, folder or glob. Further arguments are those of `Structures`.
+    Official sets are downloaded into the cache on first use. If `data` has no validation set, every fifth frame is
+    held out for validation, or fewer where that would exceed 10,000. Samples are those of `Structures`. For IS2RE,
+    `energy` is the relaxed energy, and `pos_relaxed` holds the relaxed positions.
+
+    Args:
+        data: "sample" for a small generated set, labelled by EMT and not by DFT. An official size: "200k", "2M",
+            "20M" or "all" for S2EF, and "10k", "100k" or "all" for IS2RE. A folder with `train/` and `val/`. Or any
+            other file, folder or glob. Folders are not searched recursively.
+        split: "train", "val" or "test".
+        task: "s2ef" (structure to energy and forces) or "is2re" (initial structure to relaxed energy or positions).
+        train: A file, folder or glob that replaces the training set of `data`.
+        val: A file, folder, glob or official name, such as "val_ood_ads", that replaces the validation set.
+        test: A file, folder, glob or official name, such as "test_id", that replaces the test set.
+        energy: "auto" gives adsorption energies for raw shards, and the stored energies for other files.
+            "adsorption" does the same, but refuses files other than LMDBs that have no reference energies. "total"
+            gives total energies, for which it adds to an LMDB's energies those of `oc20_ref.pkl`.
+        energy_key: The key of the energy. With None, it is "energy" for S2EF and "y_relaxed" for IS2RE.
+        **arguments: Keywords of `Structures`, such as `batch_size`, `shuffle` and `num_workers`.
+
+    Attributes:
+        split: The name of the split.
+        task: The name of the task.
+
+    Example:
+        ```python
+        training_dataset = nnet.datasets.OC20("sample", "train", batch_size=8)
+        evaluation_dataset = nnet.datasets.OC20("sample", "val", batch_size=8)
+        ```
     """
 
     def __init__(
@@ -50,23 +78,37 @@ class OC20(Structures):
     ) -> None:
         for name, value in {"split": split, "task": task, "energy": energy}.items():
             one_of(name, value, CHOICES[name])
-        self.split, self.task, self.energy = split, task, energy
+        self.split = split
+        self.task = task
+        self.energy = energy
         training = train or layout.split_of(data, task, "train") or data
         # The generated sample's validation set says nothing about a model trained on other data.
         validation = val or (None if train and data == SAMPLE else layout.split_of(data, task, "val"))
         self._holds_out = validation is None and split != "test"
-        self._whole_of_data = training == data and (split == "train" or self._holds_out)
+        self._trains_on_all_of_data = training == data and (split == "train" or self._holds_out)
         self._unused_data = data if train and val and data != SAMPLE else None
-        place = {"train": training, "val": validation or training, "test": test or layout.split_of(data, task, "test")}
-        if (path := place[split]) is None:
+        paths = {"train": training, "val": validation or training, "test": test or layout.split_of(data, task, "test")}
+        path = paths[split]
+        if path is None:
             raise UserError(f"{data} has no test set. Name one with test=.")
         super().__init__(path, energy_key=energy_key or (RELAXED_ENERGY if task == "is2re" else "energy"), **arguments)
 
     @classmethod
     def parts(cls, data: Place, split: str, *, task: str = "s2ef", **arguments: Any) -> dict[str, "OC20"]:
-        """Return the validation or test sets by name: OC20's four where they are at hand, or else one, or no test set.
+        """Return all the validation sets, or all the test sets, by name.
 
-        S2EF's validation sets have a million frames each, so all four are taken only if `val` names them.
+        OC20 has four of each: in domain, and out of domain in adsorbates, in catalysts and in both. S2EF's validation
+        sets have a million frames each, so all four are taken only if `val` names them, as `val="official"` does.
+
+        Args:
+            data: The data, as for `OC20`.
+            split: "val" or "test".
+            task: "s2ef" or "is2re".
+            **arguments: The other keywords of `OC20`, such as `val`, `test`, `energy` and `batch_size`.
+
+        Returns:
+            The sets under names such as "val_id" and "val_ood_ads" if there are several, or one set under the name
+            of the split. The dict is empty if there is no test set.
         """
         given = arguments.get(split)
         found = layout.parts_in(given or data, task, split) if given or (task, split) != ("s2ef", "val") else {}
@@ -86,6 +128,7 @@ class OC20(Structures):
 
     @property
     def generated(self) -> bool:
+        """Whether this is the generated sample, whose labels are not from DFT."""
         return self.path == SAMPLE
 
     @property
@@ -95,6 +138,7 @@ class OC20(Structures):
 
     @property
     def labelled(self) -> bool:
+        """Whether the set has labels to score. The official test sets have none."""
         if self.split != "test":
             return True
         if layout.is_official_part(self.path):
@@ -105,7 +149,8 @@ class OC20(Structures):
         if self.generated:
             return "the sample (generated with EMT, not DFT)"
         if self._holds_out:
-            return f"{self.path} ({'all but ' * (self.split == 'train')}one frame in {self._hold_out_period})"
+            frames = "all but one frame" if self.split == "train" else "one frame"
+            return f"{self.path} ({frames} in {self._hold_out_period})"
         return str(self.path)
 
     def __len__(self) -> int:
@@ -113,7 +158,7 @@ class OC20(Structures):
             return super().__len__()
         return len(self._held_out) if self.split == "val" else int(self._starts[-1]) - len(self._held_out)
 
-    def _position(self, index: int) -> int:
+    def _frame_index(self, index: int) -> int:
         if not self._holds_out:
             return index
         if self.split == "val":
@@ -122,37 +167,44 @@ class OC20(Structures):
 
     @cached_property
     def _kept_before_held_out(self) -> np.ndarray:
+        """The number of training frames that come before each held-out frame."""
         return self._held_out - np.arange(len(self._held_out))
 
     @property
     def _hold_out_period(self) -> int:
-        return max(SHORTEST_HOLD_OUT_PERIOD, -(-int(self._starts[-1]) // MAX_HELD_OUT))
+        return max(MIN_HOLD_OUT_PERIOD, ceil_div(int(self._starts[-1]), MAX_HELD_OUT))
 
     @cached_property
     def _held_out(self) -> np.ndarray:
-        """Every so many frames. In a small set, an earlier one stands in if training would lack an element."""
-        total, period = int(self._starts[-1]), self._hold_out_period
-        places = list(range(period - 1, total, period))
+        """The index of the last frame of each period."""
+        total = int(self._starts[-1])
+        period = self._hold_out_period
+        frame_indices = list(range(period - 1, total, period))
         if total <= MAX_SEARCHED_FOR_RARE_ELEMENTS:
-            elements = [set(self._sample_at(place).atomic_numbers.tolist()) for place in range(total)]
-            trained_on, ends, places = Counter(chain(*elements)), places, []
-            for end in ends:
-                spare = (
-                    each for each in range(end, end - period, -1) if all(trained_on[z] > 1 for z in elements[each])
-                )
-                for place in islice(spare, 1):
-                    places.append(place)
-                    trained_on.subtract(elements[place])
-        if not places:
+            frame_indices = self._sparing_rare_elements(frame_indices, period, total)
+        if not frame_indices:
             raise UserError(f"{self.path} has {total} structures, too few to hold any out. Give val= as well.")
-        return np.array(places)
+        return np.array(frame_indices)
+
+    def _sparing_rare_elements(self, ends: list[int], period: int, total: int) -> list[int]:
+        """From each period, choose the latest frame without which training still has every element, if any."""
+        elements = [set(self._sample_at(frame_index).atomic_numbers.tolist()) for frame_index in range(total)]
+        frames_with_element = Counter(chain.from_iterable(elements))
+        frame_indices = []
+        for end in ends:
+            for frame_index in range(end, end - period, -1):
+                if all(frames_with_element[element] > 1 for element in elements[frame_index]):
+                    frame_indices.append(frame_index)
+                    frames_with_element.subtract(elements[frame_index])
+                    break
+        return frame_indices
 
     def _files(self) -> list[Path]:
         if self._unused_data:
             log.warning(
                 "data=%s is not used beside train= and val=. Type those empty to unset them.", self._unused_data
             )
-        if self._whole_of_data and (held_back := layout.named(self.path, layout.HELD_BACK)):
+        if self._trains_on_all_of_data and (held_back := layout.named(self.path, layout.HELD_BACK)):
             raise UserError(
                 f"{self.path} has {held_back[0].name}, which is not for training, and nothing named train. "
                 "Name the parts with train= and val=."
@@ -174,7 +226,7 @@ class OC20(Structures):
     def _read(self, reader: Reader, number: int) -> Frame:
         frame = reader[number]
         if frame.energy is None:
-            frame.energy_name = "relaxed energy" * (self.task == "is2re")
+            frame.energy_name = "relaxed energy" if self.task == "is2re" else ""
             return frame
         if isinstance(reader, OC20LmdbReader):  # the official ones hold adsorption energies
             if self.energy == "total":

@@ -25,7 +25,8 @@ class Archive:
     gigabytes: float
     structures: int = 0  # of raw shards, which are converted
     unpacked_gigabytes: float = 0  # of LMDBs, which are read in place
-    kept: str = r"[^/]*\.xz"  # the end of a member's name, which becomes its place in the folder
+    # Only members whose names end in this pattern are unpacked. The match becomes their path in the folder.
+    kept: str = r"[^/]*\.xz"
 
 
 TRAINING = {
@@ -40,9 +41,19 @@ VALIDATION = {
     "val_ood_cat": Archive("s2ef_val_ood_cat.tar", "532d6cd1fe541a0ddb0aa0f99962b7db", 1.9, 999_809),
     "val_ood_both": Archive("s2ef_val_ood_both.tar", "5731862978d80502bbf7017d68c2c729", 2.1, 999_944),
 }
-S2EF_TEST = Archive("s2ef_test_lmdbs.tar.gz", "bcada432482f6e87b24e14b6b744992a", 32, 0, 446, r"test_\w+/[\w.]+\.lmdb")
+S2EF_TEST = Archive(
+    "s2ef_test_lmdbs.tar.gz",
+    "bcada432482f6e87b24e14b6b744992a",
+    32,
+    unpacked_gigabytes=446,
+    kept=r"test_\w+/[\w.]+\.lmdb",
+)
 IS2RE = Archive(
-    "is2res_train_val_test_lmdbs.tar.gz", "cfc04dd2f87b4102ab2f607240d25fb1", 8.7, 0, 104, r"\w+/\w+/data\.lmdb"
+    "is2res_train_val_test_lmdbs.tar.gz",
+    "cfc04dd2f87b4102ab2f607240d25fb1",
+    8.7,
+    unpacked_gigabytes=104,
+    kept=r"\w+/\w+/data\.lmdb",
 )
 REFERENCE_ENERGIES = ("oc22/oc20_ref.pkl", "043e1e0b0cce64c62f01a8563dbc3178")
 
@@ -74,7 +85,8 @@ def _disk_needed(archive: Archive) -> float:
 
 
 def _check_disk(archive: Archive, folder: Path) -> None:
-    needed, free = _disk_needed(archive), shutil.disk_usage(folder).free / 1e9
+    needed = _disk_needed(archive)
+    free = shutil.disk_usage(folder).free / 1e9
     already_here = sum(path.stat().st_size for path in folder.glob(f"{archive.file}*")) / 1e9
     need = f"{archive.file} is a download of about {archive.gigabytes:g} GB and needs about {needed:.1f} GB of disk"
     if free + already_here < needed:
@@ -91,7 +103,7 @@ def _download(name: str, md5: str, folder: Path) -> Path:
 
 
 def _unpack(archive: Archive, tar: Path, folder: Path) -> None:
-    """Copy out the data under the checked ends of their names, so that no member can land outside `folder`."""
+    """Copy out the members that match `archive.kept`. Only the match is used as a path, so none leaves `folder`."""
     progress = Progress("unpacking", tar.stat().st_size, "B")
     with progress, tar.open("rb") as packed, tarfile.open(fileobj=packed) as members:
         for member in members:

@@ -22,7 +22,8 @@ log = logging.getLogger(__name__)
 
 VERSION = 1  # part of the cache folder's name: raise it with any change below
 STRUCTURES = {"s2ef": {"train": 800, "val": 100}, "is2re": {"train": 320, "val": 60}}
-RELAXED_FORCE, MAX_STEPS = 0.05, 200  # eV/Å
+RELAXED_FORCE = 0.05  # eV/Å
+MAX_STEPS = 200
 LATTICE_CONSTANTS = {"Ni": 3.49, "Cu": 3.59, "Pd": 3.88, "Pt": 3.92, "Ag": 4.06, "Au": 4.06}  # Å
 # Heights above the first atom, in Å.
 ADSORBATES = {"H": [0.0], "C": [0.0], "N": [0.0], "O": [0.0], "CO": [0.0, 1.15], "OH": [0.0, 0.98], "NH": [0.0, 1.03]}
@@ -33,7 +34,8 @@ def sample_folder(task: str, split: str) -> Path:
     folder = cache_folder() / "oc20" / f"generated_{task}_sample_{VERSION}" / split
     with cache_entry(folder) as missing:
         if missing:
-            count, first = STRUCTURES[task][split], 0 if split == "train" else STRUCTURES["s2ef"]["train"]
+            count = STRUCTURES[task][split]
+            first = 0 if split == "train" else STRUCTURES["s2ef"]["train"]
             log.info("Generating the sample's %d %s structures with EMT in %s", count, split, folder)
             write = _write_shard if task == "s2ef" else _write_relaxations
             with atomic_folder(folder, "generating") as partial, Progress("generating", count, "structure") as progress:
@@ -65,7 +67,8 @@ def _write_relaxations(folder: Path, systems: range, progress: Progress) -> None
 def relaxation(system: int) -> ase.Atoms:
     """Return an initial structure, labelled with its relaxed positions and their adsorption energy."""
     atoms, reference = generate(system, {})
-    relaxed, atoms.calc = atoms.copy(), None
+    relaxed = atoms.copy()
+    atoms.calc = None
     relaxed.calc = EMT()
     BFGS(relaxed, logfile=None).run(RELAXED_FORCE, MAX_STEPS)
     atoms.info = {"sid": system, RELAXED_ENERGY: relaxed.get_potential_energy() - reference}
@@ -76,7 +79,8 @@ def relaxation(system: int) -> ase.Atoms:
 def generate(system: int, slab_energies: dict[tuple[str, str], float]) -> tuple[ase.Atoms, float]:
     """Return a labelled structure, and the energy of its clean slab plus its adsorbate in the gas."""
     random = np.random.default_rng(system)
-    metal, facet = str(random.choice(list(LATTICE_CONSTANTS))), str(random.choice(["fcc111", "fcc100"]))
+    metal = str(random.choice(list(LATTICE_CONSTANTS)))
+    facet = str(random.choice(["fcc111", "fcc100"]))
     slab = getattr(ase.build, facet)(metal, (2, 2, 3), a=LATTICE_CONSTANTS[metal], vacuum=8.0, periodic=True)
     if (metal, facet) not in slab_energies:
         slab_energies[metal, facet] = EMT().get_potential_energy(slab)

@@ -4,15 +4,17 @@ import glob
 import re
 from pathlib import Path
 
-from nnet.datasets.atoms.discovery import is_companion
+from nnet.datasets.atoms.discovery import entries_of, is_companion
 from nnet.datasets.atoms.oc20 import download
 from nnet.datasets.atoms.oc20.generated import sample_folder
 
-Place = str | Path
+Place = str | Path  # a file, a folder, a glob, or a name such as "200k" or "val_id"
 
 PARTS = ("id", "ood_ads", "ood_cat", "ood_both")
-SAMPLE, OFFICIAL = "sample", "official"
+SAMPLE = "sample"
+OFFICIAL = "official"
 IS2RE_SIZES = ("10k", "100k", "all")
+# Names of files and folders that must not be trained on.
 HELD_BACK = re.compile(r"(val|valid|validation|test)($|[._-])", re.IGNORECASE)
 _PART = re.compile(rf"(val|test)_({'|'.join(PARTS)})", re.IGNORECASE)
 _NAMES = {
@@ -36,7 +38,7 @@ def is_official_part(place: Place) -> bool:
 
 
 def fetch(place: Place, task: str, split: str) -> Place:
-    """Return where a place's files are, after downloading or generating them if it is a name of ours."""
+    """Return the path of a place's files. An official set is downloaded first, and the sample is generated."""
     name = official_name(place)
     if place == SAMPLE:
         return sample_folder(task, "train" if split == "train" else "val")
@@ -53,7 +55,10 @@ def part_named_by(place: Place) -> str | None:
     """Return "ood_ads" for "test_ood_ads", "all/test_ood_ads/data.lmdb" or "val_ood_ads.extxyz"."""
     path = Path(place).absolute()
     names = [path.name, path.parent.name] if path.is_file() or "*" in path.name else [path.name]
-    return next((match[2].lower() for name in names if (match := _PART.match(name))), None)
+    for name in names:
+        if match := _PART.match(name):
+            return match[2].lower()
+    return None
 
 
 def parts_in(place: Place, task: str, split: str) -> dict[str, Place]:
@@ -70,7 +75,7 @@ def parts_in(place: Place, task: str, split: str) -> dict[str, Place]:
 
 
 def split_of(data: Place, task: str, split: str) -> Place | None:
-    """Return the one place in `data` for a split: of four parts, the first."""
+    """Return where `data` has a split, or None if it has none. Of OC20's four parts, that is the in-domain one."""
     if data == SAMPLE:
         return None if split == "test" else data
     if is_official_size(data, task):
@@ -84,10 +89,10 @@ def split_of(data: Place, task: str, split: str) -> Place | None:
         return None
     if len(files) == 1:
         return files[0]
-    return f"{glob.escape(str(folder))}/{'train' if split == 'train' else files[0].name.split('.')[0] + '.'}*"
+    prefix = "train" if split == "train" else files[0].name.split(".")[0] + "."
+    return f"{glob.escape(str(folder))}/{prefix}*"
 
 
 def named(folder: Place, pattern: re.Pattern[str]) -> list[Path]:
-    folder = Path(folder).expanduser()
-    entries = sorted(folder.iterdir()) if folder.is_dir() else []
-    return [path for path in entries if pattern.match(path.name) and not is_companion(path)]
+    """Return the data files and folders in a folder whose names start with a match of `pattern`."""
+    return [path for path in entries_of(folder) if pattern.match(path.name) and not is_companion(path)]
