@@ -38,7 +38,7 @@ def measure(model: Model, dataset: Structures) -> tuple[float, float]:
     structures = atoms = 0.0
     start = time.perf_counter()
     for step in range(1, BATCHES + 1):
-        graph = loader.load(step).pieces[0].batch.graph
+        graph = loader.load(step).micro_batches[0].batch.graph
         structures += graph.structures
         atoms += graph.atoms
     return structures / (time.perf_counter() - start), atoms / structures

@@ -65,7 +65,8 @@ class Alternate(Callback):
 
 
 def overhead(folder: Path) -> None:
-    model, (dataset, _) = load_model(CONFIG).set_ema(0.999), load_datasets(CONFIG)
+    model = load_model(CONFIG).set_ema(0.999)
+    dataset: Any = load_datasets(CONFIG)[0]
     dataset.shuffle = False
     model.prepare(dataset)
     timer = Alternate(bare_loop(copy.deepcopy(model), dataset))

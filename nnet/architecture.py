@@ -34,7 +34,8 @@ class HasArchitectureSpec:
         parts = {name: getattr(self, name).architecture_spec() for name in self._spec_parts}
         built_in = "NAME" in vars(type(self)) and bool(arguments or parts)
         if not built_in and not parts:  # a user's network may do anything with the arguments of its base class
-            arguments, settings = {}, {}
+            arguments = {}
+            settings = {}
         name = self.NAME if built_in else type(self).__name__
         return ArchitectureSpec(name=name, built_in=built_in, arguments=arguments, settings=settings, parts=parts)
 

@@ -17,7 +17,8 @@ class _Console(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         warning = record.levelno >= logging.WARNING
         stream = sys.stderr if warning else sys.stdout
-        tqdm.write(f"{record.levelname.lower()}: " * warning + record.getMessage(), file=stream)
+        prefix = f"{record.levelname.lower()}: " if warning else ""
+        tqdm.write(prefix + record.getMessage(), file=stream)
         stream.flush()
 
 
@@ -37,9 +38,13 @@ class Progress:
     """A tqdm bar on a terminal; elsewhere, a plain line every few seconds. The text log gets the lines either way."""
 
     def __init__(self, title: str, total: int, unit: str, done: int = 0) -> None:
-        self.title, self.total, self.unit, self.done = title, total, unit, done
+        self.title = title
+        self.total = total
+        self.unit = unit
+        self.done = done
         self.status = ""
-        self._last_line, self._done_at_last_line = time.monotonic(), done
+        self._last_line = time.monotonic()
+        self._done_at_last_line = done
         self._bar = None
         if sys.stderr.isatty() and log.isEnabledFor(logging.INFO):
             self._bar = tqdm(
@@ -77,7 +82,8 @@ class Progress:
             postfix=self.status,
             bar_format="{desc}: {n_fmt}/{total_fmt}, {rate_fmt}, {remaining} left{postfix}",
         )
-        self._last_line, self._done_at_last_line = now, self.done
+        self._last_line = now
+        self._done_at_last_line = self.done
         log.log(logging.INFO if self._bar is None else logging.DEBUG, line)
 
     def close(self) -> None:

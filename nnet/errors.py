@@ -6,7 +6,11 @@ from numbers import Integral
 
 
 class UserError(ValueError):
-    """Bad input. The message names the place, the cause and the cure; the command line prints it and exits 2."""
+    """Bad input. The message names the place, the cause and the cure.
+
+    The command line prints it without a traceback, and exits with status 2. Raise it from your own config, model or
+    dataset for the same effect.
+    """
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

@@ -83,7 +83,23 @@ def only_help() -> bool:
 def option(name: str, default: Any, help: str = "", choices: Sequence[Any] | None = None) -> Any:
     """Make `name=value` a command-line argument, and return its value.
 
-    The value has the type of `default`: a bool, int, float, str or path. With a default of None it is text.
+    `python main.py -c CONFIG --help` lists a config's options. A run stores the typed ones, and later commands in its
+    folder reapply them. Outside a config, the default is returned.
+
+    Args:
+        name: The word before the equals sign.
+        default: The value when none is typed: a bool, int, float, str or path. A typed value gets its type. With None,
+            a typed value is text.
+        help: The option's line in `--help`.
+        choices: The values that are allowed besides the default.
+
+    Returns:
+        The typed value, or the default.
+
+    Example:
+        ```python
+        lr = nnet.option("lr", 4e-4, help="the peak learning rate")
+        ```
     """
     if default is not None and not isinstance(default, bool | int | float | str | PurePath):
         raise UserError(f"the default of option '{name}' must be a bool, int, float, str, path or None.")
@@ -108,7 +124,8 @@ def _parse(name: str, text: str, default: Any) -> Any:
         except ValueError:
             number = math.nan
         if not math.isfinite(number) or (isinstance(default, int) and not number.is_integer()):
-            kind, several = "whole " * isinstance(default, int), " To train with each of several, add --sweep."
-            raise UserError(f"{name}={text}: give a {kind}number, such as {default}.{several * (',' in text)}")
+            kind = "whole number" if isinstance(default, int) else "number"
+            several = " To train with each of several, add --sweep." if "," in text else ""
+            raise UserError(f"{name}={text}: give a {kind}, such as {default}.{several}")
         return int(text) if isinstance(default, int) and text.isdecimal() else type(default)(number)
     return type(default)(text) if isinstance(default, PurePath) else text

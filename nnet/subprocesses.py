@@ -1,7 +1,9 @@
 """Housekeeping for the processes that we start."""
 
+import ctypes
 import multiprocessing
 import os
+import platform
 import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -12,9 +14,20 @@ from nnet.signals import STOP_SIGNALS
 
 T = TypeVar("T")
 
+# From malloc.h.
+M_TRIM_THRESHOLD = -1
+M_MMAP_THRESHOLD = -3
+
 
 def available_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from returning large tensors to the system, only to fault their pages in again on the next step."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 2**30)
+        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**25)
 
 
 def in_parallel(function: Callable[..., T], *arguments: Sequence[Any]) -> Iterator[T]:

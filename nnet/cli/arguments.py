@@ -6,10 +6,8 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from nnet import __version__
+from nnet.cli.modes import MODES
 from nnet.errors import UserError, suggestion
-
-MODES_WITH_WEIGHTS = ("evaluation", "prediction", "relaxation", "report")
-MODES = ("training", *MODES_WITH_WEIGHTS, "compute_stats", "pass")
 
 
 @dataclass(frozen=True)
@@ -44,70 +42,101 @@ def build_parser() -> argparse.ArgumentParser:
     number: dict[str, Any] = {"type": int, "metavar": "N"}
 
     add = parser.add_argument
-    add("-c", "--config", help="a Python file, or a shipped one such as configs/oc20/equiformer.py")
-    add("-m", "--mode", choices=MODES, help="default: training. pass downloads, prepares and summarises")
+    add("-c", "--config", help="the experiment: a Python file, or a shipped one such as configs/oc20/equiformer.py")
+    add(
+        "-m",
+        "--mode",
+        choices=MODES,
+        metavar="MODE",
+        help="; ".join(f"{name} {mode.help}" for name, mode in MODES.items()),
+    )
     add("-h", "--help", **switch, help="show this help")
     add("--version", action="version", version=f"nnet {__version__}")
 
     add = parser.add_argument_group("checkpoints").add_argument
     add("--load_last", **switch, help="resume from the last checkpoint, or start fresh if there is none")
     add("-i", "--checkpoint", metavar="NAME_OR_PATH", help="the checkpoint to resume or use, such as best")
-    add("--no_strict", **switch, help="load the weights that fit, and list the rest")
-    add("--saving_period_step", **number, help="save every N steps (0: never)")
-    add("--saving_period_epoch", **number, help="save every N epochs (default 1)")
-    add("--saving_period_minutes", type=float, metavar="M", help="save at least every M minutes (default 15)")
+    add("--no_strict", **switch, help="load the checkpoint's weights that fit the model, and list the rest")
+    add("--saving_period_step", **number, help="save a checkpoint every N steps (0: never)")
+    add("--saving_period_epoch", **number, help="save a checkpoint every N epochs (default 1)")
+    add(
+        "--saving_period_minutes",
+        type=float,
+        metavar="M",
+        help="save a checkpoint at least every M minutes (default 15)",
+    )
 
     add = parser.add_argument_group("run folder").add_argument
-    add("--callback_path", metavar="DIR", help="default: callbacks/<family>/<name>")
-    add("--callback_tag", metavar="TAG", help="use a folder of this name inside it")
-    add("--datetime_callback", **switch, help="use a dated folder inside it; later commands take the newest")
+    add("--callback_path", metavar="DIR", help="the run folder (default: callbacks/<family>/<name>)")
+    add("--callback_tag", metavar="TAG", help="use a subfolder of this name as the run folder")
+    add("--datetime_callback", **switch, help="use a dated subfolder as the run folder; later commands take the newest")
 
     add = parser.add_argument_group("processes").add_argument
     add("--cpu", **switch, help="use no GPU")
-    add("--world_size", **number, help="default: one process per GPU, or 1 on a CPU")
-    add("-d", "--distributed", "--parallel", **switch, help="one process per GPU, which is the default")
-    add("--backend", choices=("nccl", "gloo"), help="default: nccl on GPUs, gloo on a CPU")
+    add("--world_size", **number, help="the number of processes (default: one per GPU, or 1 on a CPU)")
+    add("-d", "--distributed", "--parallel", **switch, help="run one process per GPU, which is the default")
+    add(
+        "--backend", choices=("nccl", "gloo"), help="torch.distributed's backend (default: nccl on GPUs, gloo on a CPU)"
+    )
     add("-j", "--num_workers", **number, help="loader workers per process (default: up to 4 on a GPU, 0 on a CPU)")
 
     add = parser.add_argument_group("loop").add_argument
-    add("--seed", type=seed, metavar="N", help="default 0; with --sweep, also a list such as 0,1,2")
-    add("--max_steps", **number, help="stop and save after step N; the schedule is unchanged")
-    add("--steps_per_epoch", **number, help="default: one pass over the training set")
-    add("--eval_steps", **number, help="score a fixed subset of N batches")
+    add("--seed", type=seed, metavar="N", help="the random seed (default 0); with --sweep, also a list such as 0,1,2")
+    add("--max_steps", **number, help="stop and save after step N; the learning-rate schedule is unchanged")
+    add("--steps_per_epoch", **number, help="the steps in an epoch (default: one pass over the training set)")
+    add("--eval_steps", **number, help="score only a fixed subset of N batches of each evaluation set")
     add("--eval_period_step", **number, help="validate every N steps (0: never)")
     add("--eval_period_epoch", **number, help="validate every N epochs (default 1)")
-    add("--step_log_period", **number, help="log every N steps (default 10)")
-    add("--patience", **number, help="finish once N validations in a row bring no new best (0: never)")
-    add("--compile", choices=("auto", "on", "off"), help="default: auto, which compiles long runs")
+    add("--step_log_period", **number, help="log the training loss every N steps (default 10)")
+    add("--patience", **number, help="stop early once N validations in a row bring no new best (0: never)")
+    add(
+        "--compile",
+        choices=("auto", "on", "off"),
+        help="whether to use torch.compile (default: auto, which compiles long runs)",
+    )
     add("--detect_anomaly", **switch, help="find the operation behind a NaN; slow")
 
     add = parser.add_argument_group("prediction, relaxation and report").add_argument
-    add("--input", metavar="PATH", help="a file, folder or glob (default: the config's test_dataset)")
-    add("--fmax", type=float, metavar="F", help="stop once all forces are below this, in eV/Å (default 0.05)")
-    add("--relaxation_steps", **number, help="the most per structure (default 200)")
-    add("--max_move", type=float, metavar="D", help="of an atom in one step, in Å (default 0.04)")
+    add("--input", metavar="PATH", help="the file, folder or glob to work on (default: the config's own datasets)")
+    add(
+        "--fmax",
+        type=float,
+        metavar="F",
+        help="a relaxation has converged once all forces are below F eV/Å (default 0.05)",
+    )
+    add("--relaxation_steps", **number, help="the most relaxation steps for one structure (default 200)")
+    add(
+        "--max_move",
+        type=float,
+        metavar="D",
+        help="the furthest an atom moves in a relaxation step, in Å (default 0.04)",
+    )
     add("--trajectories", **switch, help="also write every step of each relaxation")
-    add("--md_steps", **number, help="of the report's dynamics (default 1000; 0 skips it)")
+    add("--md_steps", **number, help="the steps of molecular dynamics in the report (default 1000; 0 skips them)")
 
     add = parser.add_argument_group("memory").add_argument
-    add("--precision", metavar="{fp32,bf16,fp16}", help="of the matrix products (default fp32)")
-    add("--micro_batch_budget", **number, help="the most edges, or other cost, in one pass through the model")
-    add("--activation_checkpointing", **switch, help="compute the hot blocks twice, to keep less in memory")
+    add("--precision", metavar="{fp32,bf16,fp16}", help="the precision of matrix products (default fp32)")
+    add("--micro_batch_budget", **number, help="the most edges, or the model's own unit of cost, in one micro-batch")
+    add("--activation_checkpointing", **switch, help="recompute activations in the backward pass, to save memory")
 
     add = parser.add_argument_group("clusters").add_argument
     add("--sweep", **switch, help="train every combination of values such as lr=1e-4,4e-4")
     add("--submit", **switch, help="run as a SLURM job that saves and requeues at its time limit")
-    add("--partition", metavar="NAME", help="default: the cluster's")
-    add("--nodes", **number, help="default 1")
-    add("--gpus", **number, help="per node (default 1; 0 with --cpu)")
-    add("--memory", metavar="GB", help="per node (default: the cluster's)")
-    add("--time", metavar="LIMIT", help="of each start, such as 12h or 1-00:00:00 (default: the partition's)")
+    add("--partition", metavar="NAME", help="the SLURM partition (default: the cluster's)")
+    add("--nodes", **number, help="the SLURM job's number of nodes (default 1)")
+    add("--gpus", **number, help="the SLURM job's GPUs per node (default 1; 0 with --cpu)")
+    add("--memory", metavar="GB", help="the SLURM job's memory per node, in GB (default: the cluster's)")
+    add(
+        "--time",
+        metavar="LIMIT",
+        help="the SLURM job's time limit, such as 12h or 1-00:00:00 (default: the partition's)",
+    )
     add("--slurm", action="append", metavar="NAME=VALUE", help="another option of sbatch; repeat for more")
 
     add = parser.add_argument_group("other").add_argument
     add("--wandb", **switch, help="also log to Weights & Biases, in one run across resumes")
     add("--show_dict", **switch, help="print the name and shape of every weight")
-    add("--show_modules", **switch, help="print the tree of modules")
+    add("--show_modules", **switch, help="print the model's tree of modules")
     return parser
 
 

@@ -2,7 +2,7 @@
 
 from nnet.cli.arguments import Command
 from nnet.cli.launch.local import launch
-from nnet.cli.modes.table import refuse_early
+from nnet.cli.modes.run import refuse_early
 from nnet.cli.resolve import resolve
 from nnet.cli.slurm.resources import Resources
 from nnet.cli.slurm.submit import submit
@@ -12,10 +12,13 @@ from nnet.training.distributed.environment import ClusterEnvironment
 
 
 def dispatch(command: Command) -> int:
-    (silence_logs if ClusterEnvironment.current().task_rank else show_logs)()
+    if ClusterEnvironment.current().task_rank == 0:
+        show_logs()
+    else:
+        silence_logs()
     resources = Resources.of(command.flags)
     if command.flags.get("sweep"):
         return sweep(command, resources)
-    plan, config = resolve(command)
-    refuse_early(plan, config)
-    return launch(plan, config) if resources is None else submit(plan, resources)
+    resolved, config = resolve(command)
+    refuse_early(resolved, config)
+    return launch(resolved, config) if resources is None else submit(resolved, resources)

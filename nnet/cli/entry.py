@@ -43,7 +43,6 @@ def _help(command: Command) -> str:
     lines = [text, f"options of {command.config}:"]
     for name, option in config.options.declared.items():
         choices = f" ({', '.join(map(str, option.choices))})" if option.choices else ""
-        lines.append(
-            f"  {name + '=' + ('' if option.default is None else str(option.default)):<24} {option.help}{choices}"
-        )
+        default = "" if option.default is None else option.default
+        lines.append(f"  {f'{name}={default}':<24} {option.help}{choices}")
     return "\n".join(line.rstrip(" ") for line in lines)

@@ -10,40 +10,23 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from nnet.cli.arguments import MODES_WITH_WEIGHTS, Command
-from nnet.cli.whole_model import authors_file, whole_model
+from nnet.cli.arguments import Command
+from nnet.cli.modes import MODES
 from nnet.errors import UserError, whole_number
 from nnet.experiments.config import Config, find_config, run_config
 from nnet.experiments.stored_options import earlier_run_of, remembered_options
-from nnet.models.importing import open_any
+from nnet.models.importing import architecture_of, open_any
+from nnet.models.registry import missing_class
 from nnet.options import EarlierRun, Options
+from nnet.safe_load import read_weights_file
 from nnet.training.checkpointing.checkpoints import read_checkpoint
 from nnet.training.checkpointing.provenance import Provenance
-from nnet.training.checkpointing.run_folder import DATE_FORMAT, RunFolder
-from nnet.training.settings import Settings
+from nnet.training.checkpointing.run_folder import DATE_FORMAT, RunFolder, checkpoint_in
+from nnet.training.data.attributes import attributes_of
+from nnet.training.settings import Settings, Trait, settings_with
 
 log = logging.getLogger(__name__)
 
-# Those that change the result. Validation does, through the best checkpoint, patience and a plateau schedule.
-_OF_VALIDATION = ("eval_steps", "eval_period_step", "eval_period_epoch", "patience")
-REMEMBERED_FLAGS = ("seed", "steps_per_epoch", "precision", "micro_batch_budget", *_OF_VALIDATION)
-_SETTINGS_IN_CONFIG = (
-    "epochs",
-    "accumulated_steps",
-    "micro_batch_budget",
-    "activation_checkpointing",
-    "precision",
-    "patience",
-    "steps_per_epoch",
-    "eval_steps",
-    "eval_period_step",
-    "eval_period_epoch",
-    "saving_period_step",
-    "saving_period_epoch",
-    "saving_period_minutes",
-    "step_log_period",
-    "worker_init_fn",
-)
 _DATED = re.compile(r"\d{4}-\d\d-\d\d_\d\d-\d\d-\d\d")
 
 
@@ -58,19 +41,19 @@ class ResolvedCommand:
     folder: Path
     source: bytes | None = None  # the config as it was: a job may start days later, after an edit for another
     earlier: EarlierRun = field(default_factory=EarlierRun)
-    whole_model: Path | None = None  # a file whose model replaces the config's
+    model_override: Path | None = None  # a file whose model replaces the config's
 
     def run_config(self) -> Config:
         seed = whole_number("--seed", self.flags.get("seed", 0), 0)
         return self.with_model(run_config(self.config, Options(self.options, self.earlier), seed, self.source))
 
     def with_model(self, config: Config) -> Config:
-        return (
-            replace(config, names={**config.names, "model": open_any(self.whole_model)}) if self.whole_model else config
-        )
+        if self.model_override is None:
+            return config
+        return replace(config, names={**config.names, "model": open_any(self.model_override)})
 
     def settings(self, config: Config, whole_sets: bool = False) -> Settings:
-        values = {name: config.get(name) for name in _SETTINGS_IN_CONFIG if config.get(name) is not None}
+        values = {name: config.get(name) for name in settings_with(Trait.IN_CONFIG) if config.get(name) is not None}
         values |= {each.name: self.flags[each.name] for each in fields(Settings) if each.name in self.flags}
         if whole_sets and "eval_steps" not in self.flags:  # a config's subset is for validation during training
             values.pop("eval_steps", None)
@@ -81,73 +64,121 @@ class ResolvedCommand:
         typed = {name: text for name, text in self.options.items() if text and name in config.options.declared}
         remembered = {
             "options": typed,
-            "flags": {name: self.flags[name] for name in REMEMBERED_FLAGS if name in self.flags},
+            "flags": {name: self.flags[name] for name in settings_with(Trait.REMEMBERED) if name in self.flags},
             "typed_in": os.getcwd(),
             "absolute_paths": absolute,
-            "split": getattr(config.get("training_dataset"), "stored_split", None) if with_split else None,
+            "split": attributes_of(config.get("training_dataset")).stored_split if with_split else None,
         }
         return Provenance(config.path, config.source, config.options.plain_values() | absolute, self.flags, remembered)
 
 
 def resolve(command: Command, folder: Path | None = None) -> tuple[ResolvedCommand, Config]:
-    """A `folder` replaces the one that the command and the config name."""
-    assert command.config is not None
-    path = find_config(command.config)
-    continues = command.mode != "training" or "load_last" in command.flags or "checkpoint" in command.flags
+    """The typed arguments choose the run folder, and the run in that folder supplies what was not typed.
 
-    def plan_in(folder: Path) -> ResolvedCommand:
-        earlier = _earlier_run(RunFolder(folder), command) if continues else {}
-        flags = earlier.get("remembered", {}).get("flags", {})
-        flags = {name: flags[name] for name in flags if command.mode == "training" or name not in _OF_VALIDATION}
-        if command.mode == "relaxation":  # L-BFGS takes differences of forces
-            flags.pop("precision", None)
-        options = remembered_options(earlier, with_defaults=command.mode in MODES_WITH_WEIGHTS) | command.options
-        return ResolvedCommand(
-            path, command.mode, flags | command.flags, options, folder, earlier=earlier_run_of(earlier)
-        )
+    A config may name the folder, so it first runs with the typed arguments alone, and again if the run adds to them.
+    A `folder` replaces the one that the command and the config name.
+    """
+    typed = _as_typed(command)
+    trial = _try_config(typed)
+    if folder is None:
+        choices = _folder_choices(trial) if isinstance(trial, Config) else {}
+        folder = _run_folder(typed.config, choices | command.flags, _continues(command))
+    override = _model_override(command, RunFolder(folder), trial)
+    resolved = _with_stored_run(command, replace(typed, folder=folder, model_override=override))
 
-    # The config may name the folder, and the folder holds options for the config: so it may have to run twice.
-    typed = ResolvedCommand(path, command.mode, command.flags, command.options, Path())
-    try:
-        config = typed.run_config()
-    except UserError:  # it may need an option that only the folder remembers
-        folder = folder or _run_folder(path, command.flags, continues)
-        if authors_file(command, RunFolder(folder)):
-            raise
-        plan = plan_in(folder)
-        if (plan.options, plan.earlier) == (typed.options, typed.earlier):
-            raise
-        config = plan.run_config()
+    same_options = (resolved.options, resolved.earlier) == (typed.options, typed.earlier)
+    if isinstance(trial, UserError) and (same_options or override):
+        raise trial
+    if isinstance(trial, Config) and same_options and resolved.flags == typed.flags:
+        config = resolved.with_model(trial)
     else:
-        folder = folder or _run_folder(path, _folder_choices(config) | command.flags, continues)
-        file = whole_model(command, RunFolder(folder), config)
-        if file:  # scoring it takes the data of the folder's run
-            run = RunFolder(folder).read_record() if command.mode == "evaluation" else {}
-            options = remembered_options(run, with_defaults=False) | command.options
-            plan = replace(typed, options=options, folder=folder, earlier=earlier_run_of(run), whole_model=file)
-        else:
-            plan = plan_in(folder)
-        unchanged = (plan.options, plan.flags, plan.earlier) == (typed.options, typed.flags, typed.earlier)
-        config = plan.with_model(config) if unchanged else plan.run_config()
-
+        config = resolved.run_config()
     config.options.refuse_unknown(list(command.options), command.config)
+    _announce_remembered(command, resolved, config)
+    return replace(resolved, source=config.source), config
+
+
+def _as_typed(command: Command) -> ResolvedCommand:
+    assert command.config is not None
+    return ResolvedCommand(find_config(command.config), command.mode, command.flags, command.options, Path())
+
+
+def _try_config(typed: ResolvedCommand) -> Config | UserError:
+    """An error is not final yet: the config may need an option that only the run folder has."""
+    try:
+        return typed.run_config()
+    except UserError as error:
+        return error
+
+
+def _continues(command: Command) -> bool:
+    return command.mode != "training" or "load_last" in command.flags or "checkpoint" in command.flags
+
+
+def _with_stored_run(command: Command, resolved: ResolvedCommand) -> ResolvedCommand:
+    """Add the options and flags of the run in the folder, under the typed ones."""
+    folder = RunFolder(resolved.folder)
+    if resolved.model_override:  # only the data come from the folder's run, and only for scoring
+        record: Mapping[str, Any] = folder.read_record() if command.mode == "evaluation" else {}
+        flags = {}
+        with_defaults = False
+    else:
+        record = _earlier_run(folder, command) if _continues(command) else {}
+        flags = _remembered_flags(record, command.mode)
+        with_defaults = MODES[command.mode].uses_weights
+    options = remembered_options(record, with_defaults) | command.options
+    return replace(resolved, flags=flags | command.flags, options=options, earlier=earlier_run_of(record))
+
+
+def _remembered_flags(record: Mapping[str, Any], mode: str) -> dict[str, Any]:
+    left_out = [] if mode == "training" else settings_with(Trait.OF_VALIDATION)
+    if mode == "relaxation":  # L-BFGS takes differences of forces
+        left_out.append("precision")
+    return {
+        name: value for name, value in record.get("remembered", {}).get("flags", {}).items() if name not in left_out
+    }
+
+
+def _announce_remembered(command: Command, resolved: ResolvedCommand, config: Config) -> None:
     declared = config.options.declared
-    unusual = [name for name in plan.options if name in declared and declared[name].value != declared[name].default]
-    reapplied = [f"{name}={plan.options[name]}" for name in unusual if name not in command.options]
-    reapplied += [f"--{name} {value}" for name, value in plan.flags.items() if name not in command.flags]
+    unusual = [name for name in resolved.options if name in declared and declared[name].value != declared[name].default]
+    reapplied = [f"{name}={resolved.options[name]}" for name in unusual if name not in command.options]
+    reapplied += [f"--{name} {value}" for name, value in resolved.flags.items() if name not in command.flags]
     if reapplied:
         log.info("Remembered from the run: %s", " ".join(reapplied))
-    for name in plan.options.keys() - declared.keys():
+    for name in resolved.options.keys() - declared.keys():
         log.warning("the run had the option '%s', which the config no longer has.", name)
-    return replace(plan, source=config.source), config
+
+
+def _model_override(command: Command, folder: RunFolder, config: Config | UserError) -> Path | None:
+    """Return the file whose model replaces the config's.
+
+    That is a file of a network's authors, or for predicting any checkpoint that this config did not make.
+    """
+    name = command.flags.get("checkpoint")
+    path = folder.find(name) if name is not None and command.mode in ("evaluation", "prediction") else None
+    if path and architecture_of(read_weights_file(path)):
+        return path
+    if command.mode != "prediction" or command.flags.get("no_strict") or isinstance(config, UserError):
+        return None
+    if path:
+        checkpoint = read_checkpoint(path)
+        has_its_options = checkpoint["options"] and checkpoint["options"].keys() <= config.options.declared.keys()
+        is_own = has_its_options and checkpoint["architecture"]["name"] == config.model.architecture_spec()["name"]
+        return None if is_own or missing_class(checkpoint["architecture"]) else path
+    source = command.options.get("pretrained")
+    return checkpoint_in(source) if source and not _was_fine_tuned_from(folder, source) else None
+
+
+def _was_fine_tuned_from(folder: RunFolder, source: str) -> bool:
+    record = folder.read_record()
+    stored = [each.get("options", {}).get("pretrained") for each in (record, record.get("remembered", {}))]
+    return Path(source).expanduser().resolve() in [Path(each).expanduser().resolve() for each in stored if each]
 
 
 def run_folder_of(command: Command) -> Path:
     """Return the folder that the command would continue in, without looking at what it remembers."""
-    assert command.config is not None
-    config = ResolvedCommand(
-        find_config(command.config), command.mode, command.flags, command.options, Path()
-    ).run_config()
+    config = _as_typed(command).run_config()
     config.options.refuse_unknown(list(command.options), command.config)
     return _run_folder(config.path, _folder_choices(config) | command.flags, continues=True)
 

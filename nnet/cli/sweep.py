@@ -12,8 +12,8 @@ import torch
 
 from nnet.cli.arguments import Command
 from nnet.cli.launch.local import launch
-from nnet.cli.modes.table import refuse_early
-from nnet.cli.resolve import REMEMBERED_FLAGS, ResolvedCommand, resolve, run_folder_of
+from nnet.cli.modes.run import refuse_early
+from nnet.cli.resolve import ResolvedCommand, resolve, run_folder_of
 from nnet.cli.slurm.resources import Resources
 from nnet.cli.slurm.submit import check_request, has_slurm, queued_jobs, run_locally, submit_to_slurm
 from nnet.cli.sweep_record import SweepRecord, progress_of
@@ -24,6 +24,7 @@ from nnet.training.data.micro_batches import free_memory
 from nnet.training.distributed.environment import ClusterEnvironment
 from nnet.training.resume import changes
 from nnet.training.seeding import derive_seed
+from nnet.training.settings import Trait, settings_with
 
 log = logging.getLogger(__name__)
 
@@ -40,12 +41,14 @@ def sweep(command: Command, resources: Resources | None) -> int:
     make_folder(folder, "Choose another with --callback_path.")
     with locked(folder / ".sweep.lock", f"another sweep is running in {folder}. Wait for it, or use --callback_tag."):
         record = SweepRecord(folder)
-        plans = {_name_of(point): _plan(command, point, record) for point in points}
+        runs = {_name_of(point): _resolve_run(command, point, record) for point in points}
         record.write()
-        queued = queued_jobs([plan.folder for plan in plans.values()])
-        states = {name: f"job {queued[plan.folder]}" for name, plan in plans.items() if plan.folder in queued}
-        left = {name: plan for name, plan in plans.items() if name not in states and not _is_done(plan)}
-        log.info("Sweep of %d runs in %s: %d to launch.", len(plans), folder, len(left))
+        queued = queued_jobs([resolved.folder for resolved in runs.values()])
+        states = {
+            name: f"job {queued[resolved.folder]}" for name, resolved in runs.items() if resolved.folder in queued
+        }
+        left = {name: resolved for name, resolved in runs.items() if name not in states and not _is_done(resolved)}
+        log.info("Sweep of %d runs in %s: %d to launch.", len(runs), folder, len(left))
         status = 0
         try:
             if resources and has_slurm():
@@ -72,8 +75,8 @@ def _grid(command: Command) -> list[dict[str, str]]:
                 raise UserError(f"{name}={text} has no values. Write them without spaces, as in lr=1e-4,4e-4.")
     if not axes:
         raise UserError("--sweep needs an option with several values, such as lr=1e-4,4e-4.")
-    if (runs := math.prod(map(len, axes.values()))) > MAX_RUNS:
-        raise UserError(f"this sweep has {runs:,} runs, and the limit is {MAX_RUNS:,}. Give fewer values.")
+    if (count := math.prod(map(len, axes.values()))) > MAX_RUNS:
+        raise UserError(f"this sweep has {count:,} runs, and the limit is {MAX_RUNS:,}. Give fewer values.")
     return [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
 
 
@@ -88,37 +91,40 @@ def _name_of(point: Mapping[str, str]) -> str:
     parts = []
     for name, value in point.items():
         safe = "".join(letter if quote(letter, safe="+") == letter else "_" for letter in value[-LONGEST_VALUE:])
-        parts.append(f"{name.lstrip('-')}={safe}" + f"-{derive_seed(0, value):08x}" * (safe != value))
+        digest = "" if safe == value else f"-{derive_seed(0, value):08x}"
+        parts.append(f"{name.lstrip('-')}={safe}{digest}")
     return ",".join(parts)
 
 
-def _plan(command: Command, point: Mapping[str, str], record: SweepRecord) -> ResolvedCommand:
+def _resolve_run(command: Command, point: Mapping[str, str], record: SweepRecord) -> ResolvedCommand:
     """Check one run, and enter it in the record. Every run is checked before the first starts."""
     name = _name_of(point)
-    plan, config = resolve(_at(command, point), record.folder / name)
-    refuse_early(plan, config)
+    resolved, config = resolve(_at(command, point), record.folder / name)
+    refuse_early(resolved, config)
     options = config.options.plain_values()
-    flags = {flag: getattr(plan.settings(config), flag) for flag in REMEMBERED_FLAGS}
+    flags = {flag: getattr(resolved.settings(config), flag) for flag in settings_with(Trait.REMEMBERED)}
     earlier = record.runs.get(name)
     changed = changes(earlier["options"] | earlier["flags"], options | flags) if earlier else []
-    if changed and progress_of(plan.folder):
+    if changed and progress_of(resolved.folder):
         raise UserError(
-            f"{plan.folder} was trained with other values ({'; '.join(changed)}), so its result would mislead. "
+            f"{resolved.folder} was trained with other values ({'; '.join(changed)}), so its result would mislead. "
             "Repeat the earlier command, or give this sweep its own folder with --callback_tag."
         )
     record.add(name, point, options, flags)
-    return plan
+    return resolved
 
 
-def _is_done(plan: ResolvedCommand) -> bool:
-    progress = progress_of(plan.folder)
-    return progress is not None and (progress["finished"] or progress["step"] >= plan.flags.get("max_steps", math.inf))
+def _is_done(resolved: ResolvedCommand) -> bool:
+    progress = progress_of(resolved.folder)
+    return progress is not None and (
+        progress["finished"] or progress["step"] >= resolved.flags.get("max_steps", math.inf)
+    )
 
 
-def _as_array(plans: Mapping[str, ResolvedCommand], resources: Resources, record: SweepRecord) -> dict[str, str]:
-    if not plans:
+def _as_array(runs: Mapping[str, ResolvedCommand], resources: Resources, record: SweepRecord) -> dict[str, str]:
+    if not runs:
         return {}
-    jobs = dict(zip(plans, submit_to_slurm(list(plans.values()), resources, record.folder, sweep=True), strict=True))
+    jobs = dict(zip(runs, submit_to_slurm(list(runs.values()), resources, record.folder, sweep=True), strict=True))
     for name, job in jobs.items():
         record.launched(name, job)
     record.write()
@@ -127,16 +133,16 @@ def _as_array(plans: Mapping[str, ResolvedCommand], resources: Resources, record
 
 
 def _in_turn(
-    plans: Mapping[str, ResolvedCommand], resources: Resources | None, record: SweepRecord, states: dict[str, str]
+    runs: Mapping[str, ResolvedCommand], resources: Resources | None, record: SweepRecord, states: dict[str, str]
 ) -> int:
     """Train one run after another, and return the status of the last that failed. A failure stops only its own run."""
     failure = 0
-    for number, (name, plan) in enumerate(plans.items(), start=1):
-        log.info("\nRun %d of %d: %s", number, len(plans), name)
+    for number, (name, resolved) in enumerate(runs.items(), start=1):
+        log.info("\nRun %d of %d: %s", number, len(runs), name)
         record.launched(name)
         record.write()
         try:
-            status = run_locally(plan, resources) if resources else launch(plan, plan.run_config())
+            status = run_locally(resolved, resources) if resources else launch(resolved, resolved.run_config())
         except UserError as error:
             log.error("%s", error)
             status = 2
@@ -144,7 +150,8 @@ def _in_turn(
             traceback.print_exc()
             status = 1
         if status:
-            states[name], failure = "failed", status
+            states[name] = "failed"
+            failure = status
         torch.compiler.reset()
         free_memory()
     return failure

@@ -33,7 +33,8 @@ def _rank(best: Mapping[str, Any] | None) -> float:
 
 class SweepRecord:
     def __init__(self, folder: Path) -> None:
-        self.folder, self.path = folder, folder / "sweep.json"
+        self.folder = folder
+        self.path = folder / "sweep.json"
         try:
             # By folder: the `swept` options, all `options`, the `flags` that change the result, and `launches`.
             self.runs: dict[str, Any] = json.loads(self.path.read_bytes())["runs"] if self.path.exists() else {}

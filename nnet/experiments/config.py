@@ -12,6 +12,8 @@ import nnet
 from nnet.errors import UserError, suggestion
 from nnet.models.model import Model
 from nnet.options import Options, options_in_force
+from nnet.training.evaluation import name_datasets
+from nnet.training.protocol import Dataset
 from nnet.training.seeding import seed_everything
 
 MODULE_NAME = "nnet_config"
@@ -42,6 +44,19 @@ class Config:
                 "such as nnet.models.ForceField(network)."
             )
         return model
+
+    @property
+    def validation_sets(self) -> dict[str, Dataset]:
+        return name_datasets(self.get("evaluation_dataset"), "val")
+
+    @property
+    def test_sets(self) -> dict[str, Dataset]:
+        return name_datasets(self.get("test_dataset"), "test")
+
+    @property
+    def all_sets(self) -> dict[str, Dataset]:
+        training = self.get("training_dataset")
+        return ({} if training is None else {"train": training}) | self.validation_sets | self.test_sets
 
 
 def find_config(name: str | Path) -> Path:

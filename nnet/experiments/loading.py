@@ -11,28 +11,50 @@ from nnet.models.model import Model
 from nnet.options import Options
 from nnet.training.checkpointing.checkpoints import read_checkpoint
 from nnet.training.checkpointing.run_folder import checkpoint_in
-from nnet.training.evaluation import name_datasets
 from nnet.training.protocol import Dataset
 from nnet.training.seeding import generators_restored
 
 
 def load(path: str | Path, config: str | Path | None = None) -> Model:
-    """Return the model of a checkpoint, or of a run folder's best one: on the CPU, with EMA weights, ready to predict.
+    """Open a trained model. No code in the checkpoint is run.
 
-    A class of the user's own is built by running `config` with the run's options.
+    Args:
+        path: A checkpoint, or a run folder for its best one.
+        config: The config that defines the model, if that is a class of your own. It is run with the run's options.
+
+    Returns:
+        The model on the CPU and in evaluation mode, with the moving average of its weights if the run kept one.
+
+    Example:
+        ```python
+        model = nnet.load("callbacks/custom/potential")
+        (result,) = model.predict([atoms])
+        ```
     """
     return _load(checkpoint_in(path), config, {})
 
 
 def load_model(config: str | Path, checkpoint: str | Path | None = None, **options: Any) -> Model:
-    """Return a config's model: untrained, or as `nnet.load` gives it if there is a `checkpoint`."""
+    """Return a config's model.
+
+    Args:
+        config: The config's path.
+        checkpoint: A checkpoint or run folder to take the weights from, as `nnet.load` does. By default the model is
+            untrained.
+        **options: The config's options, as they would be typed.
+    """
     return _run(config, {}, options).model if checkpoint is None else _load(checkpoint_in(checkpoint), config, options)
 
 
 def load_datasets(config: str | Path, **options: Any) -> tuple[Dataset, list[Dataset]]:
-    """Return a config's training set and the list of its evaluation sets."""
-    names = _run(config, {}, options)
-    return names.get("training_dataset"), list(name_datasets(names.get("evaluation_dataset"), "val").values())
+    """Return a config's training set, and the list of its validation sets.
+
+    Args:
+        config: The config's path.
+        **options: The config's options, as they would be typed.
+    """
+    experiment = _run(config, {}, options)
+    return experiment.get("training_dataset"), list(experiment.validation_sets.values())
 
 
 def _run(config: str | Path, earlier: Mapping[str, Any], options: Mapping[str, Any]) -> Config:

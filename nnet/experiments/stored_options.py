@@ -17,7 +17,8 @@ def remembered_options(earlier: Mapping[str, Any], with_defaults: bool) -> dict[
     A resume leaves the defaults to the config, so that edits apply. Scoring takes them too, because one default may
     follow another option: new data must not change the size of the network.
     """
-    remembered, values = earlier.get("remembered", {}), earlier.get("options", {})
+    remembered = earlier.get("remembered", {})
+    values = earlier.get("options", {})
     defaults = {name: str(value) for name, value in values.items() if with_defaults and value is not None}
     moved = remembered.get("absolute_paths", {}) if remembered.get("typed_in") != os.getcwd() else {}
     return defaults | remembered.get("options", {}) | moved

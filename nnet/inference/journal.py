@@ -24,7 +24,8 @@ class Journal:
     """A folder with a file per process and start. A line of JSON holds a set's name, an index and a record."""
 
     def __init__(self, folder: Path, sizes: Mapping[str, int]) -> None:
-        self.folder, self._sizes = folder, sizes
+        self.folder = folder
+        self._sizes = sizes
 
     def open(self, key: str) -> bool:
         """Keep what is there if it was made under the same key. Return whether anything had to go."""

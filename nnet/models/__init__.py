@@ -5,9 +5,8 @@ from typing import TYPE_CHECKING
 from nnet.lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from nnet.models.atoms.denoising import DeNS
+    from nnet.models.atoms.denoising import DeNS, NoisyNodes
     from nnet.models.atoms.force_field import ForceField
-    from nnet.models.atoms.noisy_nodes import NoisyNodes
     from nnet.models.atoms.property import Property
     from nnet.models.atoms.relaxed_energy import RelaxedEnergy
     from nnet.models.atoms.relaxed_positions import RelaxedPositions

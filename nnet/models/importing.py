@@ -5,7 +5,8 @@ Each domain is imported only when it is asked for, since it brings its libraries
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from pkgutil import resolve_name
+from typing import Any, NamedTuple
 
 from nnet.errors import UserError, suggestion
 from nnet.models import registry
@@ -15,12 +16,19 @@ from nnet.training.checkpointing.run_folder import checkpoint_in
 from nnet.training.optim.optimizers import AdamW
 
 FINE_TUNING = AdamW(lr=1e-4)
-# Part of the name of a weight that only that architecture has.
-KEY_SIGNATURES = {
-    "equiformer": "atom_embed.",
-    "equiformer_v2": ".so2_conv_1.",
-    "equiformer_v3": ".so2_linear_1.",
-    "gearnet": "layers.0.batch_norm.",
+
+
+class Importer(NamedTuple):
+    key_signature: str  # part of the name of a weight that only this architecture has
+    read_network: str  # the function of a path and the authors' arguments
+    domain: str  # the folder of `models/` whose `importing.to_model` puts a task around that network
+
+
+IMPORTERS = {
+    "equiformer": Importer("atom_embed.", "equiformer.importer:import_equiformer", "atoms"),
+    "equiformer_v2": Importer(".so2_conv_1.", "equiformer_v2.importer:import_equiformer_v2", "atoms"),
+    "equiformer_v3": Importer(".so2_linear_1.", "equiformer_v3.importer:import_equiformer_v3", "atoms"),
+    "gearnet": Importer("layers.0.batch_norm.", "gearnet.importer:import_gearnet", "proteins"),
 }
 
 
@@ -28,25 +36,34 @@ def architecture_of(content: Mapping[str, Any]) -> str | None:
     """Name the architecture of an authors' file from its weights."""
     weights = content.get("state_dict", content.get("model", content))
     names = list(map(str, weights)) if isinstance(weights, Mapping) else []
-    return next(
-        (architecture for architecture, sign in KEY_SIGNATURES.items() if any(sign in name for name in names)), None
-    )
+    for architecture, importer in IMPORTERS.items():
+        if any(importer.key_signature in name for name in names):
+            return architecture
+    return None
 
 
 def import_checkpoint(path: str | Path, architecture: str, **arguments: Any) -> Model:
-    """Return a model that is ready to predict or to train. `arguments` are the authors', for files that lack them."""
-    if architecture not in KEY_SIGNATURES:
+    """Open a checkpoint that a network's authors wrote with their own code. No code in the file is run.
+
+    Args:
+        path: The authors' file.
+        architecture: "equiformer", "equiformer_v2", "equiformer_v3" or "gearnet".
+        **arguments: The authors' constructor arguments, under their names, for a file that lacks them. Equiformer's
+            MD17 files also need `task_mean` and `task_std`, in kcal/mol.
+
+    Returns:
+        A model in evaluation mode, with the authors' normalisers. It can predict, or be a config's `model`, which then
+        trains with `nnet.AdamW(lr=1e-4)`.
+    """
+    if architecture not in IMPORTERS:
         raise UserError(
-            f"no importer for '{architecture}'.{suggestion(architecture, KEY_SIGNATURES)} "
-            f"There are: {', '.join(KEY_SIGNATURES)}."
+            f"no importer for '{architecture}'.{suggestion(architecture, IMPORTERS)} There are: {', '.join(IMPORTERS)}."
         )
-    if architecture == "gearnet":
-        from nnet.models.proteins.importing import import_protein_model
-
-        return import_protein_model(Path(path).expanduser(), arguments, FINE_TUNING).eval()
-    from nnet.models.atoms.importing import import_atom_model
-
-    return import_atom_model(Path(path).expanduser(), architecture, arguments, FINE_TUNING).eval()
+    importer = IMPORTERS[architecture]
+    read_network = resolve_name(f"nnet.networks.{importer.domain}.{importer.read_network}")
+    to_model = resolve_name(f"nnet.models.{importer.domain}.importing:to_model")
+    model: Model = to_model(read_network(Path(path).expanduser(), arguments), FINE_TUNING)
+    return model.eval()
 
 
 def open_any(location: str | Path) -> Model:

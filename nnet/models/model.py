@@ -1,8 +1,7 @@
 """`nnet.Model`: the base of every task."""
 
-import json
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,15 +11,14 @@ from torch import Tensor, nn
 from nnet.architecture import HasArchitectureSpec
 from nnet.console import show_logs, silence_logs, table
 from nnet.errors import UserError, whole_number
-from nnet.inference.runner import InferenceRunner, in_batches
-from nnet.training import evaluation
-from nnet.training import fit as fitting
 from nnet.training.callback import Callback
-from nnet.training.checkpointing import checkpoints
+from nnet.training.checkpointing.checkpoints import checkpoint_of, read_checkpoint, restore_weights, write_checkpoint
 from nnet.training.checkpointing.run_folder import checkpoint_in
 from nnet.training.collate import default_collate, map_tensors, to_device
-from nnet.training.data.sources import DEFAULT_BATCH_SIZE
+from nnet.training.data.attributes import DEFAULT_BATCH_SIZE
 from nnet.training.distributed.context import DistributedContext, join_processes
+from nnet.training.evaluation import evaluate, evaluating, name_datasets
+from nnet.training.fit import fit
 from nnet.training.optim.ema import EMA
 from nnet.training.optim.optimizers import AdamW, Optimizer
 from nnet.training.optim.schedules import Schedule
@@ -32,17 +30,57 @@ log = logging.getLogger(__name__)
 
 
 class Model(HasArchitectureSpec, nn.Module):
-    """A network with its losses. A subclass writes `losses`; every other hook has a default."""
+    """A `torch.nn.Module` that nnet can train: a network with its losses, metrics and predictions.
 
-    main_metric = "loss"  # its best validation value marks the best checkpoint
-    higher_is_better = False  # of the main metric
-    lr_ratios: Mapping[str, float] = {}  # by a module's name: its learning rate over the optimiser's
-    samples_interact = False  # set it for batch norm or contrastive losses: a batch is then never divided
-    differentiates_twice = False  # set it if a loss is on a gradient through the `hot_blocks`, so that they compile
-    cost_unit = SAMPLES  # what `cost` counts. With another unit, batches are balanced among processes
-    units: Mapping[str, str] = {}  # of each metric, for tables and plots
-    baseline = "trivial prediction"  # what the metrics named "baseline_*" are of
-    progress = 0.0  # the share of training that is done, from 0 to 1; the loop sets it before each step
+    A subclass writes `losses`; every other hook has a default. Losses are sums over the batch. nnet divides them by
+    counts over the global batch, so the gradient is the same however processes and micro-batches divide that batch.
+
+    Args:
+        optimizer: `nnet.AdamW`, `nnet.Muon` or `nnet.SGD`. The default is `nnet.AdamW()`.
+        schedule: The learning-rate schedule, such as `nnet.WarmupCosine()`. By default the rate is constant.
+        clip_norm: The largest norm of the whole gradient. A larger gradient is scaled down to it.
+
+    Attributes:
+        main_metric: The validation metric that picks the best checkpoint, and drives `patience` and `nnet.Plateau`.
+        higher_is_better: Whether the main metric should rise.
+        lr_ratios: A multiple of the learning rate for each submodule that it names, such as `{"network": 0.1}`.
+        samples_interact: Set it for batch norm or a contrastive loss. A process then never divides its shard into
+            micro-batches, and training depends on the number of processes.
+        differentiates_twice: Set it if a loss is on a gradient taken through the `hot_blocks` (a double backward, as
+            for forces), so that they can be compiled.
+        cost_unit: What `cost` counts, such as "edges". With a unit of your own, the processes' loads are balanced.
+        units: The unit of each metric, for tables and plots.
+        baseline: What the metrics named `baseline_*` are of, in words.
+        progress: The share of training that is done, from 0 to 1. The loop sets it before each step.
+
+    Example:
+        ```python
+        class Line(nnet.Model):
+            def __init__(self, **training):
+                super().__init__(**training)
+                self.layer = torch.nn.Linear(3, 1)
+
+            def losses(self, batch):
+                x, y = batch
+                return {"error": (self.layer(x)[:, 0] - y).square().sum()}
+
+
+        points = [(x, x.sum()) for x in torch.randn(64, 3)]
+        Line(optimizer=nnet.AdamW(lr=0.1)).fit(points, epochs=5)
+        ```
+    """
+
+    _domain: str | None = None  # "atoms", "proteins" or "scenes": it selects the writer of `--mode prediction`
+
+    main_metric = "loss"
+    higher_is_better = False
+    lr_ratios: Mapping[str, float] = {}
+    samples_interact = False
+    differentiates_twice = False
+    cost_unit = SAMPLES
+    units: Mapping[str, str] = {}
+    baseline = "trivial prediction"
+    progress = 0.0
 
     def __init__(
         self, *, optimizer: Optimizer | None = None, schedule: Schedule | None = None, clip_norm: float | None = None
@@ -60,60 +98,123 @@ class Model(HasArchitectureSpec, nn.Module):
     # Hooks, for a subclass.
 
     def losses(self, batch: Any) -> Mapping[str, Tensor]:
-        """Return each weighted term of the loss as a sum over the batch, not a mean."""
+        """Return each weighted term of the loss by name, as a sum over the batch, not a mean.
+
+        Args:
+            batch: What `collate` returned, on the model's device.
+        """
         raise UserError(
             f"{type(self).__name__} has no method losses(self, batch). Write one that returns a dict of sums."
         )
 
     def counts(self, batch: Any) -> Mapping[str, float]:
-        """Return what to divide each loss by, from the labels alone. The default is the number of samples."""
+        """Return what to divide each term of the loss by, such as the number of atoms. The default is the samples.
+
+        Args:
+            batch: What `collate` returned, on the CPU. The counts must follow from it without running the model.
+        """
         return {}
 
     def metrics(self, batch: Any) -> Mapping[str, SumAndCount | Rows]:
-        """Return a (sum, count) per metric, or a list for `metrics_of_rows`.
+        """Return a pair (sum over the batch, count) for each validation metric, or a list for `metrics_of_rows`.
 
-        The losses are added, unless some names start with "loss_".
+        A metric named `baseline_x` is shown beside `x`. The losses are reported too, unless some
+        names start with `loss_`.
+
+        Args:
+            batch: What `collate` returned, on the model's device.
         """
         return {}
 
     def metrics_of_rows(self, rows: Mapping[str, Rows]) -> Mapping[str, float]:
-        """Return what needs a whole set, from the lists of `metrics`: joined in any order, with tensors as arrays."""
+        """Return the metrics that need a whole dataset at once, such as F1max.
+
+        Args:
+            rows: The lists that `metrics` returned, joined over batches and processes in any order. Tensors have become
+                NumPy arrays.
+        """
         raise UserError(
             f"{type(self).__name__}.metrics: '{next(iter(rows))}' is a list. "
             "Make it a pair, (sum over the batch, count), or write metrics_of_rows(self, rows)."
         )
 
     def prepare(self, dataset: Dataset) -> None:
-        """Take statistics from the training set, into buffers. Called when a run begins, but not on a resume."""
+        """Put statistics of the training set into buffers.
+
+        It runs on every process when a run begins, but not on a resume.
+
+        Args:
+            dataset: The training set.
+        """
 
     def check(self, dataset: Dataset) -> None:
-        """Raise `nnet.UserError` if an evaluation set cannot be scored. Called before any time is spent."""
+        """Raise `nnet.UserError` if an evaluation set cannot be scored. It runs before any training.
+
+        Args:
+            dataset: A validation or test set.
+        """
 
     def before_step(self) -> bool:
-        """Change with `progress`, alike on every process. Return whether parameters were replaced."""
+        """Change the model with `progress`, alike on every process, as a voxel grid does when it grows.
+
+        Returns:
+            Whether parameters were replaced. Those of a new shape start without optimiser state or moving average.
+        """
         return False
 
     def take_shapes(self, weights: Mapping[str, Any]) -> None:
-        """Give parameters that grow, or that the data size, the shapes of these saved ones, which are loaded next."""
+        """Resize parameters that grow during training to fit a checkpoint, just before its weights are loaded.
+
+        Args:
+            weights: The checkpoint's state dict.
+        """
 
     def preprocess(self, sample: Any) -> Any:
-        """Do the slow work on one sample, in a loader worker. A `nnet.UserError` from here skips a training step."""
+        """Do the slow work on one sample, such as building its graph. It runs in a loader worker.
+
+        Raising `nnet.UserError` here skips the training step.
+
+        Args:
+            sample: One item of the dataset.
+        """
         return sample
 
     def cost(self, sample: Any) -> int:
-        """Return a number that a preprocessed sample's time and memory grow with, in `cost_unit`."""
+        """Return a number that a sample's time and memory grow with, in `cost_unit`.
+
+        The costs in one micro-batch add up to at most `micro_batch_budget`.
+
+        Args:
+            sample: What `preprocess` returned.
+        """
         return 1
 
     def collate(self, samples: list[Any], collate_fn: Collate | None) -> Any:
-        """Make a batch of preprocessed samples. `collate_fn` is the dataset's own, if it has one."""
+        """Make one micro-batch.
+
+        Args:
+            samples: What `preprocess` returned for each sample.
+            collate_fn: The dataset's own function, if it has one. The default is torch-geometric's for its `Data`, and
+                otherwise torch's.
+        """
         return (collate_fn or default_collate)(samples)
 
     def pictures(self, dataset: Dataset) -> Mapping[str, np.ndarray]:
-        """Return pictures of a validation set, by name, as [height, width, 3] of bytes."""
+        """Return pictures by name, as [height, width, 3] of uint8. They are saved after each validation.
+
+        Args:
+            dataset: A validation set.
+        """
         return {}
 
     def predictions(self, inputs: list[Any]) -> list[dict[str, Any]]:
-        """Predict for one batch of inputs. By default `forward(batch)` returns a row per input, or a dict of such."""
+        """Return a dict of NumPy values for each input. `predict` and `--mode prediction` call this.
+
+        By default it calls `forward(batch)`, which must return a row per input, or a dict of such tensors.
+
+        Args:
+            inputs: One batch of samples, not yet preprocessed.
+        """
         outputs = self(to_device(self.collate(list(map(self.preprocess, inputs)), None), device_of(self)))
         outputs = outputs if isinstance(outputs, Mapping) else {"output": outputs}
         arrays = map_tensors(lambda tensor: tensor.numpy(force=True), outputs)
@@ -122,35 +223,15 @@ class Model(HasArchitectureSpec, nn.Module):
         return [{name: values[row] for name, values in arrays.items()} for row in range(len(inputs))]
 
     def hot_blocks(self) -> Sequence[nn.Module]:
-        """Return the modules to compile. With none, `losses` is compiled as a whole."""
+        """Return the submodules for `torch.compile` and activation checkpointing.
+
+        With none, `losses` is compiled as a whole.
+        """
         return []
 
-    # What the modes ask of a kind of model.
-
-    def start_from(self, trained: "Model", weights: Mapping[str, Tensor], source: str, refit: bool) -> None:
+    def _start_from(self, trained: "Model", weights: Mapping[str, Tensor], source: str, refit: bool) -> None:
         """Take from `weights`, which are those of `trained`, what fine-tuning keeps."""
         self.load_state_dict({name: x for name, x in weights.items() if name.startswith("network.")}, strict=False)
-
-    def default_inputs(self) -> Mapping[str, Dataset]:
-        """Return what to predict without `--input`, if that is not the config's test set."""
-        return {}
-
-    def inputs_at(self, path: str | Path) -> Mapping[str, Dataset]:
-        raise UserError(f"{type(self).__name__} cannot open --input {path}. Give the config a test_dataset instead.")
-
-    def write_predictions(self, work: InferenceRunner) -> None:
-        def predict(samples: Iterator[tuple[int, Any]], batch_size: int) -> Iterator[tuple[int, Any]]:
-            for indices, inputs in in_batches(samples, batch_size):
-                for index, row in zip(indices, self.predictions(inputs), strict=True):
-                    yield index, {name: np.asarray(value).tolist() for name, value in row.items()}
-
-        with evaluation.evaluating(self), work.run("prediction", predict, ["predictions.jsonl"]) as finished:
-            if finished:
-                with (finished.folder / "predictions.jsonl").open("w") as file:
-                    file.writelines(json.dumps(row) + "\n" for name in work.datasets for row in finished.records(name))
-
-    def write_statistics(self, datasets: Mapping[str, Dataset], folder: Path) -> None:
-        raise UserError(f"--mode compute_stats describes atomic structures, and {type(self).__name__} reads none.")
 
     # What every model can do.
 
@@ -162,48 +243,93 @@ class Model(HasArchitectureSpec, nn.Module):
         callbacks: Sequence[Callback] = (),
         **settings: Any,
     ) -> dict[str, dict[str, Any]]:
-        """Train, and return the last metrics of each evaluation set by name.
+        """Train the model, as `--mode training` does.
 
-        `settings` are named like the flags: `epochs`, `callback_path`, `load_last`, `seed`, `compile`, ...
-        Without `callback_path`, nothing is written.
+        Args:
+            training_dataset: Anything with `__len__` and `__getitem__`, or an `IterableDataset`. It may carry the
+                attributes `batch_size`, `shuffle`, `num_workers`, `collate_fn` and `persistent_workers`.
+            evaluation_dataset: One validation set, or a list or dict of them. The first picks the best checkpoint.
+            callbacks: Instances of `nnet.Callback`.
+            **settings: Named like the flags and the config's names: `epochs`, `seed`, `max_steps`, `steps_per_epoch`,
+                `accumulated_steps`, `precision`, `micro_batch_budget`, `activation_checkpointing`, `compile`,
+                `eval_steps`, `eval_period_step`, `eval_period_epoch`, `patience`, `saving_period_step`,
+                `saving_period_epoch`, `saving_period_minutes`, `step_log_period`, `num_workers`, `worker_init_fn`,
+                `detect_anomaly`, `callback_path`, `load_last`, `checkpoint`, `no_strict` and `wandb`.
+                `callback_path` is the run folder; without it, nothing is written.
+
+        Returns:
+            The last metrics of each validation set, by the set's name.
         """
         show_logs()
-        validation = evaluation.name_datasets(evaluation_dataset, "val")
+        validation = name_datasets(evaluation_dataset, "val")
         with generators_restored():
-            results = fitting.fit(self, training_dataset, validation, Settings(**settings), callbacks)
+            results = fit(self, training_dataset, validation, Settings(**settings), callbacks)
         return {name: scores.as_dict() for name, scores in results.items()}
 
     def evaluate(self, dataset: Dataset, **settings: Any) -> dict[str, Any]:
-        """Return the metrics of one dataset, with the averaged weights if there are any."""
+        """Score one dataset, with the moving average of the weights if there is one.
+
+        Args:
+            dataset: A dataset with labels.
+            **settings: As for `fit`, such as `precision`, `compile` and `eval_steps`.
+
+        Returns:
+            The metrics by name, and the number of `samples`.
+        """
         show_logs()
         with generators_restored():
-            return evaluation.evaluate(self, {"val": dataset}, Settings(**settings))["val"].as_dict()
+            return evaluate(self, {"val": dataset}, Settings(**settings))["val"].as_dict()
 
     def predict(self, inputs: Iterable[Any], batch_size: int = DEFAULT_BATCH_SIZE) -> list[dict[str, Any]]:
-        """Return one dict of NumPy values per input, with the averaged weights if there are any."""
-        inputs, size = list(inputs), whole_number("batch_size", batch_size, 1)
-        with evaluation.evaluating(self):
+        """Predict, with the moving average of the weights if there is one.
+
+        Args:
+            inputs: `ase.Atoms` for a model of atoms. Paths of structure files for a model of proteins. Views or
+                camera-to-world matrices for a scene. Samples of a dataset always serve.
+            batch_size: The number of inputs that go through the model at once.
+
+        Returns:
+            One dict of NumPy values per input, in eV and Å. Each task in `nnet.models` names its keys.
+        """
+        inputs = list(inputs)
+        size = whole_number("batch_size", batch_size, 1)
+        with evaluating(self):
             return [
                 row for start in range(0, len(inputs), size) for row in self.predictions(inputs[start : start + size])
             ]
 
     def save(self, path: str | Path) -> None:
-        """Write the architecture, the weights and their average, for `nnet.load` or `load`."""
+        """Write a checkpoint of the architecture, the weights and their moving average, with no training state.
+
+        Args:
+            path: The file to write.
+        """
         if DistributedContext.current().is_main:
             Path(path).parent.mkdir(parents=True, exist_ok=True)
-            checkpoints.write_checkpoint(Path(path), checkpoints.checkpoint_of(self))
+            write_checkpoint(Path(path), checkpoint_of(self))
 
     def load(self, path: str | Path, strict: bool = True) -> Self:
-        """Take the weights and their average from a checkpoint, or from a run folder's best one."""
+        """Take the weights and their moving average from a checkpoint, and return this model.
+
+        Args:
+            path: A checkpoint, or a run folder for its best one.
+            strict: Refuse a checkpoint of another architecture. If False, load the weights that fit and list the rest.
+        """
         path = checkpoint_in(path)
-        checkpoints.restore_weights(self, checkpoints.read_checkpoint(path), path, strict)
+        restore_weights(self, read_checkpoint(path), path, strict)
         return self
 
     def set_ema(self, tau: float | None) -> Self:
-        """Keep a moving average of the weights with decay `tau`, and evaluate with it. None or 0 turns it off."""
-        earlier, self.ema = self.ema, EMA(tau) if tau else None
+        """Keep an exponential moving average (EMA) of the weights, for evaluating and predicting. Return this model.
+
+        Args:
+            tau: The decay, such as 0.999. None or 0 turns the average off.
+        """
+        earlier = self.ema
+        self.ema = EMA(tau) if tau else None
         if self.ema is not None and earlier is not None:
-            self.ema.updates, self.ema.weights = earlier.updates, earlier.weights
+            self.ema.updates = earlier.updates
+            self.ema.weights = earlier.weights
         return self
 
     def summary(self) -> str:
@@ -219,7 +345,12 @@ class Model(HasArchitectureSpec, nn.Module):
         return text
 
     def distribute_strategy(self, *, cpu: bool = False, backend: str | None = None) -> Self:
-        """Move to this process's GPU. Under torchrun or srun, join the others, so that `fit` shares the work."""
+        """Move to this process's GPU and, under torchrun or srun, join the other processes. Return this model.
+
+        Args:
+            cpu: Stay on the CPU even if there is a GPU.
+            backend: torch.distributed's backend. The default is "nccl" on GPUs and "gloo" on a CPU.
+        """
         device = join_processes(cpu, backend)
         if not DistributedContext.current().is_main:
             silence_logs()

@@ -14,11 +14,23 @@ M = TypeVar("M", bound=Model)
 
 
 def fine_tuning(source: str | Path | Model, task: Callable[[Any], M], *, refit: bool = True) -> M:
-    """Return `task(trained)`, a new model around `trained.network`, with the weights of `source`.
+    """Build a new model that starts from a trained one's weights.
 
-    That is a model, a run folder, or a checkpoint of ours or of the authors'. Of proteins only the encoder is taken.
-    Of atoms the statistics are too, and with `refit` the reference energies move to meet the new training set.
-    In a config that continues a run, that run's checkpoint replaces the source.
+    Of a protein model only the encoder is taken. Of a model of atoms the normalisers are too. In a config that
+    continues a run, the architecture comes from that run's checkpoint, so `source` is not opened again.
+
+    Args:
+        source: A model, a run folder, or a checkpoint of nnet's or of a network's authors.
+        task: A function that takes the trained model, and returns the new model around its `network`.
+        refit: For atoms, fit the reference energies of the elements again, to the new training set.
+
+    Returns:
+        What `task` returned, with the trained weights.
+
+    Example:
+        ```python
+        model = nnet.fine_tuning("callbacks/custom/potential", lambda trained: nnet.models.ForceField(trained.network))
+        ```
     """
     if (own := earlier_run().architecture) and not registry.missing_class(own):
         return task(registry.build(own))
@@ -29,5 +41,5 @@ def fine_tuning(source: str | Path | Model, task: Callable[[Any], M], *, refit: 
             f"{name} is a {type(trained).__name__}, which has no `network`. Give a model of atoms or proteins."
         )
     model = task(trained)
-    model.start_from(trained, weights, name, refit)
+    model._start_from(trained, weights, name, refit)
     return model.train()

@@ -1,13 +1,14 @@
-"""The classes that a checkpoint can name, so that it opens without its config."""
+"""The classes that a checkpoint can name, so that it opens without its config, and each domain's writer."""
 
-from importlib import import_module
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 import torch
 
 from nnet.architecture import ArchitectureSpec
 from nnet.errors import UserError
+from nnet.inference.prediction import PredictionWriter
 from nnet.models.model import Model
 from nnet.training.checkpointing.checkpoints import Checkpoint, read_checkpoint, restore_weights
 from nnet.training.checkpointing.run_folder import checkpoint_in
@@ -35,6 +36,15 @@ CLASSES = {
     "equiformer_v2": "nnet.networks.atoms.equiformer_v2.network:EquiformerV2",
     "equiformer_v3": "nnet.networks.atoms.equiformer_v3.network:EquiformerV3",
 }
+WRITERS = {
+    "atoms": "nnet.models.atoms.writer:AtomWriter",
+    "proteins": "nnet.models.proteins.writer:ProteinWriter",
+    "scenes": "nnet.models.scenes.writer:SceneWriter",
+}
+
+
+def writer_class(model: Model) -> type[PredictionWriter[Any]]:
+    return resolve_name(WRITERS[model._domain]) if model._domain else PredictionWriter
 
 
 def restored(checkpoint: Checkpoint, path: Path, model: Model | None = None) -> Model:
@@ -67,6 +77,5 @@ def missing_class(spec: ArchitectureSpec) -> str | None:
 
 
 def build(spec: ArchitectureSpec) -> Any:
-    module, name = CLASSES[spec["name"]].split(":")
     parts = {argument: build(part) for argument, part in spec["parts"].items()}
-    return getattr(import_module(module), name)(**parts, **spec["arguments"], **spec["settings"])
+    return resolve_name(CLASSES[spec["name"]])(**parts, **spec["arguments"], **spec["settings"])

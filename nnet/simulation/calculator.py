@@ -14,7 +14,7 @@ from nnet.console import show_logs
 from nnet.errors import UserError, one_of
 from nnet.models.atoms.batch import as_sample, to_structure
 from nnet.models.atoms.checks import warn_of_no_tags
-from nnet.models.atoms.force_field import ForceField, force_field
+from nnet.models.atoms.force_field import ForceField, require_force_field
 from nnet.models.model import Model
 from nnet.models.registry import open_model
 from nnet.training.data.micro_batches import MicroBatchBudget
@@ -25,17 +25,31 @@ _OUTPUTS = ("energy", "forces", "stress")
 
 
 class Calculator(calculator.Calculator):
-    """Takes a checkpoint, a run folder or a model, or a list of them. `device` is by default a GPU if there is one.
+    """A trained potential as an ASE calculator of `energy`, `forces` and `stress`.
 
-    Several give their mean, and their standard deviation as `energy_std`, `forces_std` and `stress_std`.
+    Args:
+        path: A checkpoint, a run folder for its best checkpoint, or a model. A list of them is a committee: it gives
+            their mean, and their standard deviation as `energy_std`, `forces_std` and `stress_std`.
+        device: Where the model runs. The default is a GPU if there is one.
+        dtype: "float32" or "float64". The default is that of the weights.
+
+    Example:
+        ```python
+        atoms.calc = nnet.Calculator("callbacks/custom/potential")
+        print(atoms.get_potential_energy(), atoms.get_forces())
+        ```
     """
 
     def __init__(
-        self, path: Source | Sequence[Source], *, device: str | torch.device | None = None, dtype: Any = None
+        self,
+        path: Source | Sequence[Source],
+        *,
+        device: str | torch.device | None = None,
+        dtype: str | torch.dtype | None = None,
     ) -> None:
         super().__init__()
         show_logs()
-        dtype = dtype and str(dtype).removeprefix("torch.")
+        dtype = str(dtype).removeprefix("torch.") if dtype else None
         one_of("dtype", dtype, (None, "float32", "float64"))
         sources = [path] if isinstance(path, Source) else list(path)
         if not sources:
@@ -45,12 +59,14 @@ class Calculator(calculator.Calculator):
             raise UserError(f"device is '{device}', but torch sees no GPU. Leave it out to use the CPU.")
         self._models = [_ready(source).to(device, getattr(torch, dtype) if dtype else None) for source in sources]
         self._to_check_tags = [model for model in self._models if model.normaliser.tagged]
-        spreads = [f"{name}_std" for name in _OUTPUTS] * (len(sources) > 1)
+        spreads = [f"{name}_std" for name in _OUTPUTS] if len(sources) > 1 else []
         self.implemented_properties = [*_OUTPUTS, "free_energy", *spreads]
 
     def check_state(self, atoms: ase.Atoms, tol: float = 1e-15) -> list[str]:
         changes: list[str] = super().check_state(atoms, tol)
-        return changes or ["tags"] * (not np.array_equal(self.atoms.get_tags(), atoms.get_tags()))
+        if not changes and not np.array_equal(self.atoms.get_tags(), atoms.get_tags()):
+            return ["tags"]
+        return changes
 
     def calculate(
         self, atoms: ase.Atoms | None = None, properties: Sequence[str] = ("energy",), *_: Any, **__: Any
@@ -82,6 +98,6 @@ class Calculator(calculator.Calculator):
 def _ready(source: Source) -> ForceField:
     """Return a model of our own, with its averaged weights in place."""
     if not isinstance(source, Model):
-        return force_field(open_model(source), "a calculator")
+        return require_force_field(open_model(source), "a calculator")
     with evaluating(source):
-        return force_field(copy.deepcopy(source).set_ema(None), "a calculator")
+        return require_force_field(copy.deepcopy(source).set_ema(None), "a calculator")

@@ -11,22 +11,59 @@ if TYPE_CHECKING:
 
 
 class Callback:
-    """Override any of these. They run on every process; `run.is_main` is true on the one that writes files.
+    """Your own code at fixed points of training. Override any hook, and list instances in the config's `callbacks`.
 
-    `run` has `model`, `step`, `epoch`, `path` (the run folder, or None), `is_main` and `log(split, values)`.
+    The hooks run on every process. A callback's own state is not saved in checkpoints. Each hook gets `run`, which has:
+
+    - `model`;
+    - `step` and `epoch`, both counted from 1;
+    - `path`, the run folder or None;
+    - `is_main`, which is true on the one process that writes files;
+    - `log(split, values)`, which adds a dict of numbers to `metrics.jsonl` and TensorBoard.
+
+    Example:
+        ```python
+        class WeightNorm(nnet.Callback):
+            def after_step(self, run):
+                if run.step % 100 == 0:
+                    run.log("weights", {"norm": sum(p.square().sum() for p in run.model.parameters()).sqrt()})
+        ```
     """
 
     def on_start(self, run: Trainer) -> None:
-        """Called before the first step, also of a resumed run."""
+        """Called before the first step, also of a resumed run.
+
+        Args:
+            run: The run in progress.
+        """
 
     def after_step(self, run: Trainer) -> None:
-        """Called after each step, and after its validation if it has one."""
+        """Called after each step, and after its validation if it has one.
+
+        Args:
+            run: The run in progress.
+        """
 
     def on_log(self, run: Trainer, record: dict[str, Any]) -> None:
-        """Called with each line of `metrics.jsonl`: a logged step or a validation."""
+        """Called with each line of `metrics.jsonl`: a logged step or a validation.
+
+        Args:
+            run: The run in progress.
+            record: The line: `step`, `epoch`, `split`, `seconds`, and the logged values by name.
+        """
 
     def on_picture(self, run: Trainer, name: str, picture: np.ndarray) -> None:
-        """Called with each picture of a validation, on the main process."""
+        """Called with each picture of a validation, on the main process only.
+
+        Args:
+            run: The run in progress.
+            name: The validation set's name and the picture's, with a slash between them.
+            picture: [height, width, 3] of uint8.
+        """
 
     def on_end(self, run: Trainer) -> None:
-        """Called after the last step of this start, also when a signal stops it."""
+        """Called after the last step that this command takes, also when a signal stops it.
+
+        Args:
+            run: The run in progress.
+        """

@@ -16,7 +16,7 @@ from nnet.training.compile.blocks import compiled, should_compile
 from nnet.training.data.loaders import EvaluationLoader, Loader
 from nnet.training.data.micro_batches import free_memory, is_out_of_memory
 from nnet.training.data.sources import describe, is_generated
-from nnet.training.distributed.context import DistributedContext, added
+from nnet.training.distributed.context import DistributedContext, sum_by_key
 from nnet.training.optim.amp import autocast
 from nnet.training.protocol import SAMPLES, Dataset, Rows, SumAndCount, TrainableModel, device_of
 from nnet.training.seeding import derive_seed, seed_everything
@@ -70,7 +70,7 @@ def score(
     with evaluating(model), Progress(f"evaluating {name}", batches, "batch") as progress:
         for number in range(batches):
             before_batch()
-            totals = added([totals, _sums_of_batch(model, loader, number, precision)])
+            totals = sum_by_key([totals, _sums_of_batch(model, loader, number, precision)])
             progress.update()
     loader.pause()
     totals = DistributedContext.current().all_reduce_dict(totals)
@@ -106,25 +106,26 @@ def _sums_of_batch(model: TrainableModel, loader: Loader, number: int, precision
     """Return this process's (sum, count) of each metric, dividing the batch further whenever memory runs out."""
     device = device_of(model)
     while True:
-        loaded, sums = loader.load(number), []
-        if loaded.error:
-            raise loaded.error
+        local_batch = loader.load(number)
+        sums = []
+        if local_batch.error:
+            raise local_batch.error
         seed_everything(derive_seed(0, "evaluation", number))
-        for piece in loaded.pieces:
+        for micro_batch in local_batch.micro_batches:
             try:
                 with autocast(device, precision):
-                    ratios = _ratios(model, to_device(piece.batch, device), piece.counts)
+                    ratios = _ratios(model, to_device(micro_batch.batch, device), micro_batch.counts)
             except Exception as error:
                 if not is_out_of_memory(error):
                     raise
                 break
-            ratios[SAMPLES] = piece.counts[SAMPLES], 0
+            ratios[SAMPLES] = micro_batch.counts[SAMPLES], 0
             sums.append({key: _on_host(ratio) for key, ratio in ratios.items()})
         else:
-            loader.budget.sufficed()
-            return added(sums)
+            loader.budget.note_success()
+            return sum_by_key(sums)
         free_memory()
-        loader.budget.lower([piece.weights], "in evaluation")
+        loader.budget.lower([micro_batch.sample_costs], "in evaluation")
 
 
 def _on_host(value: SumAndCount | Rows) -> Any:
@@ -152,9 +153,9 @@ def _ratios(model: TrainableModel, batch: Any, counts: Mapping[str, float]) -> d
 
 
 def evaluate(model: TrainableModel, datasets: Mapping[str, Dataset], settings: Settings) -> dict[str, EvaluationResult]:
-    processes = DistributedContext.current()
-    with processes.main_first():
-        loaders = {name: EvaluationLoader(name, each, model, settings, processes) for name, each in datasets.items()}
+    distributed = DistributedContext.current()
+    with distributed.main_first():
+        loaders = {name: EvaluationLoader(name, each, model, settings, distributed) for name, each in datasets.items()}
     for loader in loaders.values():
         model.check(loader.scored)
     worthwhile = should_compile(settings.compile, model, sum(len(each.sampler) for each in loaders.values()))
@@ -167,11 +168,13 @@ def scores_table(results: Mapping[str, EvaluationResult], units: Mapping[str, st
     averaged = {f"mean of the {split} parts": scores for split, scores in means_of_parts(results).items()}
     for name, scores in {**results, **averaged}.items():
         has_baseline = any(key.startswith(BASELINE) for key in scores.metrics)
-        rows: list[Sequence[str]] = [["metric", "model", "baseline" * has_baseline, ""]]
+        rows: list[Sequence[str]] = [["metric", "model", "baseline" if has_baseline else "", ""]]
         for key, value in scores.metrics.items():
             if not key.startswith((BASELINE, "loss_")):
                 trivial = scores.metrics.get(BASELINE + key)
                 rows.append([key, f"{value:.4g}", "" if trivial is None else f"{trivial:.4g}", units.get(key, "")])
         heading = f"{name}: {scores.samples:,} samples from {scores.source}; {weights}"
-        parts.append("\n".join(["", heading, table(rows), *[f"baseline: {baseline}"] * has_baseline]))
+        parts += ["", heading, table(rows)]
+        if has_baseline:
+            parts.append(f"baseline: {baseline}")
     return "\n".join(parts)

@@ -12,11 +12,11 @@ from nnet import signals
 from nnet.console import Progress
 from nnet.errors import UserError
 from nnet.files import full_disk_explained, remove_partial_files
-from nnet.training import resume
 from nnet.training.callback import Callback
-from nnet.training.callbacks.checkpoint import Checkpointing, Validation
-from nnet.training.callbacks.loggers import Console, Records, text_log
-from nnet.training.callbacks.wandb import WandB, require_wandb
+from nnet.training.callbacks.checkpoint import CheckpointCallback
+from nnet.training.callbacks.loggers import ConsoleLogger, MetricsLogger, text_log
+from nnet.training.callbacks.validation import ValidationCallback
+from nnet.training.callbacks.wandb import WandBLogger, require_wandb
 from nnet.training.checkpointing.provenance import Provenance
 from nnet.training.checkpointing.run_folder import RunFolder
 from nnet.training.compile.activation_checkpointing import recomputed
@@ -27,6 +27,7 @@ from nnet.training.evaluation import EvaluationResult, scores_table
 from nnet.training.optim.ema import EMA
 from nnet.training.optim.schedules import Plateau
 from nnet.training.protocol import Dataset, TrainableModel, device_of
+from nnet.training.resume import choose_checkpoint, identify_run, resume
 from nnet.training.seeding import repeatable_sums
 from nnet.training.settings import Settings
 from nnet.training.trainer import Trainer
@@ -44,38 +45,39 @@ def fit(
 ) -> dict[str, EvaluationResult]:
     """Train, and return the last validation. The folder's files change only once every check has passed."""
     check_arguments(model, validation, settings, callbacks)
-    processes, provenance = DistributedContext.current(), provenance or Provenance()
+    distributed = DistributedContext.current()
+    provenance = provenance or Provenance()
     folder = None if settings.callback_path is None else RunFolder(Path(settings.callback_path))
     with text_log() as text, full_disk_explained(folder.path if folder else Path()), ExitStack() as stack:
-        if folder and processes.is_main:
+        if folder and distributed.is_main:
             stack.enter_context(folder.claim())
-        source = processes.all_gather(resume.choose_checkpoint(folder, settings) if processes.is_main else None)[0]
+        source = distributed.all_gather(choose_checkpoint(folder, settings) if distributed.is_main else None)[0]
         run, loaders = _open_data(model, training, validation, settings, stack)
-        identity = resume.identify_run(run, next(iter(loaders.values()), None))
-        in_place = source is not None and resume.resume(run, source, identity, provenance.options)
+        identity = identify_run(run, next(iter(loaders.values()), None))
+        in_place = source is not None and resume(run, source, identity, provenance.options)
         if run.step and run.step >= run.last_step and not run.validating:
             log.info("Nothing to do: %s", _why_stopped(run))
             return {}
         _prepare(run, loaders)
-        devices = processes.all_gather(_device_name(model))
+        devices = distributed.all_gather(_device_name(model))
 
         reports: list[Callback] = []
-        saving = [Checkpointing(folder, provenance, identity)] if folder else []
+        saving = [CheckpointCallback(folder, provenance, identity)] if folder else []
         if folder:
             stack.enter_context(signals.deferred())  # until here there was nothing to save, so a signal acted at once
-        if folder and processes.is_main:
+        if folder and distributed.is_main:
             history = _take_over(folder, run, source, in_place, provenance)
             text.write_to(folder.path / "log.txt")
             provenance.write(folder, run.step, devices)
-            reports.append(Records(folder, run.step, history))
+            reports.append(MetricsLogger(folder, run.step, history))
         if saving and not in_place and (run.step or not run.last_step):
             saving[0].save(run, best=run.best is not None and run.best["step"] == run.step)
-        if folder and processes.is_main and settings.wandb:
-            reports.append(stack.enter_context(WandB(folder, identity["recipe"] | provenance.options)))
+        if folder and distributed.is_main and settings.wandb:
+            reports.append(stack.enter_context(WandBLogger(folder, identity["recipe"] | provenance.options)))
         elif folder and folder.wandb_id.exists() and not settings.wandb:
             log.warning("this run logged to W&B before. Pass --wandb to continue that.")
         _announce(run, devices)
-        _train(run, [*reports, Validation(loaders, *saving), *callbacks, *saving])
+        _train(run, [*reports, ValidationCallback(loaders, *saving), *callbacks, *saving])
         _report(run)
         return run.scores
 
@@ -104,14 +106,16 @@ def check_arguments(
 def _open_data(
     model: TrainableModel, training: Dataset, validation: Mapping[str, Dataset], settings: Settings, stack: ExitStack
 ) -> tuple[Trainer, dict[str, EvaluationLoader]]:
-    processes = DistributedContext.current()
-    with processes.main_first():
-        loader = training_loader(training, model, settings, processes)
-        loaders = {name: EvaluationLoader(name, each, model, settings, processes) for name, each in validation.items()}
+    distributed = DistributedContext.current()
+    with distributed.main_first():
+        loader = training_loader(training, model, settings, distributed)
+        loaders = {
+            name: EvaluationLoader(name, each, model, settings, distributed) for name, each in validation.items()
+        }
     for name, each in {"train": loader, **loaders}.items():
         stack.enter_context(closing(each))
         log.info("%s: %s", name, each.source)
-    return Trainer(model, loader, settings, processes), loaders
+    return Trainer(model, loader, settings, distributed), loaders
 
 
 def _prepare(run: Trainer, loaders: Mapping[str, EvaluationLoader]) -> None:
@@ -140,7 +144,8 @@ def _take_over(
 
 
 def _train(run: Trainer, callbacks: Sequence[Callback]) -> None:
-    model, settings = run.model, run.settings
+    model = run.model
+    settings = run.settings
     with (
         Progress("training", run.last_step, "step", done=run.step) as progress,
         repeatable_sums(device_of(model)),
@@ -148,7 +153,7 @@ def _train(run: Trainer, callbacks: Sequence[Callback]) -> None:
         recomputed(model, settings.activation_checkpointing),
         torch.autograd.set_detect_anomaly(settings.detect_anomaly),
     ):
-        run.callbacks = [Console(progress), *callbacks]
+        run.callbacks = [ConsoleLogger(progress), *callbacks]
         run.run()
 
 
@@ -177,7 +182,8 @@ def _why_stopped(run: Trainer) -> str:
     if run.position.finished:
         return f"the run has finished its {run.position.epochs} epochs ({run.step:,} steps)."
     if run.out_of_patience:
-        return f"the run has finished early, at step {run.step:,}: {run.waited} validations brought no new best."
+        waited = run.validations_since_best
+        return f"the run has finished early, at step {run.step:,}: {waited} validations brought no new best."
     return f"the run is at step {run.step:,} of {run.position.total_steps:,}, and --max_steps is {run.last_step:,}."
 
 
@@ -185,7 +191,7 @@ def _report(run: Trainer) -> None:
     if run.skipped:
         log.warning("%d of %d steps made no update. The log names their samples.", run.skipped, run.step)
     if not run.position.finished:
-        log.info("Stopped: %s%s", _why_stopped(run), " Continue with --load_last." * (not run.finished))
+        log.info("Stopped: %s%s", _why_stopped(run), "" if run.finished else " Continue with --load_last.")
     if not run.finished:
         return
     if run.scores:

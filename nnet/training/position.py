@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from nnet.arithmetic import ceil_div
+
 
 @dataclass
 class Position:
@@ -19,7 +21,7 @@ class Position:
     @property
     def epoch(self) -> int:
         """The epoch of the latest step, counted from 1."""
-        return -(-self.step // self.steps_per_epoch)
+        return ceil_div(self.step, self.steps_per_epoch)
 
     @property
     def finished(self) -> bool:

@@ -1,4 +1,4 @@
-"""How the training loop sees a model."""
+"""How the training loop sees a model and a dataset."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.data import IterableDataset
 
 from nnet.architecture import ArchitectureSpec
 
@@ -16,7 +17,13 @@ if TYPE_CHECKING:
 
 SAMPLES = "samples"  # what a loss is divided by, and what a batch costs, unless the model says otherwise
 
-Dataset = Any  # has __len__ and __getitem__, or is an IterableDataset
+
+class MapDataset(Protocol):
+    def __len__(self) -> int: ...
+    def __getitem__(self, index: int, /) -> Any: ...
+
+
+Dataset = MapDataset | IterableDataset[Any]  # data/attributes.py lists what else it may carry
 Collate = Callable[[list[Any]], Any]
 SumAndCount = tuple[Tensor | float, Tensor | float]  # a sum and its count; both add up over batches and processes
 Rows = list[Any]  # joined over batches and processes, in any order
@@ -51,6 +58,7 @@ class TrainableModel(Protocol):
     def metrics(self, batch: Any) -> Mapping[str, SumAndCount | Rows]: ...
     def metrics_of_rows(self, rows: Mapping[str, Rows]) -> Mapping[str, float]: ...
     def pictures(self, dataset: Dataset) -> Mapping[str, np.ndarray]: ...
+    def predictions(self, inputs: list[Any]) -> list[dict[str, Any]]: ...
     def hot_blocks(self) -> Sequence[nn.Module]: ...
     def architecture_spec(self) -> ArchitectureSpec: ...
 

@@ -11,8 +11,8 @@ from nnet.training.checkpointing.checkpoints import Checkpoint, read_checkpoint,
 from nnet.training.checkpointing.run_folder import RunFolder
 from nnet.training.data.fingerprint import identify, same_data
 from nnet.training.data.loaders import EvaluationLoader
-from nnet.training.data.sources import amount, is_stream, open_source
-from nnet.training.settings import Settings
+from nnet.training.data.sources import format_size, is_stream, open_source
+from nnet.training.settings import Settings, Trait, settings_with
 from nnet.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ def choose_checkpoint(folder: RunFolder | None, settings: Settings) -> Path | No
 def identify_run(run: Trainer, validation: EvaluationLoader | None) -> dict[str, Any]:
     """Return what a checkpoint keeps so that a resume can be compared with it."""
     data = identify(run.loader.source)
-    if not all(same_data(data, other) for other in run.processes.all_gather(data)):
+    if not all(same_data(data, other) for other in run.distributed.all_gather(data)):
         raise UserError(
             f"{data['name']} gives each process other samples. nnet divides the data itself, "
             "so every process must see all of them, in one order. Remove the dataset's own sharding, or seed it."
@@ -47,23 +47,22 @@ def identify_run(run: Trainer, validation: EvaluationLoader | None) -> dict[str,
 def _recipe(run: Trainer) -> dict[str, Any]:
     """List what shapes the result and may still change on a resume."""
     model = run.model
-    names = "epochs", "seed", "steps_per_epoch", "accumulated_steps", "micro_batch_budget", "precision", "patience"
-    periods = "eval_period_step", "eval_period_epoch"
     return {
         "optimizer": repr(model.optimizer),
         "schedule": repr(model.schedule),
         "clip_norm": model.clip_norm and float(model.clip_norm),
         "ema_tau": model.ema and model.ema.decay,
         "shuffle": run.loader.sampler.shuffle,
-        "processes": run.processes.world_size,
-        **{name: getattr(run.settings, name) for name in (*names, *periods, "activation_checkpointing")},
+        "processes": run.distributed.world_size,
+        **{name: getattr(run.settings, name) for name in settings_with(Trait.IN_RECIPE)},
         **all_settings(model.architecture_spec()),
     }
 
 
 def resume(run: Trainer, source: Path, identity: Mapping[str, Any], options: Mapping[str, Any]) -> bool:
     """Restore a checkpoint. Return whether it continues the folder's own run, rather than branching off."""
-    checkpoint, wants_ema = read_checkpoint(source), run.model.ema is not None
+    checkpoint = read_checkpoint(source)
+    wants_ema = run.model.ema is not None
     whole = restore_weights(run.model, checkpoint, source, strict=not run.settings.no_strict)
     if not wants_ema:
         run.model.ema = None
@@ -77,13 +76,17 @@ def resume(run: Trainer, source: Path, identity: Mapping[str, Any], options: Map
     log.info("Resuming from %s, after step %d.", source, checkpoint["step"])
     run.load_state_dict(checkpoint["step"], saved)
     announce_changes(saved["recipe"] | checkpoint["options"], {**identity["recipe"], **options})
-    in_place = run.processes.all_gather(run.is_main and run.path is not None and RunFolder(run.path).is_last(source))[0]
+    in_place = run.distributed.all_gather(run.is_main and run.path is not None and RunFolder(run.path).is_last(source))[
+        0
+    ]
     if run.best and not same_data(saved["validation"], identity["validation"]):
         log.info("The validation has changed, so the search for the best checkpoint starts again.")
-        run.best, run.waited = None, 0
+        run.best = None
+        run.validations_since_best = 0
         run.model.schedule.forget_best()
     if run.best and not in_place and run.best["step"] != run.step:
-        run.best, run.waited = None, 0  # those weights stay with the other run
+        run.best = None  # those weights stay with the other run
+        run.validations_since_best = 0
     return in_place
 
 
@@ -92,16 +95,19 @@ def _check_same_data(checkpoint: Checkpoint, path: Path, data: Mapping[str, Any]
     cure = "Resume with the earlier value, or start a new run without --load_last or -i."
     if saved["batch_size"] != data["batch_size"]:
         # An option may count in another unit than samples, and it is the one that the user can set.
-        was, now = checkpoint["options"].get("batch_size"), options.get("batch_size")
+        was = checkpoint["options"].get("batch_size")
+        now = options.get("batch_size")
         if was is None or now is None or was == now:
-            was, now = saved["batch_size"], data["batch_size"]
+            was = saved["batch_size"]
+            now = data["batch_size"]
         raise UserError(f"{path} was trained with batch_size={was}, not {now}. {cure}")
     if same_data(saved, data):
         return
     changed = "; ".join(changes(checkpoint["options"], options))
+    cause = f" ({changed})" if changed else ""
     raise UserError(
-        f"{path} was trained on other training data: {amount(saved['size'])} samples from {saved['name']}, and this "
-        f"run has {amount(data['size'])} different ones from {data['name']}{f' ({changed})' if changed else ''}. {cure}"
+        f"{path} was trained on other training data: {format_size(saved['size'])} samples from {saved['name']}, "
+        f"and this run has {format_size(data['size'])} different ones from {data['name']}{cause}. {cure}"
     )
 
 

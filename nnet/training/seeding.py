@@ -30,7 +30,8 @@ def seed_everything(seed: int) -> None:
 @contextmanager
 def generators_restored() -> Iterator[None]:
     """Leave a calling program's random numbers as they were."""
-    python, numpy = random.getstate(), np.random.get_state()  # noqa: NPY002
+    python = random.getstate()
+    numpy = np.random.get_state()  # noqa: NPY002
     try:
         with torch.random.fork_rng(devices=[torch.cuda.current_device()] if torch.cuda.is_initialized() else []):
             yield
@@ -46,7 +47,8 @@ def repeatable_sums(device: torch.device) -> Iterator[None]:
         yield
         return
     memory: Any = torch.utils.deterministic
-    filling, memory.fill_uninitialized_memory = memory.fill_uninitialized_memory, False
+    filling = memory.fill_uninitialized_memory
+    memory.fill_uninitialized_memory = False
     torch.use_deterministic_algorithms(True, warn_only=True)
     try:
         yield

@@ -1,56 +1,62 @@
 """The settings of a run that are not part of its model or its data."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
+from enum import Flag, auto
 from numbers import Real
 from pathlib import Path
+from typing import Any
 
 from nnet.errors import UserError, one_of, whole_number
 
 COMPILE_CHOICES = ("auto", "on", "off")
 PRECISIONS = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
-_SMALLEST = {
-    "epochs": 1,
-    "seed": 0,
-    "accumulated_steps": 1,
-    "micro_batch_budget": 0,
-    "patience": 0,
-    "max_steps": 0,
-    "steps_per_epoch": 1,
-    "eval_steps": 1,
-    "eval_period_step": 0,
-    "eval_period_epoch": 0,
-    "saving_period_step": 0,
-    "saving_period_epoch": 0,
-    "step_log_period": 0,
-    "num_workers": 0,
-}
+
+class Trait(Flag):
+    """How a setting is treated outside the loop."""
+
+    IN_CONFIG = auto()  # a config may set it; a typed flag wins
+    IN_RECIPE = auto()  # checkpoints record it, and a resume prints a change
+    REMEMBERED = auto()  # it changes the result, so later commands reapply the typed flag
+    OF_VALIDATION = auto()  # only a resume reapplies it: other modes score whole sets
+
+
+IN_CONFIG = Trait.IN_CONFIG
+IN_RECIPE = Trait.IN_RECIPE
+REMEMBERED = Trait.REMEMBERED
+# Validation changes the result through the best checkpoint, patience and a plateau schedule.
+REMEMBERED_FOR_RESUME = Trait.REMEMBERED | Trait.OF_VALIDATION
+
+
+def _setting(default: Any, traits: Trait | None = None, minimum: int | None = None) -> Any:
+    """A setting with a `minimum` is a whole number."""
+    return field(default=default, metadata={"traits": traits, "minimum": minimum})
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """Each field is the flag or config name of the same spelling; docs/command-line.md explains them."""
+    """Each field is the flag or config name of the same spelling. docs/reference/command-line.md explains them."""
 
-    epochs: int = 1
-    seed: int = 0
-    accumulated_steps: int = 1
-    micro_batch_budget: int | None = None
-    activation_checkpointing: bool = False
-    precision: str = "fp32"
-    patience: int = 0
-    max_steps: int | None = None
-    steps_per_epoch: int | None = None
-    eval_steps: int | None = None
+    epochs: int = _setting(1, IN_CONFIG | IN_RECIPE, minimum=1)
+    seed: int = _setting(0, IN_RECIPE | REMEMBERED, minimum=0)
+    steps_per_epoch: int | None = _setting(None, IN_CONFIG | IN_RECIPE | REMEMBERED, minimum=1)
+    max_steps: int | None = _setting(None, minimum=0)
+    accumulated_steps: int = _setting(1, IN_CONFIG | IN_RECIPE, minimum=1)
+    precision: str = _setting("fp32", IN_CONFIG | IN_RECIPE | REMEMBERED)
+    micro_batch_budget: int | None = _setting(None, IN_CONFIG | IN_RECIPE | REMEMBERED, minimum=0)
+    activation_checkpointing: bool = _setting(False, IN_CONFIG | IN_RECIPE)
+    eval_steps: int | None = _setting(None, IN_CONFIG | REMEMBERED_FOR_RESUME, minimum=1)
     # A period of 0 means never. The last step is always logged, evaluated and saved.
-    eval_period_step: int = 0
-    eval_period_epoch: int = 1
-    saving_period_step: int = 0
-    saving_period_epoch: int = 1
-    saving_period_minutes: float = 15.0
-    step_log_period: int = 10
-    num_workers: int | None = None
-    worker_init_fn: Callable[[int], None] | None = None
+    eval_period_step: int = _setting(0, IN_CONFIG | IN_RECIPE | REMEMBERED_FOR_RESUME, minimum=0)
+    eval_period_epoch: int = _setting(1, IN_CONFIG | IN_RECIPE | REMEMBERED_FOR_RESUME, minimum=0)
+    patience: int = _setting(0, IN_CONFIG | IN_RECIPE | REMEMBERED_FOR_RESUME, minimum=0)
+    saving_period_step: int = _setting(0, IN_CONFIG, minimum=0)
+    saving_period_epoch: int = _setting(1, IN_CONFIG, minimum=0)
+    saving_period_minutes: float = _setting(15.0, IN_CONFIG)
+    step_log_period: int = _setting(10, IN_CONFIG, minimum=0)
+    num_workers: int | None = _setting(None, minimum=0)
+    worker_init_fn: Callable[[int], None] | None = field(default=None, metadata={"traits": IN_CONFIG})
     compile: str = "auto"
     detect_anomaly: bool = False
     callback_path: str | Path | None = None
@@ -60,10 +66,12 @@ class Settings:
     wandb: bool = False
 
     def __post_init__(self) -> None:
-        for name, smallest in _SMALLEST.items():
-            value = getattr(self, name)
-            if value is not None or getattr(Settings, name) is not None:
-                object.__setattr__(self, name, whole_number(name, value, smallest))
+        for setting in fields(self):
+            value = getattr(self, setting.name)
+            minimum = setting.metadata.get("minimum")
+            is_left_out = value is None and setting.default is None
+            if minimum is not None and not is_left_out:
+                object.__setattr__(self, setting.name, whole_number(setting.name, value, minimum))
         one_of("compile", self.compile, COMPILE_CHOICES)
         if not (isinstance(self.saving_period_minutes, Real) and self.saving_period_minutes >= 0):
             raise UserError(
@@ -71,6 +79,10 @@ class Settings:
             )
         object.__setattr__(self, "precision", _precision(self.precision))
         object.__setattr__(self, "micro_batch_budget", self.micro_batch_budget or None)
+
+
+def settings_with(trait: Trait) -> list[str]:
+    return [each.name for each in fields(Settings) if each.metadata.get("traits") and trait in each.metadata["traits"]]
 
 
 def _precision(value: object) -> str:

@@ -30,16 +30,19 @@ MAX_SKIPPED_IN_A_ROW = 5
 
 class Trainer:
     def __init__(
-        self, model: TrainableModel, loader: Loader, settings: Settings, processes: DistributedContext
+        self, model: TrainableModel, loader: Loader, settings: Settings, distributed: DistributedContext
     ) -> None:
-        self.model, self.loader, self.settings, self.processes = model, loader, settings, processes
+        self.model = model
+        self.loader = loader
+        self.settings = settings
+        self.distributed = distributed
         self.position = Position(settings.steps_per_epoch or loader.sampler.steps_per_pass, settings.epochs)
         self.parameters = list(model.named_parameters())  # walking the modules takes a millisecond
         self.optimizer = model.optimizer.build(self.parameters, model.lr_ratios)
-        self.gradients = GradientAccumulator(model, loader, settings, processes)
+        self.gradients = GradientAccumulator(model, loader, settings, distributed)
         self.callbacks: Sequence[Callback] = ()
         self.best: dict[str, Any] | None = None  # the step and main metric of the best validation so far
-        self.waited = 0  # validations since then
+        self.validations_since_best = 0
         self.scores: dict[str, EvaluationResult] = {}  # of the latest validation
         self.validating = False  # true in a checkpoint if a signal cut that step's validation short
         self.skipped = self.skipped_in_a_row = 0
@@ -60,11 +63,11 @@ class Trainer:
 
     @property
     def is_main(self) -> bool:
-        return self.processes.is_main
+        return self.distributed.is_main
 
     @property
     def out_of_patience(self) -> bool:
-        return 0 < self.settings.patience <= self.waited
+        return 0 < self.settings.patience <= self.validations_since_best
 
     @property
     def finished(self) -> bool:
@@ -77,7 +80,7 @@ class Trainer:
         return self.position.total_steps if limit is None else min(limit, self.position.total_steps)
 
     def run(self) -> None:
-        self.processes.synchronize_([*self.model.parameters(), *self.model.buffers()])
+        self.distributed.synchronize_([*self.model.parameters(), *self.model.buffers()])
         self.loader.sampler.stop = self.last_step
         self.model.train()
         for callback in self.callbacks:
@@ -115,13 +118,16 @@ class Trainer:
         self._update(gradient, rate)
         if self.step > 1 and not self.position.is_due(self.settings.step_log_period):
             return None
-        losses = self.processes.all_reduce_dict({f"loss_{name}": float(loss) for name, loss in gradient.losses.items()})
+        losses = self.distributed.all_reduce_dict(
+            {f"loss_{name}": float(loss) for name, loss in gradient.losses.items()}
+        )
         rates = {f"lr_{group['part']}": group["lr"] for group in self.optimizer.param_groups if group["part"]}
         return self._labelled(with_total(losses) | {"lr": rate, **rates, "grad_norm": gradient.norm})
 
     def follow_parameters(self) -> None:
         """Train the parameters that the model has now. One of a new shape starts without the optimiser's moments."""
-        before, self.parameters = dict(self.parameters), list(self.model.named_parameters())
+        before = dict(self.parameters)
+        self.parameters = list(self.model.named_parameters())
         if [id(parameter) for parameter in before.values()] == [id(parameter) for _, parameter in self.parameters]:
             return
         kept = [name for name, parameter in self.parameters if name in before and before[name].shape == parameter.shape]
@@ -143,7 +149,8 @@ class Trainer:
         self.skipped_in_a_row = 0
 
     def _skip(self, fault: str) -> None:
-        self.skipped, self.skipped_in_a_row = self.skipped + 1, self.skipped_in_a_row + 1
+        self.skipped = self.skipped + 1
+        self.skipped_in_a_row = self.skipped_in_a_row + 1
         if self.skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW:
             raise self.diverged(f"{self.skipped_in_a_row} steps in a row failed. At step {self.step}, {fault}")
         log.warning("step %d makes no update: %s", self.step, fault)
@@ -158,7 +165,7 @@ class Trainer:
     def _end(self) -> None:
         for callback in reversed(self.callbacks):  # the checkpoint first: a scheduler's kill may be seconds away
             callback.on_end(self)
-        self.processes.barrier()  # a launcher ends all ranks when one exits
+        self.distributed.barrier()  # a launcher ends all ranks when one exits
 
     def log(self, split: str, values: Mapping[str, Any]) -> None:
         """Add a line to `metrics.jsonl` and TensorBoard."""
@@ -191,7 +198,7 @@ class Trainer:
             "scaler": self.gradients.scale.state_dict(),
             "budget": self.loader.budget.state_dict(),
             "best": self.best,
-            "waited": self.waited,
+            "waited": self.validations_since_best,
             "validating": self.validating,
             "skipped": self.skipped,
             "skipped_in_a_row": self.skipped_in_a_row,
@@ -207,9 +214,13 @@ class Trainer:
                 f"the checkpoint was trained with {state['optimizer_name']}, and this run has {self.model.optimizer}. "
                 "Resume with the same optimiser, or call model.load(checkpoint) in the config and start a new run."
             )
-        self.position.step, self.position.seconds = step, state["seconds"]
-        self.best, self.waited, self.validating = state["best"], state["waited"], state["validating"]
-        self.skipped, self.skipped_in_a_row = state["skipped"], state["skipped_in_a_row"]
+        self.position.step = step
+        self.position.seconds = state["seconds"]
+        self.best = state["best"]
+        self.validations_since_best = state["waited"]
+        self.validating = state["validating"]
+        self.skipped = state["skipped"]
+        self.skipped_in_a_row = state["skipped_in_a_row"]
         self.compiled = state["compiled"]
         self.model.schedule.load_state_dict(state["schedule"])
         self.gradients.scale.load_state_dict(state["scaler"])

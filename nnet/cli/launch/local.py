@@ -1,4 +1,4 @@
-"""Running a plan on this machine: in this process, or in one per device."""
+"""Running a command on this machine: in this process, or in one per device."""
 
 import math
 import sys
@@ -6,7 +6,7 @@ import sys
 import torch
 
 from nnet.cli.launch.spawn import spawn
-from nnet.cli.modes.table import run_mode
+from nnet.cli.modes.run import run_mode
 from nnet.cli.resolve import ResolvedCommand
 from nnet.errors import UserError, whole_number
 from nnet.experiments.config import Config
@@ -14,33 +14,33 @@ from nnet.training.distributed.context import LostContact
 from nnet.training.distributed.environment import ClusterEnvironment
 
 
-def launch(plan: ResolvedCommand, config: Config | None = None, seconds_to_stop: float = math.inf) -> int:
+def launch(command: ResolvedCommand, config: Config | None = None, seconds_to_stop: float = math.inf) -> int:
     """Return the exit status, or raise `Stopped`. Without a `config`, even one rank gets a process of its own."""
-    placement = ClusterEnvironment.current()
-    processes = _processes_here(plan, placement)
+    cluster = ClusterEnvironment.current()
+    processes = _processes_here(command, cluster)
     if processes > 1 or config is None:
-        return spawn(plan, placement.variables(processes), seconds_to_stop)
+        return spawn(command, cluster.variables(processes), seconds_to_stop)
     try:
-        run_mode(plan, config)
+        run_mode(command, config)
     except LostContact as error:
         print(f"error: {error} The cause is in another rank's output.", file=sys.stderr)
         return 1
     return 0
 
 
-def _processes_here(plan: ResolvedCommand, placement: ClusterEnvironment) -> int:
-    gpus = 0 if plan.flags.get("cpu") else torch.cuda.device_count()
-    default = placement.num_tasks * (max(gpus, 1) if placement.has_own_node else 1)
-    world_size = whole_number("--world_size", plan.flags.get("world_size", default), 1)
-    if plan.mode == "pass":
+def _processes_here(command: ResolvedCommand, cluster: ClusterEnvironment) -> int:
+    gpus = 0 if command.flags.get("cpu") else torch.cuda.device_count()
+    default = cluster.num_tasks * (max(gpus, 1) if cluster.has_own_node else 1)
+    world_size = whole_number("--world_size", command.flags.get("world_size", default), 1)
+    if command.mode == "pass":
         return 1
-    here, left_over = divmod(world_size, placement.num_tasks)
-    if left_over or (here > 1 and not placement.has_own_node):
+    here, left_over = divmod(world_size, cluster.num_tasks)
+    if left_over or (here > 1 and not cluster.has_own_node):
         raise UserError(
-            f"--world_size is {world_size}, but the launcher started {placement.num_tasks} tasks. Leave the flag out."
+            f"--world_size is {world_size}, but the launcher started {cluster.num_tasks} tasks. Leave the flag out."
         )
     if 0 < gpus < here:
         raise UserError(f"--world_size asks for {here} GPUs here, but there are {gpus}. Lower it, or pass --cpu.")
-    if plan.flags.get("backend") == "nccl" and not gpus:
+    if command.flags.get("backend") == "nccl" and not gpus:
         raise UserError("--backend nccl needs GPUs, and this run has none. Use gloo.")
     return here

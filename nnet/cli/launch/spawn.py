@@ -18,7 +18,7 @@ from typing import NamedTuple
 import torch
 
 from nnet import signals
-from nnet.cli.modes.table import run_mode
+from nnet.cli.modes.run import run_mode
 from nnet.cli.resolve import ResolvedCommand
 from nnet.console import show_logs, silence_logs
 from nnet.errors import UserError
@@ -38,7 +38,7 @@ class Ending(NamedTuple):
     is_echo: bool = False  # of another rank's death
 
 
-def spawn(plan: ResolvedCommand, environments: Sequence[dict[str, str]], seconds_to_stop: float) -> int:
+def spawn(command: ResolvedCommand, environments: Sequence[dict[str, str]], seconds_to_stop: float) -> int:
     """Run a rank in each environment. Return the exit status, or raise `Stopped`."""
     context = multiprocessing.get_context("spawn")
     threads = torch.get_num_threads() // (1 if "OMP_NUM_THREADS" in os.environ else len(environments))
@@ -49,7 +49,7 @@ def spawn(plan: ResolvedCommand, environments: Sequence[dict[str, str]], seconds
         try:
             for variables in environments:
                 receiver, sender = context.Pipe(duplex=False)
-                arguments = plan, variables, max(threads, 1), sender
+                arguments = command, variables, max(threads, 1), sender
                 process: BaseProcess = context.Process(None, _run_rank, f"rank {variables['RANK']}", arguments)
                 with signals.blocked([signal.SIGINT]):  # or Ctrl-C would print a traceback from its imports
                     process.start()
@@ -73,12 +73,16 @@ def _supervise(ranks: Ranks, seconds_to_stop: float) -> Ending:
 
     A rank that fails stays alive until it is killed, so the others never report its broken connections as their own.
     """
-    waiting, endings, passed_on, deadline = dict(ranks), list[Ending](), False, math.inf
+    waiting = dict(ranks)
+    endings = list[Ending]()
+    passed_on = False
+    deadline = math.inf
     while waiting and time.monotonic() < deadline:
         # A killed rank's pipe may be held open by its loader workers, so its exit status is polled as well.
         wait(list(waiting), timeout=0.05)
         if signals.received() and not passed_on:
-            passed_on, deadline = True, min(deadline, time.monotonic() + seconds_to_stop)
+            passed_on = True
+            deadline = min(deadline, time.monotonic() + seconds_to_stop)
             _pass_on(signals.received(), waiting)
         ended = [receiver for receiver, process in waiting.items() if not process.is_alive() or receiver.poll()]
         endings += [_ending(receiver, waiting.pop(receiver)) for receiver in ended]
@@ -112,13 +116,16 @@ def _ending(receiver: Connection, process: BaseProcess) -> Ending:
     return Ending(1, f"{process.name} {cause}.", -code if -code in signals.STOP_SIGNALS else 0)
 
 
-def _run_rank(plan: ResolvedCommand, variables: dict[str, str], threads: int, parent: Connection) -> None:
+def _run_rank(command: ResolvedCommand, variables: dict[str, str], threads: int, parent: Connection) -> None:
     follow_parent()
     os.environ.update(variables)
     torch.set_num_threads(threads)
-    (show_logs if variables["RANK"] == "0" else silence_logs)()
+    if variables["RANK"] == "0":
+        show_logs()
+    else:
+        silence_logs()
     try:
-        run_mode(plan, plan.run_config())
+        run_mode(command, command.run_config())
         ending = Ending()
     except signals.Stopped as stopped:
         ending = Ending(128 + stopped.signal, signal=stopped.signal)

@@ -33,7 +33,7 @@ MAX_IDLE_STARTS = 5  # in a row without a new checkpoint: the time limit is then
 
 @dataclass(frozen=True)
 class Job:
-    plan: ResolvedCommand
+    command: ResolvedCommand
     resources: Resources
     directory: Path  # where it was submitted from
     on_slurm: bool
@@ -55,7 +55,7 @@ class Job:
         before = self._progress()
         try:
             self._check()
-            return launch(self.plan, seconds_to_stop=SHARE_FOR_SAVING * self.resources.warning_seconds)
+            return launch(self.command, seconds_to_stop=SHARE_FOR_SAVING * self.resources.warning_seconds)
         except UserError as error:
             log.error("%s", error)
             return 2
@@ -81,25 +81,25 @@ class Job:
         return 128 + number
 
     def _progress(self) -> object:
-        return find_last_checkpoint(self.plan.folder), journal_bytes(RunFolder(self.plan.folder).results)
+        return find_last_checkpoint(self.command.folder), journal_bytes(RunFolder(self.command.folder).results)
 
     def _is_stuck(self, advanced: bool) -> bool:
-        tally = self.plan.folder / LOGS / f"{_job_id()}_idle_starts.txt"
+        tally = self.command.folder / LOGS / f"{_job_id()}_idle_starts.txt"
         idle = 0 if advanced else 1 + (int(tally.read_text()) if tally.exists() else 0)
         tally.parent.mkdir(parents=True, exist_ok=True)
         with atomic_write(tally) as file:
             file.write(b"%d\n" % idle)
-        return idle >= (1 if self.plan.mode == "evaluation" else MAX_IDLE_STARTS)
+        return idle >= (1 if self.command.mode == "evaluation" else MAX_IDLE_STARTS)
 
     def _check(self) -> None:
-        wants_gpus = self.resources.gpus and not self.plan.flags.get("cpu")
+        wants_gpus = self.resources.gpus and not self.command.flags.get("cpu")
         if self.on_slurm and wants_gpus and not torch.cuda.device_count():
             raise UserError(
                 f"the job asked for GPUs, but torch sees none on {socket.gethostname()}. Install a CUDA build of "
                 "torch, or leave this node out with --slurm exclude=NAME."
             )
-        if not self.plan.config.exists() or self.plan.config.read_bytes() != self.plan.source:
-            log.warning("%s has changed. The job keeps the text that was submitted.", self.plan.config)
+        if not self.command.config.exists() or self.command.config.read_bytes() != self.command.source:
+            log.warning("%s has changed. The job keeps the text that was submitted.", self.command.config)
 
     def checkpoint(self) -> Any:
         """Tell submitit what the next start runs."""

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from nnet.arithmetic import ceil_div
 from nnet.errors import UserError, whole_number
 
 FLAGS = ("partition", "nodes", "gpus", "memory", "time", "slurm")
@@ -60,7 +61,7 @@ class Resources:
             "gpus-per-node": None if self.extra.keys() & {"gres", "gpus-per-task"} else self.gpus,
             "cpus-per-task": None if "cpus-per-gpu" in self.extra else self.cores,
             "mem": self.memory,
-            "time": self.seconds and "{}:{:02}:00".format(*divmod(-(-self.seconds // 60), 60)),
+            "time": self.seconds and "{}:{:02}:00".format(*divmod(ceil_div(self.seconds, 60), 60)),
             "signal": f"USR2@{self.warning_seconds}",
             "requeue": True,
         }

@@ -1,4 +1,4 @@
-"""`--submit`: sending plans to SLURM through submitit."""
+"""`--submit`: sending commands to SLURM through submitit."""
 
 import getpass
 import logging
@@ -33,31 +33,32 @@ def has_slurm() -> bool:
     return shutil.which("sbatch") is not None and shutil.which("srun") is not None
 
 
-def submit(plan: ResolvedCommand, resources: Resources) -> int:
-    check_request(resources, plan.folder)
-    if plan.mode == "training":
-        if job := queued_jobs([plan.folder]).get(plan.folder):
+def submit(command: ResolvedCommand, resources: Resources) -> int:
+    check_request(resources, command.folder)
+    if command.mode == "training":
+        if job := queued_jobs([command.folder]).get(command.folder):
             raise UserError(
-                f"job {job} is already queued or running for {plan.folder}. "
+                f"job {job} is already queued or running for {command.folder}. "
                 f"Cancel it with `scancel {job}`, or choose a folder with --callback_tag."
             )
-        plan = _resumable(plan)
+        command = _resumable(command)
     if not has_slurm():
-        return run_locally(plan, resources)
-    submit_to_slurm([plan], resources, plan.folder)
+        return run_locally(command, resources)
+    submit_to_slurm([command], resources, command.folder)
     return 0
 
 
-def _resumable(plan: ResolvedCommand) -> ResolvedCommand:
+def _resumable(command: ResolvedCommand) -> ResolvedCommand:
     """Every start of a job passes --load_last, so an earlier run has to be out of the way before the first."""
-    folder, flags = RunFolder(plan.folder), plan.flags | {"load_last": True}
+    folder = RunFolder(command.folder)
+    flags = command.flags | {"load_last": True}
     with folder.claim():
-        if "load_last" not in plan.flags:
-            source = folder.to_resume(plan.flags.get("checkpoint"), load_last=False)
-            aside = None if source and folder.is_last(source) else folder.move_old_run_aside(keep=plan.config)
+        if "load_last" not in command.flags:
+            source = folder.to_resume(command.flags.get("checkpoint"), load_last=False)
+            aside = None if source and folder.is_last(source) else folder.move_old_run_aside(keep=command.config)
             if source and aside and not source.exists():
                 flags["checkpoint"] = str(aside / source.name)
-    return replace(plan, flags=flags)
+    return replace(command, flags=flags)
 
 
 def _slurm(*words: str) -> str:
@@ -100,7 +101,7 @@ def queued_jobs(folders: Sequence[Path]) -> dict[Path, str]:
 
 
 def submit_to_slurm(
-    plans: Sequence[ResolvedCommand], resources: Resources, folder: Path, sweep: bool = False
+    commands: Sequence[ResolvedCommand], resources: Resources, folder: Path, sweep: bool = False
 ) -> list[str]:
     """Submit one job, or several as an array, and return their ids."""
     import submitit
@@ -109,7 +110,7 @@ def submit_to_slurm(
     parameters = {name.replace("-", "_"): value for name, value in resources.sbatch_parameters().items()}
     cores = [f"--cpus-per-task={parameters['cpus_per_task']}"] if "cpus_per_task" in parameters else []
     executor.update_parameters(
-        job_name=plans[0].config.stem,
+        job_name=commands[0].config.stem,
         nodes=resources.nodes,
         time=parameters.pop("time", None),
         wckey=None,
@@ -120,15 +121,16 @@ def submit_to_slurm(
     try:
         with executor.batch(allow_implicit_submissions=False):
             jobs = [
-                executor.submit(Job(plan, resources, Path.cwd(), True, folder if sweep else None)) for plan in plans
+                executor.submit(Job(command, resources, Path.cwd(), True, folder if sweep else None))
+                for command in commands
             ]
     except submitit.core.utils.FailedJobError as error:
         raise _refusal(str(error)) from None
-    for plan, job in zip(plans, jobs, strict=True):
-        if plan.mode == "training":
-            make_folder(plan.folder / LOGS, "Choose another with --callback_path.")
-            (plan.folder / LOGS / "job_id.txt").write_text(f"{job.job_id}\n")
-        log.info("Submitted job %s for %s. Its output: %s", job.job_id, plan.folder, job.paths.stdout)
+    for command, job in zip(commands, jobs, strict=True):
+        if command.mode == "training":
+            make_folder(command.folder / LOGS, "Choose another with --callback_path.")
+            (command.folder / LOGS / "job_id.txt").write_text(f"{job.job_id}\n")
+        log.info("Submitted job %s for %s. Its output: %s", job.job_id, command.folder, job.paths.stdout)
     return [job.job_id for job in jobs]
 
 
@@ -138,12 +140,12 @@ def _log_folder(folder: Path) -> Path:
     return logs
 
 
-def run_locally(plan: ResolvedCommand, resources: Resources) -> int:
+def run_locally(command: ResolvedCommand, resources: Resources) -> int:
     """Run the job under submitit's stand-in for SLURM, time limit and requeueing included, and show its output."""
     import submitit
 
     log.warning("sbatch is not on PATH, so the job runs on this machine.")
-    executor = submitit.LocalExecutor(_log_folder(plan.folder), max_num_timeout=MAX_REQUEUES)
+    executor = submitit.LocalExecutor(_log_folder(command.folder), max_num_timeout=MAX_REQUEUES)
     visible = [int(gpu) for gpu in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if gpu.isdecimal()]
     executor.update_parameters(
         timeout_min=(resources.seconds or NO_LIMIT) / 60,
@@ -154,7 +156,7 @@ def run_locally(plan: ResolvedCommand, resources: Resources) -> int:
     )
     with signals.deferred():
         with signals.blocked([signal.SIGINT]):  # at Ctrl-C the executor would kill the job within a second
-            job = executor.submit(Job(plan, resources, Path.cwd(), on_slurm=False))
+            job = executor.submit(Job(command, resources, Path.cwd(), on_slurm=False))
         _follow(job)
         if signals.received():
             raise signals.Stopped(signals.received())
@@ -165,7 +167,9 @@ def run_locally(plan: ResolvedCommand, resources: Resources) -> int:
 
 
 def _follow(job: Any) -> None:
-    shown, passed_on, done = 0, False, False
+    shown = 0
+    passed_on = False
+    done = False
     while not done:
         time.sleep(0.1)
         done = job.done()

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import ase
@@ -11,12 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nnet.datasets.atoms.calculations import CalculationSplit
-from nnet.datasets.atoms.structures import Structures
 from nnet.errors import UserError
 from nnet.geometry.graph import AtomGraph
-from nnet.inference.runner import InferenceRunner, in_batches
-from nnet.models.atoms import statistics_report, writer
 from nnet.models.atoms.batch import (
     MASKED,
     AtomBatch,
@@ -28,16 +23,16 @@ from nnet.models.atoms.batch import (
     tags_of,
     to_structure,
 )
-from nnet.models.atoms.checks import check_survey, refuse_unseen_elements, warn_of_energy_offset, warn_of_no_tags
+from nnet.models.atoms.checks import check_statistics, refuse_unseen_elements, warn_of_energy_offset, warn_of_no_tags
 from nnet.models.atoms.normaliser import Normaliser
 from nnet.models.atoms.statistics import MAX_STRUCTURES, DatasetStatistics, fit_references, robust_rms
 from nnet.models.model import Model
 from nnet.networks.atoms.base import ELEMENTS, AtomisticNetwork, AtomOutputs
 from nnet.training.collate import to_device
+from nnet.training.data.attributes import DEFAULT_BATCH_SIZE, attributes_of
 from nnet.training.data.micro_batches import MicroBatchBudget, SampleCost
-from nnet.training.data.sources import DEFAULT_BATCH_SIZE, describe, fixed_subset, open_source
-from nnet.training.evaluation import BASELINE, evaluating
-from nnet.training.optim.amp import autocast
+from nnet.training.data.sources import describe, fixed_subset, open_source
+from nnet.training.evaluation import BASELINE
 from nnet.training.protocol import Collate, Dataset, SumAndCount, device_of
 
 log = logging.getLogger(__name__)
@@ -56,9 +51,12 @@ class Adaptation(NamedTuple):
 
 
 class Prediction(NamedTuple):
-    energy: Tensor  # [structures], float64, in eV
-    vectors: Tensor | None = None  # [atoms, 3]: forces in eV/Å, or displacements in Å from a model without forces
+    """A network's outputs in physical units."""
+
+    energy: Tensor  # [structures], float64, in eV. A `Property` has its target here, as its samples do
+    forces: Tensor | None = None  # [atoms, 3], in eV/Å
     stress: Tensor | None = None  # [structures, 3, 3], in eV/Å³; it means nothing unless all three axes are periodic
+    displacements: Tensor | None = None  # [atoms, 3], in Å: to the relaxed positions
 
 
 def per_structure(values: Tensor, structures: Sequence[Structure]) -> list[np.ndarray]:
@@ -67,11 +65,13 @@ def per_structure(values: Tensor, structures: Sequence[Structure]) -> list[np.nd
 
 
 class AtomModel(Model):
+    _domain = "atoms"
     _spec_parts = ("network",)
     cost_unit = "edges"
     target = "energy"  # what the number per structure is called in predictions
     target_may_be_anything = False  # so that two of one name may be different quantities
     learns_positions = False
+    vector_output = "displacements"  # the field of `Prediction` that the network's vector per atom fills
     missing = "error"  # with "mask", a structure may lack a label
 
     def __init__(self, network: AtomisticNetwork, **training: Any) -> None:
@@ -83,7 +83,8 @@ class AtomModel(Model):
             )
         if network.predicts_positions and not self.learns_positions:
             raise UserError(f"{type(network).__name__} predicts no energy. Train it with nnet.models.RelaxedPositions.")
-        self.network, self.normaliser = network, Normaliser()
+        self.network = network
+        self.normaliser = Normaliser()
         self.samples_interact = network.samples_interact
         self.adaptation: Adaptation | None = None
 
@@ -92,11 +93,7 @@ class AtomModel(Model):
     @property
     def labels(self) -> tuple[str, ...]:
         """The fields that a sample needs for a loss."""
-        return "energy", *[MASKED] * (self.missing == "mask")
-
-    @property
-    def leaderboard_tasks(self) -> tuple[str, ...]:
-        return ()
+        return ("energy", MASKED) if self.missing == "mask" else ("energy",)
 
     def _losses(self, predicted: Prediction, batch: AtomBatch) -> dict[str, Tensor]:
         raise NotImplementedError
@@ -105,19 +102,22 @@ class AtomModel(Model):
         raise NotImplementedError
 
     def _baseline(self, batch: AtomBatch) -> Prediction:
-        return Prediction(self.normaliser.baseline(batch.graph), batch.cell.new_zeros(batch.graph.atoms, 3))
+        return Prediction(
+            self.normaliser.baseline(batch.graph), displacements=batch.cell.new_zeros(batch.graph.atoms, 3)
+        )
 
-    def _take_statistics(self, survey: DatasetStatistics) -> str:
+    def _take_statistics(self, statistics: DatasetStatistics) -> str:
         """Set the normaliser's scales, and return them in words."""
         raise NotImplementedError
 
-    def _refit(self, dataset: Dataset, survey: DatasetStatistics, elements: Sequence[int]) -> None:
+    def _refit(self, dataset: Dataset, statistics: DatasetStatistics, elements: Sequence[int]) -> None:
         """Move the references of these elements so that the predictions meet a new set's labels on average."""
-        references, free = self.normaliser.references, np.isin(np.arange(ELEMENTS), elements)
-        compositions, energies = survey.with_energy  # first without the network, so that every element is covered
+        references = self.normaliser.references
+        free = np.isin(np.arange(ELEMENTS), elements)
+        compositions, energies = statistics.with_energy  # first without the network, so that every element is covered
         left = energies - compositions @ references.numpy(force=True) - float(self.normaliser.energy_shift)
         references += torch.from_numpy(fit_references(compositions * free, left)[0]).to(references)
-        compositions, errors = self._errors(dataset, survey)
+        compositions, errors = self._errors(dataset, statistics)
         references += torch.from_numpy(fit_references(compositions * free, errors)[0]).to(references)
 
     def _outputs(self, predicted: Prediction, structures: Sequence[Structure]) -> dict[str, Sequence[Any]]:
@@ -127,13 +127,15 @@ class AtomModel(Model):
     # Training.
 
     def forward(self, batch: AtomBatch) -> Prediction:
-        graph, normaliser = self._graph(batch), self.normaliser
+        graph = self._graph(batch)
+        normaliser = self.normaliser
         outputs = self.network(graph)
-        return Prediction(
-            self._energy(outputs, graph),
-            None if outputs.vectors is None else outputs.vectors.to(graph.vectors.dtype) * normaliser.vector_scale,
-            None if outputs.stress is None else outputs.stress * normaliser.stress_scale,
-        )
+        fields = {"energy": self._energy(outputs, graph)}
+        if outputs.vectors is not None:
+            fields[self.vector_output] = outputs.vectors.to(graph.vectors.dtype) * normaliser.vector_scale
+        if outputs.stress is not None:
+            fields["stress"] = outputs.stress * normaliser.stress_scale
+        return Prediction(**fields)
 
     def _graph(self, batch: AtomBatch) -> AtomGraph:
         return replace(batch.graph, vectors=batch.graph.vectors.to(next(self.parameters()).dtype))
@@ -156,13 +158,15 @@ class AtomModel(Model):
         return make_batch(samples)
 
     def losses(self, batch: AtomBatch) -> dict[str, Tensor]:
-        if self.training:  # a rare element may have escaped the survey of a large training set
+        if self.training:  # a rare element may have escaped the statistics of a large training set
             self.normaliser.seen.index_fill_(0, batch.graph.atomic_numbers[batch.graph.target], True)
         return self._losses(self(batch), batch)
 
     def metrics(self, batch: AtomBatch) -> dict[str, SumAndCount]:
         refuse_unseen_elements(self.normaliser, batch)
-        predicted, counts, structures = self(batch), self.counts(batch), batch.graph.structures
+        predicted = self(batch)
+        counts = self.counts(batch)
+        structures = batch.graph.structures
         losses = self._losses(predicted, batch)
         return {
             **self._metrics(predicted, batch),
@@ -175,7 +179,7 @@ class AtomModel(Model):
 
     # Statistics.
 
-    def start_from(self, trained: Model, weights: Mapping[str, Tensor], source: str, refit: bool) -> None:
+    def _start_from(self, trained: Model, weights: Mapping[str, Tensor], source: str, refit: bool) -> None:
         # The references and scales of one quantity say nothing about another.
         same = isinstance(trained, AtomModel) and type(self) is type(trained) and self.target == trained.target
         same = same and not (refit and self.target_may_be_anything)
@@ -188,83 +192,82 @@ class AtomModel(Model):
         self.adaptation = Adaptation(source, refit, [name for name in weights if name not in taken])
 
     def prepare(self, dataset: Dataset) -> None:
-        if isinstance(dataset, CalculationSplit):
-            dataset.whole.check(
-                [name for name in ("energy", "forces") if name in self.labels and self.missing != "mask"]
-            )
-        adaptation, self.adaptation = self.adaptation, None
+        if check_data := attributes_of(dataset).check_data:
+            check_data([name for name in ("energy", "forces") if name in self.labels and self.missing != "mask"])
+        adaptation = self.adaptation
+        self.adaptation = None
         if adaptation:
             left = ", ".join([*adaptation.not_loaded, "the optimiser's state"])
             log.info("Starting from %s. Not loaded: %s.", adaptation.source, left)
         if self.normaliser.seen.any():  # loaded weights only make sense with their own normalisers
-            survey = self._survey_for_training(dataset, MAX_STRUCTURES if adaptation else MAX_CHECKED)
+            statistics = self._training_statistics(dataset, MAX_STRUCTURES if adaptation else MAX_CHECKED)
             if adaptation:
-                self._adapt(dataset, survey, adaptation.refit)
+                self._adapt(dataset, statistics, adaptation.refit)
             return
-        survey = self._survey_for_training(dataset, MAX_STRUCTURES)
-        self.normaliser.seen[survey.elements] = True
-        self.normaliser.tagged.fill_(survey.tagged)
+        statistics = self._training_statistics(dataset, MAX_STRUCTURES)
+        self.normaliser.seen[statistics.elements] = True
+        self.normaliser.tagged.fill_(statistics.tagged)
         if not adaptation:
-            self.network.calibrate(survey.mean_degree, survey.mean_atoms)
+            self.network.calibrate(statistics.mean_degree, statistics.mean_atoms)
         log.info(
             "Statistics of %s structures: %d elements, %.1f atoms, %.1f edges per atom, %s.",
-            *(f"{len(survey.energies):,}", len(survey.elements), survey.mean_atoms, survey.mean_degree),
-            self._take_statistics(survey),
+            f"{len(statistics.energies):,}",
+            len(statistics.elements),
+            statistics.mean_atoms,
+            statistics.mean_degree,
+            self._take_statistics(statistics),
         )
 
-    def _survey_for_training(self, dataset: Dataset, most: int) -> DatasetStatistics:
-        survey = DatasetStatistics.of(dataset, self.network, self.labels, most)
-        if "energy" in self.labels and (lacking := int(np.isnan(survey.energies).sum())):
-            if not len(survey.with_energy[1]):
+    def _training_statistics(self, dataset: Dataset, max_samples: int) -> DatasetStatistics:
+        statistics = DatasetStatistics.of(dataset, self.network, self.labels, max_samples)
+        if "energy" in self.labels and (lacking := int(np.isnan(statistics.energies).sum())):
+            if not len(statistics.with_energy[1]):
                 raise UserError(f"no structure of {describe(dataset)} has the label '{self.target}'. Check its name.")
-            log.info("%d of %d structures have no %s, which is masked.", lacking, len(survey.energies), self.target)
-        return survey
+            log.info("%d of %d structures have no %s, which is masked.", lacking, len(statistics.energies), self.target)
+        return statistics
 
-    def _adapt(self, dataset: Dataset, survey: DatasetStatistics, refit: bool) -> None:
+    def _adapt(self, dataset: Dataset, statistics: DatasetStatistics, refit: bool) -> None:
         """Fit a pretrained model to a new training set. Its scales stay, and a new element needs a reference anyway."""
-        new = [number for number in survey.elements if not self.normaliser.seen[number]]
+        new = [number for number in statistics.elements if not self.normaliser.seen[number]]
         self.normaliser.seen[new] = True
         if new:
             log.info("New elements, whose weights are untrained: %s.", symbols(new))
-        if refitted := survey.elements if refit else new:
-            self._refit(dataset, survey, refitted)
+        if refitted := statistics.elements if refit else new:
+            self._refit(dataset, statistics, refitted)
             log.info("Refitted the references of %s to this training set.", symbols(refitted))
 
-    def _errors(self, dataset: Dataset, survey: DatasetStatistics) -> tuple[np.ndarray, np.ndarray]:
-        """Return compositions, and labels minus predictions, for a fixed subset of the surveyed structures."""
-        source, rows = open_source(dataset, "the dataset", needs_size=False), np.isfinite(survey.energies)
-        rows = np.flatnonzero(rows & survey.bonded)
+    def _errors(self, dataset: Dataset, statistics: DatasetStatistics) -> tuple[np.ndarray, np.ndarray]:
+        """Return compositions, and labels minus predictions, for a fixed subset of the structures in `statistics`."""
+        source = open_source(dataset, "the dataset", needs_size=False)
+        rows = np.isfinite(statistics.energies)
+        rows = np.flatnonzero(rows & statistics.bonded)
         rows = rows[fixed_subset(len(rows), MAX_PREDICTED).numpy()]
         samples = map(source.read, source.subset(MAX_STRUCTURES)[rows].tolist())
         predicted = [row[self.target] for row in Model.predict(self, samples, batch_size=1)]
-        return survey.compositions[rows], survey.energies[rows] - np.array(predicted)
+        return statistics.compositions[rows], statistics.energies[rows] - np.array(predicted)
 
-    def _fit_energies(self, survey: DatasetStatistics, per_element: bool, least_scale: float = 0.0) -> float:
+    def _fit_energies(self, statistics: DatasetStatistics, per_element: bool, least_scale: float = 0.0) -> float:
         """Subtract an energy per element, or the mean, and return the spread of what is left."""
-        compositions, energies = survey.with_energy
+        compositions, energies = statistics.with_energy
         if per_element:
-            isolated = np.nan_to_num(survey.isolated_energies)  # what compositions leave open stays near these
+            isolated = np.nan_to_num(statistics.isolated_energies)  # what compositions leave open stays near these
             binding, rank = fit_references(compositions, energies - compositions @ isolated)
             self.normaliser.references.copy_(torch.from_numpy(isolated + binding))
-            trivial = compositions @ (isolated + binding)
-            if rank < len(survey.elements):
+            baseline = compositions @ (isolated + binding)
+            if rank < len(statistics.elements):
                 log.info("These compositions do not fix a value per element, so the model will not transfer to others.")
         else:
-            trivial = energies.mean()
-            self.normaliser.energy_shift.fill_(trivial)
-        scale = max(robust_rms(energies - trivial), least_scale, SMALLEST_SCALE)
+            baseline = energies.mean()
+            self.normaliser.energy_shift.fill_(baseline)
+        scale = max(robust_rms(energies - baseline), least_scale, SMALLEST_SCALE)
         self.normaliser.energy_scale.fill_(scale)
         return scale
 
     def check(self, dataset: Dataset) -> None:
-        survey = DatasetStatistics.of(dataset, self.network, self.labels, MAX_CHECKED)
-        check_survey(self.normaliser, survey, describe(dataset))
+        statistics = DatasetStatistics.of(dataset, self.network, self.labels, MAX_CHECKED)
+        check_statistics(self.normaliser, statistics, describe(dataset))
         if self.target == "energy" and "energy" in self.labels:
-            warn_of_energy_offset(self.normaliser, survey, describe(dataset))
-
-    def write_statistics(self, datasets: Mapping[str, Dataset], folder: Path) -> None:
-        unit = self.units.get(f"{self.target}_mae", "")
-        statistics_report.report(datasets, self.network, self.target, unit, folder)
+            warn_of_energy_offset(self.normaliser, statistics, describe(dataset))
 
     # Predicting.
 
@@ -290,9 +293,6 @@ class AtomModel(Model):
             rows, structures, [SampleCost(origin_of(each.sample), self.cost(each)) for each in structures]
         )
 
-    def inputs_at(self, path: str | Path) -> Mapping[str, Dataset]:
-        return Structures(path).inputs_at(path)
-
     def checking_tags(self, samples: Iterator[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
         """Pass numbered samples on, with a warning at the first that has no tags."""
         warned = False
@@ -301,18 +301,3 @@ class AtomModel(Model):
                 warn_of_no_tags(self.normaliser, origin_of(sample))
                 warned = True
             yield number, sample
-
-    def write_predictions(self, work: InferenceRunner) -> None:
-        budget = MicroBatchBudget(work.settings.micro_batch_budget, self.cost_unit)
-        tasks = writer.submitted_tasks(work.datasets, self.leaderboard_tasks)
-
-        def predict(numbered: Iterator[tuple[int, Any]], batch_size: int) -> Iterator[tuple[int, Any]]:
-            for numbers, samples in in_batches(self.checking_tags(numbered), batch_size):
-                with autocast(device_of(self), work.settings.precision):
-                    rows = self.predict_structures([to_structure(each, self.network) for each in samples], budget)
-                for number, sample, row in zip(numbers, samples, rows, strict=True):
-                    yield number, writer.record_of(sample, row, tasks, self.target)
-
-        with evaluating(self), work.run("prediction", predict, writer.outputs("predictions")) as finished:
-            if finished:
-                writer.write(finished, work.datasets, tasks, "predictions")

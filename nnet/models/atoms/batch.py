@@ -1,7 +1,7 @@
 """From samples to the graph and labels of a batch, checked on the way."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple
 
 import ase
@@ -91,7 +91,7 @@ def label_of(sample: Any, name: str) -> np.ndarray:
         cure = f"It has {found}. Name the label with {name}_key=, or" if found else "Use a file with labels, or"
         called = getattr(sample, "energy_name", name) if name == "energy" else name
         if name == RELAXED_POSITIONS or called not in (name, "relaxed energy"):  # no argument can name these
-            cure = f"It has {found}. " * bool(found) + "Use a file with that label, or"
+            cure = f"It has {found}. Use a file with that label, or" if found else "Use a file with that label, or"
         raise UserError(f"{origin_of(sample)}: no {called}. {cure} remove the frame.")
     if not np.isfinite(value).all():
         raise UserError(f"{origin_of(sample)}: a value of the {name} is not finite. Remove the frame.")
@@ -140,7 +140,8 @@ def free_atoms(sample: Any) -> np.ndarray:
 
 def periodicity(sample: Any) -> tuple[np.ndarray, np.ndarray]:
     """Return the cell and pbc. A cell without pbc is periodic, as in OC20's records."""
-    cell, pbc = array_of(sample, "cell"), array_of(sample, "pbc")
+    cell = array_of(sample, "cell")
+    pbc = array_of(sample, "pbc")
     pbc = np.full(3, cell is not None and cell.any()) if pbc is None else pbc.astype(bool).reshape(3)
     return np.zeros((3, 3)) if cell is None else cell.astype(np.float64).reshape(3, 3), pbc
 
@@ -155,7 +156,7 @@ def stress_of(sample: Any) -> np.ndarray | None:
     return voigt_6_to_full_3x3_stress(stress) if len(stress) == 6 else stress.reshape(3, 3)
 
 
-def way_to_relaxed(sample: Any) -> np.ndarray:
+def displacement_to_relaxed(sample: Any) -> np.ndarray:
     """Return each atom's displacement to its relaxed position, which files may have wrapped into the cell."""
     cell, pbc = periodicity(sample)
     return nearest_image(label_of(sample, RELAXED_POSITIONS) - required(sample, "pos"), cell * pbc[:, None])
@@ -177,43 +178,51 @@ def to_structure(
     displacement: np.ndarray | float = 0.0,
 ) -> Structure:
     """The atoms are moved by `displacement`, or by what `denoising` draws."""
-    free, noise = free_atoms(sample), None
-    energy, label = wanted_label(sample, "energy", labels), wanted_label(sample, "forces", labels)
-    has_forces, forces = free & (label is not None), np.zeros((len(free), 3)) if label is None else label.reshape(-1, 3)
+    free = free_atoms(sample)
+    noise = None
+    energy = wanted_label(sample, "energy", labels)
+    label = wanted_label(sample, "forces", labels)
+    has_forces = free & (label is not None)
+    forces = np.zeros((len(free), 3)) if label is None else label.reshape(-1, 3)
     if denoising is not None:
         noise = denoising.draw(has_forces, forces)
         displacement = noise * denoising.spread
     stress = stress_of(sample) if "stress" in labels and not np.any(displacement) else None
     cell, pbc = periodicity(sample)
     return Structure(
-        sample,
-        neighbours_of(sample, network, displacement),
-        numbers_of(sample, network),
-        tags_of(sample, network),
-        free,
-        (cell * pbc[:, None])[None],
-        np.array([1 / abs(np.linalg.det(cell)) if pbc.all() else 0.0]),
-        np.array([energy is not None]),
-        has_forces,
-        np.array([stress is not None]),
-        (np.zeros(1) if energy is None else energy.reshape(1)) if "energy" in labels else None,
-        forces if "forces" in labels else None,
-        (np.zeros((3, 3)) if stress is None else stress)[None] if "stress" in labels else None,
-        noise,
-        way_to_relaxed(sample) - displacement if RELAXED_POSITIONS in labels else None,
+        sample=sample,
+        neighbours=neighbours_of(sample, network, displacement),
+        numbers=numbers_of(sample, network),
+        tags=tags_of(sample, network),
+        free=free,
+        cell=(cell * pbc[:, None])[None],
+        per_volume=np.array([1 / abs(np.linalg.det(cell)) if pbc.all() else 0.0]),
+        has_energy=np.array([energy is not None]),
+        has_forces=has_forces,
+        has_stress=np.array([stress is not None]),
+        energy=(np.zeros(1) if energy is None else energy.reshape(1)) if "energy" in labels else None,
+        forces=forces if "forces" in labels else None,
+        stress=(np.zeros((3, 3)) if stress is None else stress)[None] if "stress" in labels else None,
+        noise=noise,
+        to_relaxed=displacement_to_relaxed(sample) - displacement if RELAXED_POSITIONS in labels else None,
     )
 
 
 def make_batch(structures: Sequence[Structure]) -> AtomBatch:
-    samples, neighbours, numbers, tags, free, *arrays = zip(*structures, strict=True)
-    tensors: dict[str, Any] = {
-        name: None if parts[0] is None else torch.from_numpy(np.concatenate(parts))
-        for name, parts in zip(Structure._fields[-len(arrays) :], arrays, strict=True)
-    }
-    graph = AtomGraph.join(numbers, tags, neighbours, free)
+    """Each tensor of the batch joins the structures' arrays of the same name."""
+    tensors: dict[str, Any] = {}
+    for name in (field.name for field in fields(AtomBatch) if field.name not in ("graph", "origins")):
+        arrays = [getattr(structure, name) for structure in structures]
+        tensors[name] = None if arrays[0] is None else torch.from_numpy(np.concatenate(arrays))
+    graph = AtomGraph.join(
+        numbers=[structure.numbers for structure in structures],
+        tags=[structure.tags for structure in structures],
+        neighbours=[structure.neighbours for structure in structures],
+        free=[structure.free for structure in structures],
+    )
     if tensors["noise"] is not None:
         graph = replace(graph, noised=Noised(tensors["noise"].any(dim=1), tensors["forces"]))
-    return AtomBatch(graph, **tensors, origins=tuple(map(origin_of, samples)))
+    return AtomBatch(graph, **tensors, origins=tuple(origin_of(structure.sample) for structure in structures))
 
 
 def as_sample(structure: Any, origin: str) -> Any:

@@ -15,16 +15,16 @@ log = logging.getLogger(__name__)
 SUSPICIOUS_OFFSET = 2.0  # eV per atom: total and adsorption energies differ by about 5
 
 
-def check_survey(normaliser: Normaliser, survey: DatasetStatistics, subject: str) -> None:
-    _refuse_unseen(normaliser, survey.first_with)
-    if not survey.tagged:
+def check_statistics(normaliser: Normaliser, statistics: DatasetStatistics, subject: str) -> None:
+    _refuse_unseen(normaliser, statistics.first_with)
+    if not statistics.tagged:
         warn_of_no_tags(normaliser, subject)
 
 
-def warn_of_energy_offset(normaliser: Normaliser, survey: DatasetStatistics, subject: str) -> None:
-    compositions, energies = survey.with_energy
-    trivial = compositions @ normaliser.references.numpy(force=True) + float(normaliser.energy_shift)
-    offset = float(np.median((energies - trivial) / compositions.sum(axis=1))) if len(energies) else 0.0
+def warn_of_energy_offset(normaliser: Normaliser, statistics: DatasetStatistics, subject: str) -> None:
+    compositions, energies = statistics.with_energy
+    baseline = compositions @ normaliser.references.numpy(force=True) + float(normaliser.energy_shift)
+    offset = float(np.median((energies - baseline) / compositions.sum(axis=1))) if len(energies) else 0.0
     if normaliser.seen.any() and abs(offset) > SUSPICIOUS_OFFSET:
         log.warning(
             "the energies of %s lie %+.1f eV per atom from those of training. "
@@ -45,7 +45,8 @@ def warn_of_no_tags(normaliser: Normaliser, subject: str) -> None:
 
 def refuse_unseen_elements(normaliser: Normaliser, batch: AtomBatch) -> None:
     unseen = ~normaliser.seen[batch.graph.atomic_numbers]
-    numbers, structures = batch.graph.atomic_numbers[unseen].tolist(), batch.graph.structure[unseen].tolist()
+    numbers = batch.graph.atomic_numbers[unseen].tolist()
+    structures = batch.graph.structure[unseen].tolist()
     _refuse_unseen(normaliser, {n: batch.origins[s] for n, s in zip(numbers[::-1], structures[::-1], strict=True)})
 
 

@@ -18,7 +18,8 @@ def differentiate(
 
     The backward pass runs in multiples of the energy `unit`, so that it does not underflow in float16.
     """
-    will_train, vectors = torch.is_grad_enabled(), graph.vectors.detach().requires_grad_()
+    will_train = torch.is_grad_enabled()
+    vectors = graph.vectors.detach().requires_grad_()
     with torch.enable_grad():
         energy = energy_of(replace(graph, vectors=vectors))
         with full_precision(energy):  # each operation keeps its forward type

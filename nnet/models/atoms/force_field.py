@@ -1,4 +1,4 @@
-"""Energies and forces of structures."""
+"""Interatomic potentials: the energy, force and stress losses, with their metrics."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -12,11 +12,14 @@ from torch import Tensor
 from nnet.datasets.atoms.labels import voigt
 from nnet.errors import UserError, one_of
 from nnet.geometry.graph import AtomGraph
-from nnet.models.atoms import metrics as s2ef_metrics
 from nnet.models.atoms.base import AtomModel, Prediction, per_structure
 from nnet.models.atoms.batch import AtomBatch, Structure, symbols, to_structure
 from nnet.models.atoms.denoising import DeNS
 from nnet.models.atoms.derivatives import differentiate, frozen_unless_training
+from nnet.models.atoms.metrics import (
+    FORCE_UNITS,
+    force_metrics,
+)
 from nnet.models.atoms.priors import PhysicalLimits
 from nnet.models.atoms.statistics import DatasetStatistics, robust_rms
 from nnet.models.model import Model
@@ -25,20 +28,42 @@ from nnet.training.protocol import Dataset, SumAndCount
 
 log = logging.getLogger(__name__)
 
-STRONGEST_BINDING, WEAKEST_BINDING = -14.0, 1.0  # eV per atom; tungsten has about -9
+STRONGEST_BINDING = -14.0  # eV per atom; tungsten has about -9
+WEAKEST_BINDING = 1.0
 
 
 class ForceField(AtomModel):
-    """Predicts energy and forces: "direct" from the network's force head, "gradient" of the energy, or None.
+    """An interatomic potential: it learns energies, forces and stress.
 
-    The loss is `energy_weight` times the mean absolute energy error, plus `force_weight` times the mean length of the
-    free atoms' force error, plus `stress_weight` times the mean absolute stress error of labelled crystals, all in
-    units of the spread of the training energies. With `per_atom`, the energy error is divided by the number of atoms.
-    `physical_limits` adds `PhysicalLimits` to the energy. Further arguments are `Model`'s.
+    The loss is a weighted sum of three mean errors, divided by the spread of the training energies: the absolute error
+    of the energy, the length of the force error on free atoms, and the absolute error of the nine stress components.
+    `predict` returns `energy` and `forces`. With gradient forces or a stress head, it adds ASE's six `stress`
+    components for a structure that is periodic along all three axes.
+
+    Args:
+        network: A network on atoms, such as `nnet.networks.GauntNet()`.
+        forces: "gradient" takes minus the gradient of the energy, which conserves energy. "direct" takes the
+            network's force head, which is faster. None learns energies only.
+        energy_weight: The weight of the energy error in the loss.
+        force_weight: The weight of the force error in the loss.
+        stress_weight: The weight of the stress error in the loss. It counts on periodic structures that have a
+            stress, and needs gradient forces or a stress head.
+        per_atom: Divide each energy error by the number of atoms, and add the metric `energy_per_atom_mae`.
+        physical_limits: Add two priors to the energy: the ZBL repulsion of nuclei at short range, and the energy of
+            an isolated atom as it loses its neighbours. It needs gradient forces.
+        missing: "error" refuses a structure that lacks its energy or forces. "mask" leaves it out of that term.
+        denoising: A `DeNS`, to learn denoising as an auxiliary task.
+        **training: `optimizer`, `schedule` and `clip_norm`, as for `nnet.Model`.
+
+    Example:
+        ```python
+        model = nnet.models.ForceField(nnet.networks.GauntNet(), optimizer=nnet.Muon(lr=5e-3))
+        ```
     """
 
     NAME = "force_field"
-    units: Mapping[str, str] = {**s2ef_metrics.UNITS, "energy_per_atom_mae": "eV", "stress_mae": "eV/Å³"}
+    vector_output = "forces"
+    units: Mapping[str, str] = {**FORCE_UNITS, "energy_per_atom_mae": "eV", "stress_mae": "eV/Å³"}
     baseline = "zero forces, and a fitted energy per element"
 
     def __init__(
@@ -61,11 +86,15 @@ class ForceField(AtomModel):
         if forces == "direct" and not network.has_force_head:
             raise UserError("direct forces need a network with force_head=True. Add that, or use forces='gradient'.")
         self.denoising = DeNS(**denoising) if isinstance(denoising, dict) else denoising  # as a checkpoint holds it
-        self.forces, self.energy_weight, self.force_weight = forces, energy_weight, force_weight
+        self.forces = forces
+        self.energy_weight = energy_weight
+        self.force_weight = force_weight
         one_of("missing", missing, ("error", "mask"))
         if physical_limits and forces != "gradient":
             raise UserError("physical_limits are terms of the energy, so they need forces='gradient'.")
-        self.stress_weight, self.per_atom, self.missing = stress_weight, per_atom, missing
+        self.stress_weight = stress_weight
+        self.per_atom = per_atom
+        self.missing = missing
         self.physical_limits = bool(physical_limits)
         self.limits = PhysicalLimits(network.cutoff) if physical_limits else None
         self.differentiates_twice = forces == "gradient"
@@ -79,17 +108,19 @@ class ForceField(AtomModel):
             raise UserError("denoising needs forces='direct', and an EquiformerV2 or V3 with denoising_head=True.")
 
     @property
-    def leaderboard_tasks(self) -> tuple[str, ...]:
-        return ("s2ef",) if self.forces else ()
-
-    @property
     def labels(self) -> tuple[str, ...]:
-        return *super().labels, *["forces"] * bool(self.forces), *["stress"] * bool(self.stress_weight)
+        labels = super().labels
+        if self.forces:
+            labels += ("forces",)
+        if self.stress_weight:
+            labels += ("stress",)
+        return labels
 
     def forward(self, batch: AtomBatch) -> Prediction:
         if self.forces != "gradient":
             return super().forward(batch)
-        graph, unit = self._graph(batch), self.normaliser.energy_scale * self.network.atom_share()
+        graph = self._graph(batch)
+        unit = self.normaliser.energy_scale * self.network.atom_share()
         with frozen_unless_training(self.network):
             energy, forces, by_strain = differentiate(lambda at: self._energy(self.network(at), at), graph, unit)
         return Prediction(energy, forces, by_strain * batch.per_volume.to(forces.dtype)[:, None, None])
@@ -110,15 +141,16 @@ class ForceField(AtomModel):
         errors = batch.energy_errors(predicted.energy).abs()
         losses = {"energy": self.energy_weight * (errors / batch.graph.sizes() if self.per_atom else errors).sum()}
         noised = batch.graph.noised
-        if predicted.vectors is not None and batch.forces is not None:
+        if predicted.forces is not None and batch.forces is not None:
             scored = batch.has_forces if noised is None else batch.has_forces & ~noised.atoms
-            losses["forces"] = self.force_weight * ((predicted.vectors - batch.forces).norm(dim=1) * scored).sum()
+            losses["forces"] = self.force_weight * ((predicted.forces - batch.forces).norm(dim=1) * scored).sum()
         if batch.stress is not None:
             losses["stress"] = self.stress_weight * _stress_error(predicted, batch)
         losses = {name: loss / self.normaliser.energy_scale for name, loss in losses.items()}
         if noised is not None and self.denoising is not None:
-            assert predicted.vectors is not None and batch.noise is not None
-            errors = (predicted.vectors / self.normaliser.vector_scale - batch.noise).norm(dim=1)
+            assert predicted.forces is not None and batch.noise is not None
+            predicted_noise = predicted.forces / self.normaliser.vector_scale  # on the noised atoms
+            errors = (predicted_noise - batch.noise).norm(dim=1)
             losses["denoising"] = self.denoising.weight * (errors * noised.atoms).sum()
         return losses
 
@@ -127,11 +159,12 @@ class ForceField(AtomModel):
         return Prediction(self.normaliser.baseline(batch.graph), *zeros)
 
     def _metrics(self, predicted: Prediction, batch: AtomBatch) -> dict[str, SumAndCount]:
-        errors, scored = batch.energy_errors(predicted.energy), batch.has_forces
+        errors = batch.energy_errors(predicted.energy)
+        scored = batch.has_forces
         metrics: dict[str, SumAndCount] = {"energy_mae": (errors.abs().sum(), batch.has_energy.sum())}
-        if predicted.vectors is not None and batch.forces is not None:
-            forces = predicted.vectors[scored].double(), batch.forces[scored]
-            metrics |= s2ef_metrics.force_metrics(*forces, batch.graph.structure[scored], errors)
+        if predicted.forces is not None and batch.forces is not None:
+            forces = predicted.forces[scored].double(), batch.forces[scored]
+            metrics |= force_metrics(*forces, batch.graph.structure[scored], errors)
             if self.missing == "mask":  # a label that is absent would count as met
                 del metrics["efwt"]
         if self.per_atom:
@@ -144,27 +177,30 @@ class ForceField(AtomModel):
         self._check_loss()  # a config may have changed that of a loaded model
         super().prepare(dataset)
 
-    def _take_statistics(self, survey: DatasetStatistics) -> str:
-        force_scale = robust_rms(survey.force_sizes)
+    def _take_statistics(self, statistics: DatasetStatistics) -> str:
+        force_scale = robust_rms(statistics.force_sizes)
         # If the references fit the energies exactly, the work of a typical force over 1 Å still gives a scale.
         # A network that averages over atoms feels each one that much less.
-        least = force_scale * (1 if self.network.extensive else survey.mean_atoms)
-        energy_scale = self._fit_energies(survey, per_element=True, least_scale=least)
-        self._take_isolated_atoms(survey)
+        least = force_scale * (1 if self.network.extensive else statistics.mean_atoms)
+        energy_scale = self._fit_energies(statistics, per_element=True, least_scale=least)
+        self._take_isolated_atoms(statistics)
         self.normaliser.vector_scale.fill_(force_scale or 1.0)
-        self.normaliser.stress_scale.fill_(robust_rms(survey.stress_sizes) or 1.0)
-        return f"energy scale {energy_scale:.3g} eV" + f", force scale {force_scale:.3g} eV/Å" * bool(self.forces)
+        self.normaliser.stress_scale.fill_(robust_rms(statistics.stress_sizes) or 1.0)
+        scales = f"energy scale {energy_scale:.3g} eV"
+        return f"{scales}, force scale {force_scale:.3g} eV/Å" if self.forces else scales
 
-    def _refit(self, dataset: Dataset, survey: DatasetStatistics, elements: Sequence[int]) -> None:
-        references, isolated = self.normaliser.references, survey.isolated_energies
+    def _refit(self, dataset: Dataset, statistics: DatasetStatistics, elements: Sequence[int]) -> None:
+        references = self.normaliser.references
+        isolated = statistics.isolated_energies
         for number in elements:
             if np.isfinite(isolated[number]):  # what compositions leave open follows the isolated atom
                 references[number] = isolated[number] - (0 if self.limits is None else self.limits.lone_offsets[number])
-        super()._refit(dataset, survey, elements)
-        self._take_isolated_atoms(survey, elements)
+        super()._refit(dataset, statistics, elements)
+        self._take_isolated_atoms(statistics, elements)
 
-    def _take_isolated_atoms(self, survey: DatasetStatistics, elements: Sequence[int] = range(ELEMENTS)) -> None:
-        isolated, (compositions, energies) = survey.isolated_energies, survey.with_energy
+    def _take_isolated_atoms(self, statistics: DatasetStatistics, elements: Sequence[int] = range(ELEMENTS)) -> None:
+        isolated = statistics.isolated_energies
+        (compositions, energies) = statistics.with_energy
         known = [number for number in elements if np.isfinite(isolated[number])]
         if self.limits is not None:
             offsets = self.limits.lone_offsets
@@ -176,7 +212,7 @@ class ForceField(AtomModel):
         if known and len(binding):
             typical = float(np.median(binding))
             plausible = STRONGEST_BINDING < typical < WEAKEST_BINDING
-            cure = " Check that both are in one unit, and from one method." * (not plausible)
+            cure = "" if plausible else " Check that both are in one unit, and from one method."
             log.log(
                 logging.INFO if plausible else logging.WARNING,
                 "The frames lie %+.2f eV per atom from their isolated atoms.%s",
@@ -184,18 +220,20 @@ class ForceField(AtomModel):
                 cure,
             )
 
-    def _survey_for_training(self, dataset: Dataset, most: int) -> DatasetStatistics:
-        survey = super()._survey_for_training(dataset, most)
+    def _training_statistics(self, dataset: Dataset, max_samples: int) -> DatasetStatistics:
+        statistics = super()._training_statistics(dataset, max_samples)
         if self.forces and self.missing == "mask":
-            log.info("%d of %d structures have forces to learn.", len(survey.force_sizes), len(survey.energies))
-        if self.stress_weight and survey.has_crystals:
-            log.info("%d of %d structures have a stress to learn.", len(survey.stress_sizes), len(survey.energies))
-        return survey
+            log.info("%d of %d structures have forces to learn.", len(statistics.force_sizes), len(statistics.energies))
+        if self.stress_weight and statistics.has_crystals:
+            log.info(
+                "%d of %d structures have a stress to learn.", len(statistics.stress_sizes), len(statistics.energies)
+            )
+        return statistics
 
     def _outputs(self, predicted: Prediction, structures: Sequence[Structure]) -> dict[str, Sequence[Any]]:
         outputs = super()._outputs(predicted, structures)
-        if self.forces and predicted.vectors is not None:
-            outputs["forces"] = per_structure(predicted.vectors, structures)
+        if self.forces and predicted.forces is not None:
+            outputs["forces"] = per_structure(predicted.forces, structures)
         if predicted.stress is not None:
             pairs = zip(predicted.stress.numpy(force=True), structures, strict=True)
             outputs["stress"] = [voigt(stress) if each.per_volume else None for stress, each in pairs]
@@ -214,7 +252,7 @@ class ForceField(AtomModel):
         return arguments, settings
 
 
-def force_field(model: Model, purpose: str) -> ForceField:
+def require_force_field(model: Model, purpose: str) -> ForceField:
     if not (isinstance(model, ForceField) and model.forces):
         raise UserError(
             f"{purpose} needs forces, and this {type(model).__name__} predicts none. "

@@ -1,26 +1,13 @@
 """A model from a file of Equiformer's authors, with their normalisers."""
 
-from pathlib import Path
-from typing import Any
-
 from nnet.models.atoms.base import AtomModel
 from nnet.models.atoms.force_field import ForceField
 from nnet.models.atoms.relaxed_energy import RelaxedEnergy
-from nnet.networks.atoms.base import ELEMENTS
-from nnet.networks.atoms.equiformer.importer import import_equiformer
-from nnet.networks.atoms.equiformer_v2.importer import import_equiformer_v2
-from nnet.networks.atoms.equiformer_v3.importer import import_equiformer_v3
+from nnet.networks.atoms.base import ELEMENTS, ImportedNetwork
 from nnet.training.optim.optimizers import Optimizer
 
-IMPORTERS = {
-    "equiformer": import_equiformer,
-    "equiformer_v2": import_equiformer_v2,
-    "equiformer_v3": import_equiformer_v3,
-}
 
-
-def import_atom_model(path: Path, architecture: str, arguments: dict[str, Any], optimizer: Optimizer) -> AtomModel:
-    imported = IMPORTERS[architecture](path, arguments)
+def to_model(imported: ImportedNetwork, optimizer: Optimizer) -> AtomModel:
     model: AtomModel
     if imported.relaxed:
         model = RelaxedEnergy(imported.network, optimizer=optimizer)
@@ -37,5 +24,7 @@ def import_atom_model(path: Path, architecture: str, arguments: dict[str, Any], 
     # The authors' files do not say which elements they were trained on.
     model.normaliser.seen[[number for number in imported.network.elements if number < covered]] = True
     model.normaliser.tagged.fill_(imported.network.uses_tags)
-    model.baseline = "zero forces, and " * bool(imported.forces) + "the energies that the authors subtracted"
+    model.baseline = "the energies that the authors subtracted"
+    if imported.forces:
+        model.baseline = f"zero forces, and {model.baseline}"
     return model

@@ -1,16 +1,22 @@
-"""OC20's metrics for structure to energy and forces, as sums and counts. Forces count on free atoms only."""
+"""OC20's metrics of forces (S2EF), relaxed energies (IS2RE) and relaxed positions (IS2RS), as sums and counts."""
 
 from collections.abc import Mapping
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from nnet.geometry.neighbours import nearest_image
+from nnet.models.atoms.batch import AtomBatch
+from nnet.training.distributed.context import sum_by_key
 from nnet.training.protocol import SumAndCount
 
 ENERGY_THRESHOLD = 0.02  # eV
 FORCE_THRESHOLD = 0.03  # eV/Å
+DISTANCE_THRESHOLDS = np.arange(10, 500) / 1000  # Å
 
-UNITS: Mapping[str, str] = {
+FORCE_UNITS: Mapping[str, str] = {
     "energy_mae": "eV",
     "forces_mae": "eV/Å",
     "forces_x_mae": "eV/Å",
@@ -18,11 +24,13 @@ UNITS: Mapping[str, str] = {
     "forces_z_mae": "eV/Å",
     "forces_magnitude_mae": "eV/Å",
 }
+RELAXED_UNITS: Mapping[str, str] = {"energy_mae": "eV", "positions_error": "Å"}
 
 
 def force_metrics(predicted: Tensor, label: Tensor, structure: Tensor, energy_error: Tensor) -> dict[str, SumAndCount]:
     """Score the free atoms' forces [atoms, 3]. `structure` [atoms] indexes `energy_error` [structures]."""
-    error, atoms = (predicted - label).abs(), len(label)
+    error = (predicted - label).abs()
+    atoms = len(label)
     worst = torch.zeros_like(energy_error).scatter_reduce(0, structure, error.amax(dim=1), "amax")
     within = (energy_error.abs() < ENERGY_THRESHOLD) & (worst < FORCE_THRESHOLD)
     return {
@@ -32,3 +40,26 @@ def force_metrics(predicted: Tensor, label: Tensor, structure: Tensor, energy_er
         "forces_magnitude_mae": ((predicted.norm(dim=1) - label.norm(dim=1)).abs().sum(), atoms),
         "efwt": (within.sum(), len(energy_error)),
     }
+
+
+def energy_metrics(error: Any) -> dict[str, SumAndCount]:
+    """Score [structures], a tensor or an array."""
+    return {"energy_mae": (abs(error).sum(), len(error)), "ewt": ((abs(error) < ENERGY_THRESHOLD).sum(), len(error))}
+
+
+def position_metrics(error: np.ndarray, periodic_cell: np.ndarray) -> dict[str, np.ndarray]:
+    """Score the free atoms [atoms, 3] of one structure."""
+    distances = np.linalg.norm(nearest_image(error, periodic_cell), axis=1)
+    if not len(distances):
+        return {}
+    within = (distances.mean() < DISTANCE_THRESHOLDS).mean()
+    return {"positions_error": np.array([distances.sum(), len(distances)]), "adwt": np.array([within, 1])}
+
+
+def displacement_metrics(predicted: Tensor, batch: AtomBatch) -> dict[str, SumAndCount]:
+    assert batch.to_relaxed is not None
+    error = (predicted - batch.to_relaxed)[batch.free].numpy(force=True)
+    structure = batch.graph.structure[batch.free].numpy(force=True)
+    cells = enumerate(batch.cell.numpy(force=True))
+    totals = sum_by_key(position_metrics(error[structure == number], cell) for number, cell in cells)
+    return {name: (total, count) for name, (total, count) in totals.items()}

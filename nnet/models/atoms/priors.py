@@ -10,7 +10,8 @@ from nnet.networks.atoms.base import ELEMENTS
 
 COULOMB = 14.399645  # e² / 4πε₀, in eV Å
 # The universal screening function of Ziegler, Biersack and Littmark (1985).
-SCREENING_LENGTH, SCREENING_POWER = 0.4685, 0.23  # Å, and on the atomic number
+SCREENING_LENGTH = 0.4685  # Å
+SCREENING_POWER = 0.23  # of the atomic number
 SCREENING = ((0.18175, 3.1998), (0.50986, 0.94229), (0.28022, 0.4029), (0.02817, 0.20162))  # weights and decays
 
 
@@ -30,9 +31,11 @@ class PhysicalLimits(Float64Buffers):
 
     def forward(self, graph: AtomGraph) -> Tensor:
         """Return [structures], float64, in eV."""
-        numbers, dtype = graph.atomic_numbers, graph.vectors.dtype
+        numbers = graph.atomic_numbers
+        dtype = graph.vectors.dtype
         ends = numbers[torch.stack([graph.source, graph.target])]
-        charges, (weights, decays) = ends.to(dtype), self.screening.to(dtype)
+        charges = ends.to(dtype)
+        (weights, decays) = self.screening.to(dtype)
         reach = self.radii[ends].sum(dim=0).clamp(max=self.cutoff).to(dtype)
         rates = charges.pow(SCREENING_POWER).sum(dim=0)[:, None] * (-decays / SCREENING_LENGTH)
         lengths = graph.lengths()

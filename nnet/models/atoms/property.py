@@ -21,10 +21,18 @@ log = logging.getLogger(__name__)
 
 
 class Property(AtomModel):
-    """Learns a sample's `energy` field, whatever it holds, and calls it `target`. Further arguments are `Model`'s.
+    """Predicts one number per structure, such as a band gap. It learns whatever a sample's `energy` field holds.
 
-    The network learns what is left by a fitted value per element if the property is `extensive`, or else by the mean.
-    An `averaged` one is the mean of the atoms' outputs, and with "auto" the training set decides whether it is.
+    The loss is the mean absolute error, divided by the spread of the training values.
+
+    Args:
+        network: A network on atoms.
+        target: The number's name in predictions, and in the metric `<target>_mae`.
+        unit: Its unit, for tables and plots.
+        extensive: Subtract a fitted value per element before learning. Otherwise the training mean is subtracted.
+        averaged: Pool the atoms' outputs by their mean, not their sum. With "auto", the training set decides.
+        missing: "error" refuses a structure that lacks the number. "mask" leaves it out of the loss.
+        **training: `optimizer`, `schedule` and `clip_norm`, as for `nnet.Model`.
     """
 
     NAME = "property"
@@ -47,14 +55,18 @@ class Property(AtomModel):
             raise UserError(f"target is {target!r}. Give a name of letters, digits and underscores.")
         one_of("missing", missing, ("error", "mask"))
         one_of("averaged", averaged, (True, False, "auto"))
-        self.target, self.unit, self.extensive, self.missing = target, unit, bool(extensive), missing
+        self.target = target
+        self.unit = unit
+        self.extensive = bool(extensive)
+        self.missing = missing
         self.averaged = averaged
         if averaged:
             self.register_buffer("takes_mean", torch.tensor(True))
         self.main_metric = f"{target}_mae"
         self.units = {self.main_metric: unit}
         self.baseline = "a fitted value per element" if extensive else "the mean of the training set"
-        self.baseline += ", or the training set's mean for a mean over atoms" * bool(extensive and averaged)
+        if extensive and averaged:
+            self.baseline += ", or the training set's mean for a mean over atoms"
 
     def _energy(self, outputs: AtomOutputs, graph: AtomGraph) -> Tensor:
         if self.averaged and self.network.extensive:
@@ -70,27 +82,27 @@ class Property(AtomModel):
     def _metrics(self, predicted: Prediction, batch: AtomBatch) -> dict[str, SumAndCount]:
         return {self.main_metric: (batch.energy_errors(predicted.energy).abs().sum(), batch.has_energy.sum())}
 
-    def _take_statistics(self, survey: DatasetStatistics) -> str:
+    def _take_statistics(self, statistics: DatasetStatistics) -> str:
         if self.averaged == "auto":
-            compositions, values = survey.with_energy
+            compositions, values = statistics.with_energy
             self.takes_mean.fill_(not _grows_with_size(compositions, values))
             log.info("The %s is taken as a %s over atoms.", self.target, "mean" if self.takes_mean else "sum")
             if not np.ptp(compositions.sum(axis=1)):
                 log.warning(
                     "all structures have one size, so that is a guess. If it grows with size, pass pooling=sum."
                 )
-        scale = self._fit_energies(survey, self._per_element)
+        scale = self._fit_energies(statistics, self._per_element)
         if self._per_element and self.network.extensive and self.network.atom_share() == 1:
-            self.normaliser.energy_scale /= survey.mean_atoms  # so that outputs of order one add up to that spread
+            self.normaliser.energy_scale /= statistics.mean_atoms  # so that outputs of order one add up to that spread
         return f"scale of {self.target} {scale:.3g} {self.unit}".rstrip()
 
     @property
     def _per_element(self) -> bool:
         return self.extensive and not (self.averaged and self.takes_mean)
 
-    def _refit(self, dataset: Dataset, survey: DatasetStatistics, elements: Sequence[int]) -> None:
+    def _refit(self, dataset: Dataset, statistics: DatasetStatistics, elements: Sequence[int]) -> None:
         if self._per_element:
-            super()._refit(dataset, survey, elements)
+            super()._refit(dataset, statistics, elements)
 
     def _arguments_and_settings(self) -> tuple[dict[str, Any], dict[str, Any]]:
         arguments = {"target": self.target, "extensive": self.extensive, "averaged": self.averaged}

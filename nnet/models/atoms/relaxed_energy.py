@@ -8,24 +8,34 @@ from torch import Tensor
 
 from nnet.datasets.atoms.labels import RELAXED_POSITIONS
 from nnet.errors import UserError
-from nnet.models.atoms import relaxed_metrics
 from nnet.models.atoms.base import AtomModel, Prediction, per_structure
-from nnet.models.atoms.batch import AtomBatch, Structure, free_atoms, to_structure, way_to_relaxed
-from nnet.models.atoms.noisy_nodes import NoisyNodes
+from nnet.models.atoms.batch import AtomBatch, Structure, displacement_to_relaxed, free_atoms, to_structure
+from nnet.models.atoms.denoising import NoisyNodes
+from nnet.models.atoms.metrics import (
+    RELAXED_UNITS,
+    displacement_metrics,
+    energy_metrics,
+)
 from nnet.models.atoms.statistics import DatasetStatistics, robust_rms
 from nnet.networks.atoms.base import AtomisticNetwork
 from nnet.training.protocol import SumAndCount
 
 
 class RelaxedEnergy(AtomModel):
-    """Learns the mean absolute error of the standardised energy. Further arguments are `Model`'s.
+    """Predicts the energy that a structure will have once it is relaxed: OC20's IS2RE task.
 
-    With `noisy_nodes`, the network's force head also learns each free atom's `displacement` to its relaxed position.
+    The loss is the mean absolute error, divided by the spread of the training energies. `predict` returns `energy`, and
+    with a force head each atom's `displacement` to its relaxed position.
+
+    Args:
+        network: A network on atoms.
+        noisy_nodes: A `NoisyNodes`, to have the network's force head learn the displacements as an auxiliary task.
+        **training: `optimizer`, `schedule` and `clip_norm`, as for `nnet.Model`.
     """
 
     NAME = "relaxed_energy"
     main_metric = "energy_mae"
-    units: Mapping[str, str] = relaxed_metrics.UNITS
+    units: Mapping[str, str] = RELAXED_UNITS
     baseline = "the mean training energy, and atoms that do not move"
 
     def __init__(self, network: AtomisticNetwork, *, noisy_nodes: NoisyNodes | None = None, **training: Any) -> None:
@@ -39,14 +49,10 @@ class RelaxedEnergy(AtomModel):
     def labels(self) -> tuple[str, ...]:
         return ("energy", RELAXED_POSITIONS) if self.noisy_nodes else ("energy",)
 
-    @property
-    def leaderboard_tasks(self) -> tuple[str, ...]:
-        return ("is2re", "is2rs") if self.network.has_force_head else ("is2re",)
-
     def preprocess(self, sample: Any) -> Structure:
         if not (self.training and self.noisy_nodes):
             return super().preprocess(sample)
-        moves = self.noisy_nodes.draw(free_atoms(sample), way_to_relaxed(sample))
+        moves = self.noisy_nodes.draw(free_atoms(sample), displacement_to_relaxed(sample))
         return to_structure(sample, self.network, self.labels, displacement=moves)
 
     def counts(self, batch: AtomBatch) -> dict[str, float]:
@@ -56,27 +62,27 @@ class RelaxedEnergy(AtomModel):
         assert batch.energy is not None
         losses = {"energy": (predicted.energy - batch.energy).abs().sum() / self.normaliser.energy_scale}
         if self.noisy_nodes and self.training:
-            assert predicted.vectors is not None and batch.to_relaxed is not None
-            error = ((predicted.vectors - batch.to_relaxed).abs() * batch.free[:, None]).sum()
+            assert predicted.displacements is not None and batch.to_relaxed is not None
+            error = ((predicted.displacements - batch.to_relaxed).abs() * batch.free[:, None]).sum()
             losses["positions"] = self.noisy_nodes.weight_at(self.progress) * error / self.normaliser.vector_scale
         return losses
 
     def _metrics(self, predicted: Prediction, batch: AtomBatch) -> dict[str, SumAndCount]:
         assert batch.energy is not None
-        metrics = relaxed_metrics.energy_metrics(predicted.energy - batch.energy)
-        if batch.to_relaxed is not None and predicted.vectors is not None:
-            metrics |= relaxed_metrics.displacement_metrics(predicted.vectors, batch)
+        metrics = energy_metrics(predicted.energy - batch.energy)
+        if batch.to_relaxed is not None and predicted.displacements is not None:
+            metrics |= displacement_metrics(predicted.displacements, batch)
         return metrics
 
-    def _take_statistics(self, survey: DatasetStatistics) -> str:
-        self.normaliser.vector_scale.fill_(robust_rms(survey.move_sizes) or 1.0)
-        return f"energy scale {self._fit_energies(survey, per_element=False):.3g} eV"
+    def _take_statistics(self, statistics: DatasetStatistics) -> str:
+        self.normaliser.vector_scale.fill_(robust_rms(statistics.move_sizes) or 1.0)
+        return f"energy scale {self._fit_energies(statistics, per_element=False):.3g} eV"
 
     def _outputs(self, predicted: Prediction, structures: Sequence[Structure]) -> dict[str, Sequence[Any]]:
         outputs = super()._outputs(predicted, structures)
-        if predicted.vectors is not None:
-            pairs = zip(per_structure(predicted.vectors, structures), structures, strict=True)
-            outputs["displacement"] = [vectors * each.free[:, None] for vectors, each in pairs]
+        if predicted.displacements is not None:
+            pairs = zip(per_structure(predicted.displacements, structures), structures, strict=True)
+            outputs["displacement"] = [moves * each.free[:, None] for moves, each in pairs]
         return outputs
 
     def _arguments_and_settings(self) -> tuple[dict[str, Any], dict[str, Any]]:

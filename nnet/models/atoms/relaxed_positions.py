@@ -7,16 +7,26 @@ from torch import Tensor
 
 from nnet.datasets.atoms.labels import RELAXED_POSITIONS
 from nnet.errors import UserError
-from nnet.models.atoms import relaxed_metrics
 from nnet.models.atoms.base import AtomModel, Prediction, per_structure
 from nnet.models.atoms.batch import AtomBatch, Structure
+from nnet.models.atoms.metrics import (
+    displacement_metrics,
+)
 from nnet.models.atoms.statistics import DatasetStatistics, robust_rms
 from nnet.networks.atoms.base import AtomisticNetwork
 from nnet.training.protocol import SumAndCount
 
 
 class RelaxedPositions(AtomModel):
-    """Predicts each atom's `displacement`. The loss is the free atoms' mean distance from their relaxed positions."""
+    """Predicts where the atoms will be once a structure is relaxed: OC20's IS2RS task.
+
+    The loss is the free atoms' mean distance from a sample's `pos_relaxed`. `predict` returns each atom's
+    `displacement`.
+
+    Args:
+        network: `nnet.networks.DOGSS`, or a network with a force head.
+        **training: `optimizer`, `schedule` and `clip_norm`, as for `nnet.Model`.
+    """
 
     NAME = "relaxed_positions"
     main_metric = "positions_error"
@@ -33,28 +43,24 @@ class RelaxedPositions(AtomModel):
     def labels(self) -> tuple[str, ...]:
         return (RELAXED_POSITIONS,)
 
-    @property
-    def leaderboard_tasks(self) -> tuple[str, ...]:
-        return ("is2rs",)
-
     def counts(self, batch: AtomBatch) -> dict[str, float]:
         return {"positions": int(batch.free.sum())}
 
     def _losses(self, predicted: Prediction, batch: AtomBatch) -> dict[str, Tensor]:
-        assert predicted.vectors is not None and batch.to_relaxed is not None
-        return {"positions": ((predicted.vectors - batch.to_relaxed).norm(dim=1) * batch.free).sum()}
+        assert predicted.displacements is not None and batch.to_relaxed is not None
+        return {"positions": ((predicted.displacements - batch.to_relaxed).norm(dim=1) * batch.free).sum()}
 
     def _metrics(self, predicted: Prediction, batch: AtomBatch) -> dict[str, SumAndCount]:
-        assert predicted.vectors is not None
-        return relaxed_metrics.displacement_metrics(predicted.vectors, batch)
+        assert predicted.displacements is not None
+        return displacement_metrics(predicted.displacements, batch)
 
-    def _take_statistics(self, survey: DatasetStatistics) -> str:
-        scale = robust_rms(survey.move_sizes)
+    def _take_statistics(self, statistics: DatasetStatistics) -> str:
+        scale = robust_rms(statistics.move_sizes)
         if not self.network.predicts_positions:
             self.normaliser.vector_scale.fill_(scale or 1.0)
         return f"displacement scale {scale:.3g} Å"
 
     def _outputs(self, predicted: Prediction, structures: Sequence[Structure]) -> dict[str, Sequence[Any]]:
-        assert predicted.vectors is not None
-        pairs = zip(per_structure(predicted.vectors, structures), structures, strict=True)
-        return {"displacement": [vectors * each.free[:, None] for vectors, each in pairs]}
+        assert predicted.displacements is not None
+        pairs = zip(per_structure(predicted.displacements, structures), structures, strict=True)
+        return {"displacement": [moves * each.free[:, None] for moves, each in pairs]}

@@ -11,6 +11,7 @@ from nnet.datasets.atoms.labels import RELAXED_POSITIONS
 from nnet.errors import UserError
 from nnet.geometry.neighbours import is_isolated_atom
 from nnet.models.atoms.batch import (
+    displacement_to_relaxed,
     free_atoms,
     neighbours_of,
     numbers_of,
@@ -19,7 +20,6 @@ from nnet.models.atoms.batch import (
     stress_of,
     tags_of,
     wanted_label,
-    way_to_relaxed,
 )
 from nnet.networks.atoms.base import ELEMENTS, AtomisticNetwork
 from nnet.training.data.sources import Source, fixed_subset, open_source
@@ -38,21 +38,24 @@ class DatasetStatistics:
     energies: np.ndarray  # [structures], in eV; NaN where there is none, or they are not among the labels
     isolated: np.ndarray  # [structures]: single atoms, far from any image
     force_sizes: np.ndarray  # [structures with free atoms]: the mean absolute component, in eV/Å
-    stress_sizes: np.ndarray  # [crystals with a stress]: likewise, in eV/Å³
-    move_sizes: np.ndarray  # [structures with free atoms]: likewise, of the way to the relaxed positions, in Å
+    stress_sizes: np.ndarray  # [crystals with a stress]: the same, in eV/Å³
+    move_sizes: np.ndarray  # [structures with free atoms]: the same of the displacement to relaxed positions, in Å
     graph_sizes: np.ndarray  # [graphs, 2]: edges and atoms
     has_crystals: bool
     tagged: bool  # whether the network reads tags, and some are not 0
     first_with: dict[int, str]  # for each element, where it first appears
 
     @classmethod
-    def of(cls, dataset: Dataset, network: AtomisticNetwork, labels: Collection[str], most: int) -> "DatasetStatistics":
-        """Every process reads a stretch, and all get the survey that one alone would."""
+    def of(
+        cls, dataset: Dataset, network: AtomisticNetwork, labels: Collection[str], max_samples: int
+    ) -> "DatasetStatistics":
+        """Every process reads a shard, and all get the statistics that one process alone would."""
         source = open_source(dataset, "the dataset", needs_size=False)
-        indices, processes = source.subset(most), DistributedContext.current()
+        indices = source.subset(max_samples)
+        distributed = DistributedContext.current()
         with_graph = set(indices[fixed_subset(len(indices), MAX_GRAPHS)].tolist())
-        mine = indices.tensor_split(processes.world_size)[processes.rank].tolist()
-        parts = processes.all_gather(cls._read(source, network, labels, mine, with_graph))
+        mine = indices.tensor_split(distributed.world_size)[distributed.rank].tolist()
+        parts = distributed.all_gather(cls._read(source, network, labels, mine, with_graph))
         return cls(
             np.concatenate([part.compositions for part in parts]),
             np.concatenate([part.energies for part in parts]),
@@ -76,9 +79,15 @@ class DatasetStatistics:
         with_graph: set[int],
     ) -> "DatasetStatistics":
         compositions = np.zeros((len(indices), ELEMENTS), dtype=np.int32)
-        energies, isolated = np.full(len(indices), np.nan), np.zeros(len(indices), dtype=bool)
-        force_sizes, stress_sizes, graph_sizes, has_crystals, tagged = [], [], [], False, False
-        move_sizes, first_with = [], dict[int, str]()
+        energies = np.full(len(indices), np.nan)
+        isolated = np.zeros(len(indices), dtype=bool)
+        force_sizes = []
+        stress_sizes = []
+        graph_sizes = []
+        has_crystals = False
+        tagged = False
+        move_sizes = []
+        first_with = dict[int, str]()
         with Progress("surveying", len(indices), "structure") as progress:
             for row, index in enumerate(indices):
                 sample = source.read(index)
@@ -95,7 +104,7 @@ class DatasetStatistics:
                         f"{origin_of(sample)} is an IS2RE record: its energy is that of the relaxed structure. "
                         "Train forces on S2EF data, or use this with an IS2RE config."
                     )
-                if RELAXED_POSITIONS in labels and len(moves := way_to_relaxed(sample)[free_atoms(sample)]):
+                if RELAXED_POSITIONS in labels and len(moves := displacement_to_relaxed(sample)[free_atoms(sample)]):
                     move_sizes.append(np.abs(moves).mean())
                 if (forces := wanted_label(sample, "forces", labels)) is not None and free_atoms(sample).any():
                     force_sizes.append(np.abs(forces[free_atoms(sample)]).mean())

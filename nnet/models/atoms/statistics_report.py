@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from ase.data import chemical_symbols
 
+from nnet.arithmetic import ceil_div
 from nnet.console import Progress, table
 from nnet.datasets.atoms.labels import RELAXED_POSITIONS
 from nnet.files import atomic_write, make_folder, write_json
@@ -30,7 +31,8 @@ MEANINGS = {
     "stress": "stress components",
     "displacement": "way of free atoms to their relaxed place",
 }
-BINS, COLUMNS = 40, 3
+BINS = 40
+COLUMNS = 3
 
 
 class DatasetSummary(NamedTuple):
@@ -41,44 +43,47 @@ class DatasetSummary(NamedTuple):
 
 
 def report(datasets: Mapping[str, Dataset], network: AtomisticNetwork, target: str, unit: str, folder: Path) -> None:
-    censuses = {name: _census(name, dataset, network, target) for name, dataset in datasets.items()}
+    summaries = {name: _read_summary(name, dataset, network, target) for name, dataset in datasets.items()}
     if not DistributedContext.current().is_main:
         return
     units = UNITS | {target: unit, f"{target}_per_atom": unit}
-    summaries = {name: _summary(censuses[name], dataset, target) for name, dataset in datasets.items()}
-    for name, summary in summaries.items():
-        log.info(_tables(name, summary, units))
+    all_figures = {name: _figures(summaries[name], dataset, target) for name, dataset in datasets.items()}
+    for name, figures in all_figures.items():
+        log.info(_tables(name, figures, units))
     make_folder(folder, "Choose another with --callback_path.")
     graph = {"cutoff": network.cutoff, "max_neighbors": network.max_neighbors}
-    write_json(folder / "statistics.json", {**graph, "units": units, "datasets": summaries})
-    labels = {name + " (generated)" * is_generated(datasets[name]): each for name, each in censuses.items()}
+    write_json(folder / "statistics.json", {**graph, "units": units, "datasets": all_figures})
+    labels = {f"{name} (generated)" if is_generated(datasets[name]) else name: each for name, each in summaries.items()}
     _plot(labels, units, folder / "statistics.pdf")
     log.info("\nWrote %s and statistics.pdf", folder / "statistics.json")
 
 
-def _census(name: str, dataset: Dataset, network: AtomisticNetwork, target: str) -> DatasetSummary:
-    processes = DistributedContext.current()
-    with processes.main_first():
+def _read_summary(name: str, dataset: Dataset, network: AtomisticNetwork, target: str) -> DatasetSummary:
+    distributed = DistributedContext.current()
+    with distributed.main_first():
         source = open_source(dataset, f"the dataset '{name}'")
-    mine = source.subset(MAX_STRUCTURES).tensor_split(processes.world_size)[processes.rank].tolist()
+    mine = source.subset(MAX_STRUCTURES).tensor_split(distributed.world_size)[distributed.rank].tolist()
     found: dict[str, list[Any]] = defaultdict(list)
     with Progress(f"reading {name}", len(mine), "structure") as progress:
         for index in mine:
             for key, values in _measure(source.read(index), network, target).items():
                 found[key].append(np.ravel(values))
             progress.update()
-    parts = processes.all_gather({key: np.concatenate(values) for key, values in found.items()})
+    parts = distributed.all_gather({key: np.concatenate(values) for key, values in found.items()})
     keys = dict.fromkeys(key for part in parts for key in part)
     values = {key: np.concatenate([part[key] for part in parts if key in part]) for key in keys}
-    compositions, has_energy = values.pop("composition").reshape(-1, ELEMENTS), values.pop("has_energy")
+    compositions = values.pop("composition").reshape(-1, ELEMENTS)
+    has_energy = values.pop("has_energy")
     return DatasetSummary(
         source.size, {key: each for key, each in values.items() if len(each)}, compositions, has_energy
     )
 
 
 def _measure(sample: Any, network: AtomisticNetwork, target: str) -> dict[str, Any]:
-    numbers, free = batch.required(sample, "atomic_numbers").astype(int), batch.free_atoms(sample)
-    edges, has_energy = len(batch.neighbours_of(sample, network).source), hasattr(sample, "energy")
+    numbers = batch.required(sample, "atomic_numbers").astype(int)
+    free = batch.free_atoms(sample)
+    edges = len(batch.neighbours_of(sample, network).source)
+    has_energy = hasattr(sample, "energy")
     values: dict[str, Any] = {"composition": np.bincount(numbers, minlength=ELEMENTS), "has_energy": has_energy}
     values |= {"atoms": len(numbers), "edges": edges, "degree": edges / len(numbers)}
     if has_energy:
@@ -89,76 +94,79 @@ def _measure(sample: Any, network: AtomisticNetwork, target: str) -> dict[str, A
     if (stress := batch.stress_of(sample)) is not None:
         values["stress"] = stress[np.triu_indices(3)]
     if hasattr(sample, RELAXED_POSITIONS):
-        values["displacement"] = np.linalg.norm(batch.way_to_relaxed(sample)[free], axis=1)
+        values["displacement"] = np.linalg.norm(batch.displacement_to_relaxed(sample)[free], axis=1)
     return values
 
 
-def _summary(census: DatasetSummary, dataset: Dataset, target: str) -> dict[str, Any]:
-    summary: dict[str, Any] = {"source": describe(dataset), "generated": is_generated(dataset)}
-    summary |= {"structures": census.size, "read": len(census.compositions)}
-    summary["quantities"] = {
+def _figures(summary: DatasetSummary, dataset: Dataset, target: str) -> dict[str, Any]:
+    figures: dict[str, Any] = {"source": describe(dataset), "generated": is_generated(dataset)}
+    figures |= {"structures": summary.size, "read": len(summary.compositions)}
+    figures["quantities"] = {
         key: {"count": len(x), "mean": x.mean(), "std": x.std(), "min": float(x.min()), "max": float(x.max())}
-        for key, x in census.values.items()
+        for key, x in summary.values.items()
     }
-    summary["elements"] = {
+    figures["elements"] = {
         chemical_symbols[number]: {"atoms": int(counts.sum()), "structures": int(np.count_nonzero(counts))}
-        for number, counts in enumerate(census.compositions.T)
+        for number, counts in enumerate(summary.compositions.T)
         if counts.any()
     }
-    if census.has_energy.any():
-        labelled = census.compositions[census.has_energy]
-        references, rank = fit_references(labelled, census.values[target])
+    if summary.has_energy.any():
+        labelled = summary.compositions[summary.has_energy]
+        references, rank = fit_references(labelled, summary.values[target])
         present = np.flatnonzero(labelled.any(axis=0))
-        summary["references"] = {chemical_symbols[number]: references[number] for number in present}
-        summary["references_are_unique"] = rank == len(present)
-        summary["mae_of_references"] = np.abs(census.values[target] - labelled @ references).mean()
-    return summary
+        figures["references"] = {chemical_symbols[number]: references[number] for number in present}
+        figures["references_are_unique"] = rank == len(present)
+        figures["mae_of_references"] = np.abs(summary.values[target] - labelled @ references).mean()
+    return figures
 
 
-def _tables(name: str, summary: Mapping[str, Any], units: Mapping[str, str]) -> str:
-    subset = f"; a fixed subset of {summary['read']:,} was read" * (summary["read"] < summary["structures"])
+def _tables(name: str, figures: Mapping[str, Any], units: Mapping[str, str]) -> str:
+    subset = f"; a fixed subset of {figures['read']:,} was read" if figures["read"] < figures["structures"] else ""
     rows = [
         [key, *(f"{x[column]:.5g}" for column in ("mean", "std", "min", "max")), units.get(key, "")]
-        for key, x in summary["quantities"].items()
+        for key, x in figures["quantities"].items()
     ]
-    references = summary.get("references", {})
+    references = figures.get("references", {})
     elements = [
         [symbol, f"{x['atoms']:,}", f"{x['structures']:,}", f"{references[symbol]:.6g}" if symbol in references else ""]
-        for symbol, x in summary["elements"].items()
+        for symbol, x in figures["elements"].items()
     ]
-    lines = ["", f"{name}: {summary['structures']:,} structures from {summary['source']}{subset}"]
+    lines = ["", f"{name}: {figures['structures']:,} structures from {figures['source']}{subset}"]
     lines += [table([["", "mean", "std", "min", "max", ""], *rows]), ""]
-    lines.append(table([["element", "atoms", "structures", "reference" * bool(references)], *elements]))
+    lines.append(table([["element", "atoms", "structures", "reference" if references else ""], *elements]))
     if references:
-        caveat = " These compositions do not fix them, so they will not transfer." * (
-            not summary["references_are_unique"]
+        caveat = (
+            ""
+            if figures["references_are_unique"]
+            else " These compositions do not fix them, so they will not transfer."
         )
-        lines.append(f"The references leave a mean absolute error of {summary['mae_of_references']:.4g}.{caveat}")
+        lines.append(f"The references leave a mean absolute error of {figures['mae_of_references']:.4g}.{caveat}")
     return "\n".join(lines)
 
 
-def _plot(censuses: Mapping[str, DatasetSummary], units: Mapping[str, str], path: Path) -> None:
+def _plot(summaries: Mapping[str, DatasetSummary], units: Mapping[str, str], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    keys = list(dict.fromkeys(key for census in censuses.values() for key in census.values))
-    rows = -(-len(keys) // COLUMNS) + 1
+    keys = list(dict.fromkeys(key for summary in summaries.values() for key in summary.values))
+    rows = ceil_div(len(keys), COLUMNS) + 1
     figure = Figure(figsize=(4 * COLUMNS, 2.8 * rows), layout="constrained")
     for number, key in enumerate(keys, start=1):
         axes = figure.add_subplot(rows, COLUMNS, number)
-        bins = _bins(np.concatenate([census.values[key] for census in censuses.values() if key in census.values]))
-        for colour, census in enumerate(censuses.values()):
-            if key in census.values:
-                shares = np.histogram(census.values[key], bins)[0] / len(census.values[key])
+        bins = _bins(np.concatenate([summary.values[key] for summary in summaries.values() if key in summary.values]))
+        for colour, summary in enumerate(summaries.values()):
+            if key in summary.values:
+                shares = np.histogram(summary.values[key], bins)[0] / len(summary.values[key])
                 axes.stairs(shares, bins, color=f"C{colour}", linewidth=1.5)
         unit = f" ({units[key]})" if units.get(key) else ""
         axes.set_xlabel(MEANINGS.get(key, key.replace("_", " ")) + unit, parse_math=False)
         axes.set(ylabel="share", yscale="log" if key in UNITS else "linear")
 
     last_row = (rows - 1) * COLUMNS + 1, rows * COLUMNS
-    axes, width = figure.add_subplot(rows, COLUMNS, last_row), 0.8 / len(censuses)
-    numbers = np.flatnonzero(np.any([census.compositions.any(axis=0) for census in censuses.values()], axis=0))
-    for place, (name, census) in enumerate(censuses.items()):
-        shares = (census.compositions[:, numbers] > 0).mean(axis=0)
+    axes = figure.add_subplot(rows, COLUMNS, last_row)
+    width = 0.8 / len(summaries)
+    numbers = np.flatnonzero(np.any([summary.compositions.any(axis=0) for summary in summaries.values()], axis=0))
+    for place, (name, summary) in enumerate(summaries.items()):
+        shares = (summary.compositions[:, numbers] > 0).mean(axis=0)
         axes.bar(np.arange(len(numbers)) - 0.4 + (place + 0.5) * width, shares, width, label=name)
     axes.set_xticks(range(len(numbers)), [chemical_symbols[number] for number in numbers], fontsize="small")
     axes.set_ylabel("share of structures")

@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import ase
@@ -12,12 +13,58 @@ from ase.constraints import FixAtoms
 
 from nnet.datasets.atoms.labels import RELAXED_POSITIONS
 from nnet.datasets.atoms.oc20.submission import Submission
-from nnet.inference.runner import InferenceResults
-from nnet.models.atoms.batch import array_of, free_atoms, origin_of, periodicity, required
+from nnet.datasets.atoms.structures import Structures
+from nnet.inference.prediction import PredictionWriter
+from nnet.inference.runner import InferenceResults, InferenceRunner, NumberedSamples
+from nnet.models.atoms.base import AtomModel
+from nnet.models.atoms.batch import array_of, free_atoms, origin_of, periodicity, required, to_structure
+from nnet.models.atoms.force_field import ForceField
+from nnet.models.atoms.relaxed_energy import RelaxedEnergy
+from nnet.models.atoms.relaxed_positions import RelaxedPositions
+from nnet.training.data.micro_batches import MicroBatchBudget
 from nnet.training.data.sources import is_generated
 from nnet.training.protocol import Dataset
 
 _OF_ASE = ("energy", "forces", "stress")
+
+
+def output_patterns(name: str) -> list[str]:
+    return [f"{name}.extxyz", f"*_{name}.npz"]
+
+
+class AtomWriter(PredictionWriter[AtomModel]):
+    outputs = output_patterns("predictions")
+    autocasts = True
+
+    def __init__(self, model: AtomModel, runner: InferenceRunner) -> None:
+        super().__init__(model, runner)
+        self.budget = MicroBatchBudget(runner.settings.micro_batch_budget, model.cost_unit)
+        self.tasks = submitted_tasks(runner.datasets, _leaderboard_tasks(model))
+
+    @staticmethod
+    def open_inputs(model: AtomModel, path: str | Path) -> Mapping[str, Dataset]:
+        return Structures(path).inputs_at(path)
+
+    def checked(self, samples: NumberedSamples) -> NumberedSamples:
+        return self.model.checking_tags(samples)
+
+    def records(self, numbers: Sequence[int], samples: list[Any]) -> list[dict[str, Any]]:
+        structures = [to_structure(sample, self.model.network) for sample in samples]
+        rows = self.model.predict_structures(structures, self.budget)
+        return [
+            record_of(sample, row, self.tasks, self.model.target) for sample, row in zip(samples, rows, strict=True)
+        ]
+
+    def write(self, results: InferenceResults) -> None:
+        write_structures(results, self.runner.datasets, self.tasks, "predictions")
+
+
+def _leaderboard_tasks(model: AtomModel) -> tuple[str, ...]:
+    if isinstance(model, ForceField) and model.forces:
+        return ("s2ef",)
+    if isinstance(model, RelaxedEnergy):
+        return ("is2re", "is2rs") if model.network.has_force_head else ("is2re",)
+    return ("is2rs",) if isinstance(model, RelaxedPositions) else ()
 
 
 def to_atoms(sample: Any, row: Mapping[str, Any]) -> ase.Atoms:
@@ -45,7 +92,7 @@ def as_text(*structures: ase.Atoms) -> str:
 
 
 def record_of(sample: Any, row: Mapping[str, Any], tasks: Sequence[str], target: str = "energy") -> dict[str, Any]:
-    """Return what `write` needs of one structure."""
+    """Return what `write_structures` needs of one structure."""
     atoms = to_atoms(sample, row)
     for name in ("energy", "stress"):
         if (label := array_of(sample, name)) is not None:
@@ -66,25 +113,28 @@ def record_of(sample: Any, row: Mapping[str, Any], tasks: Sequence[str], target:
     return record
 
 
+def _oc20_part(dataset: Dataset) -> str | None:
+    return getattr(dataset, "part", None)
+
+
 def submitted_tasks(datasets: Mapping[str, Dataset], tasks: Sequence[str]) -> Sequence[str]:
     """Return the leaderboard's tasks to write a file for: none unless each set is another of OC20's four parts."""
-    parts = {getattr(dataset, "part", None) for dataset in datasets.values()}
+    parts = {_oc20_part(dataset) for dataset in datasets.values()}
     return tasks if None not in parts and len(parts) == len(datasets) else ()
 
 
-def outputs(name: str) -> list[str]:
-    return [f"{name}.extxyz", f"*_{name}.npz"]
-
-
-def write(finished: InferenceResults, datasets: Mapping[str, Dataset], tasks: Sequence[str], name: str) -> None:
+def write_structures(
+    results: InferenceResults, datasets: Mapping[str, Dataset], tasks: Sequence[str], name: str
+) -> None:
     submissions = [Submission(task) for task in tasks]
-    with (finished.folder / f"{name}.extxyz").open("w") as file:
+    with (results.folder / f"{name}.extxyz").open("w") as file:
         for set_name, dataset in datasets.items():
-            part = dataset.part if submissions else ""
-            for record in finished.records(set_name):
+            part = _oc20_part(dataset) or ""
+            mark = "generated=T " if is_generated(dataset) else ""
+            for record in results.records(set_name):
                 count, rest = record["text"].split("\n", 1)
-                file.write(f"{count}\n{'generated=T ' * is_generated(dataset)}{rest}")
+                file.write(f"{count}\n{mark}{rest}")
                 for submission in submissions:
                     submission.add(part, record)
     for submission in submissions:
-        submission.write(finished.folder / f"{submission.task}_{name}.npz")
+        submission.write(results.folder / f"{submission.task}_{name}.npz")

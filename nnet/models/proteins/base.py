@@ -1,7 +1,7 @@
 """What the tasks on proteins share: an encoder with its graphs, and embeddings as predictions."""
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,19 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from nnet.datasets.proteins.files import read_protein
-from nnet.datasets.proteins.sets import ProteinSet
 from nnet.errors import UserError
 from nnet.geometry.residue_graph import Protein, ProteinGraph, residue_edges
-from nnet.inference.runner import InferenceRunner, in_batches
 from nnet.models.model import Model
-from nnet.models.proteins import writer
 from nnet.networks.proteins.gearnet.network import ProteinNetwork
 from nnet.training.collate import to_device
+from nnet.training.data.attributes import DEFAULT_BATCH_SIZE, attributes_of
 from nnet.training.data.micro_batches import MicroBatchBudget, SampleCost
-from nnet.training.data.sources import DEFAULT_BATCH_SIZE
 from nnet.training.distributed.context import DistributedContext
-from nnet.training.evaluation import evaluating
-from nnet.training.optim.amp import autocast
 from nnet.training.protocol import Collate, Dataset, device_of
 
 log = logging.getLogger(__name__)
@@ -34,6 +29,7 @@ class ProteinModel(Model):
     """An encoder alone. It predicts embeddings, and a subclass adds a loss."""
 
     NAME = "protein_model"
+    _domain = "proteins"
     _spec_parts = ("network",)
     samples_interact = True  # through batch norm
 
@@ -49,9 +45,6 @@ class ProteinModel(Model):
     def _outputs(self, embeddings: Tensor) -> dict[str, Sequence[Any]]:
         """Return what is predicted besides the embeddings, with a value per protein under each name."""
         return {}
-
-    def _write_outputs(self, records: Iterator[writer.Record], folder: Path) -> None:
-        """Write them."""
 
     # Training.
 
@@ -72,16 +65,16 @@ class ProteinModel(Model):
     def losses(self, batch: Any) -> Mapping[str, Tensor]:
         raise UserError("this is an encoder without a head. Fine-tune it, with pretrained= or nnet.fine_tuning.")
 
-    def start_from(self, trained: Model, weights: Mapping[str, Tensor], source: str, refit: bool) -> None:
-        super().start_from(trained, weights, source, refit)
+    def _start_from(self, trained: Model, weights: Mapping[str, Tensor], source: str, refit: bool) -> None:
+        super()._start_from(trained, weights, source, refit)
         self.source = source
 
     def prepare(self, dataset: Dataset) -> None:
         if self.source:
             log.info("Starting from the encoder of %s. The head is new.", self.source)
-        processes = DistributedContext.current().world_size
-        if getattr(dataset, "batch_size", DEFAULT_BATCH_SIZE) < 2 * processes and self.network.training:
-            log.warning("batch norm learns little from one protein. Give a batch_size of at least %d.", 2 * processes)
+        world_size = DistributedContext.current().world_size
+        if attributes_of(dataset).batch_size < 2 * world_size and self.network.training:
+            log.warning("batch norm learns little from one protein. Give a batch_size of at least %d.", 2 * world_size)
 
     def hot_blocks(self) -> Sequence[nn.Module]:
         return self.network.hot_blocks()
@@ -93,9 +86,9 @@ class ProteinModel(Model):
         return super().predict([inputs] if isinstance(inputs, str | Path) else inputs, batch_size)
 
     def predictions(self, inputs: list[Any]) -> list[dict[str, Any]]:
-        return self._predict(list(map(as_sample, inputs)), MicroBatchBudget(MAX_PREDICTED, "residues"))
+        return self.predict_samples(list(map(as_sample, inputs)), MicroBatchBudget(MAX_PREDICTED, "residues"))
 
-    def _predict(self, samples: Sequence[Any], budget: MicroBatchBudget) -> list[dict[str, Any]]:
+    def predict_samples(self, samples: Sequence[Any], budget: MicroBatchBudget) -> list[dict[str, Any]]:
         def rows(group: list[Any]) -> list[dict[str, Any]]:
             proteins, residues = self.network(to_device(self._join(list(map(self._graph_of, group))), device_of(self)))
             ends = np.cumsum([len(each.pos) for each in group[:-1]], dtype=int)
@@ -104,25 +97,6 @@ class ProteinModel(Model):
             return [{name: values[row] for name, values in columns.items()} for row in range(len(group))]
 
         return budget.map(rows, samples, [SampleCost(getattr(x, "origin", "a protein"), len(x.pos)) for x in samples])
-
-    def inputs_at(self, path: str | Path) -> Mapping[str, Dataset]:
-        return {"input": ProteinSet.at(path, DEFAULT_BATCH_SIZE)}
-
-    def write_predictions(self, work: InferenceRunner) -> None:
-        budget = MicroBatchBudget(work.settings.micro_batch_budget or MAX_PREDICTED, "residues")
-
-        def predict(numbered: Iterator[tuple[int, Any]], batch_size: int) -> Iterator[tuple[int, Any]]:
-            for numbers, inputs in in_batches(numbered, batch_size):
-                samples = list(map(as_sample, inputs))
-                with autocast(device_of(self), work.settings.precision):
-                    rows = self._predict(samples, budget)
-                for number, sample, row in zip(numbers, samples, rows, strict=True):
-                    yield number, writer.record_of(getattr(sample, "name", str(number)), row)
-
-        with evaluating(self), work.run("prediction", predict, writer.OUTPUTS) as finished:
-            if finished:
-                writer.write_embeddings(writer.records(finished, work.datasets), finished.folder)
-                self._write_outputs(writer.records(finished, work.datasets), finished.folder)
 
 
 def as_sample(given: Any) -> Any:

@@ -1,8 +1,7 @@
 """Labels of whole proteins: one of several classes, or any number of terms."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -13,7 +12,6 @@ from torch.nn import functional
 from nnet.datasets.proteins.sets import Proteins, ProteinSet
 from nnet.errors import UserError, suggestion
 from nnet.geometry.residue_graph import MASKED, Protein, ProteinGraph
-from nnet.models.proteins import writer
 from nnet.models.proteins.base import ProteinModel, as_sample, window
 from nnet.models.proteins.metrics import aupr, f1_max
 from nnet.networks.proteins.gearnet.layers import MLP, BatchNorm
@@ -34,10 +32,27 @@ class LabelledBatch(NamedTuple):
 
 
 class ProteinClassifier(ProteinModel):
-    """An MLP on the embedding. `labels` are the `Proteins` to learn, or the labels' names, or their number.
+    """Classifies whole proteins, with an MLP on the encoder's embedding.
 
-    The encoder learns at `lr_ratio` times the head's rate; 0 freezes it. In training, `noise` in Å moves each residue,
-    up to a share `masking` of them hide their type, and up to a share `cropping` is cut from the chain's ends.
+    The main metric is `accuracy`, or `f1_max` with several labels. `predict` returns `embedding`, `residue_embeddings`,
+    the `labels` that it picks, and `logits` and `probabilities` in the order of `model.labels`. With one class to a
+    protein it adds `label`.
+
+    Args:
+        network: The encoder, such as `nnet.networks.GearNet()`.
+        labels: The `nnet.datasets.Proteins` to learn, or the labels' names, or their number. Given `Proteins` in a
+            config that continues a run, the model keeps that run's labels, so predicting needs no training files.
+        multi_label: A protein may have any number of labels, each with a binary cross-entropy. `Proteins` set this.
+        head_widths: The widths of the MLP's hidden layers. The default is two layers as wide as the embedding.
+        head_norm: Use batch norm in the MLP.
+        embedding_norm: Use batch norm on the embedding, before the MLP.
+        dropout: The dropout rate in the MLP.
+        lr_ratio: The encoder's learning rate over the head's. 0 freezes the encoder.
+        label_smoothing: The share of each target that is spread over the other labels in training.
+        noise: In training, the standard deviation of a random move of each residue, in Å.
+        masking: In training, the largest share of residues whose type is hidden.
+        cropping: In training, the largest share of the chain that is cut from its ends.
+        **training: `optimizer`, `schedule` and `clip_norm`, as for `nnet.Model`.
     """
 
     NAME = "protein_classifier"
@@ -67,7 +82,8 @@ class ProteinClassifier(ProteinModel):
             saved = earlier_run().architecture
             own = saved["arguments"] if saved else {}
             labels, multi_label = (own["labels"], own["multi_label"]) if "labels" in own else labels.label_names()
-        self._numbered, self.multi_label = isinstance(labels, int), bool(multi_label)
+        self._numbered = isinstance(labels, int)
+        self.multi_label = bool(multi_label)
         self.labels = list(map(str, range(labels) if isinstance(labels, int) else labels))
         self._places = {label: place for place, label in enumerate(self.labels)}
         self.main_metric = "f1_max" if multi_label else "accuracy"
@@ -152,12 +168,14 @@ class ProteinClassifier(ProteinModel):
         self.frequencies.copy_(torch.from_numpy(counts / len(places)))
 
     def check(self, dataset: Dataset) -> None:
-        held, trained = {place for each in self._all_places(dataset) for place in each}, self.frequencies.tolist()
+        held = {place for each in self._all_places(dataset) for place in each}
+        trained = self.frequencies.tolist()
         if any(trained) and (new := sorted(self.labels[place] for place in held if not trained[place])):
             log.warning("%s has %d labels that training lacks, such as '%s'.", describe(dataset), len(new), new[0])
 
     def preprocess(self, sample: Any) -> tuple[Protein, list[int]]:
-        places, sample = self._places_of(sample), as_sample(sample)
+        places = self._places_of(sample)
+        sample = as_sample(sample)
         if not self.training:
             return self._graph_of(sample), places
         noise, masking, cropping = (self._spec_settings[name] for name in ("noise", "masking", "cropping"))
@@ -174,7 +192,8 @@ class ProteinClassifier(ProteinModel):
         return LabelledBatch(self._join([protein for protein, _ in samples]), truth)
 
     def _loss(self, logits: Tensor, truth: Tensor) -> Tensor:
-        smoothing, truth = self._spec_settings["label_smoothing"] * self.training, truth.to(logits.dtype)
+        smoothing = self._spec_settings["label_smoothing"] if self.training else 0.0
+        truth = truth.to(logits.dtype)
         if self.multi_label:
             targets = truth.lerp(self.frequencies, smoothing)
             return functional.binary_cross_entropy_with_logits(logits, targets, reduction="sum") / len(self.labels)
@@ -200,19 +219,15 @@ class ProteinClassifier(ProteinModel):
             metrics |= {prefix + name: float(x) if np.isfinite(scores).all() else np.nan for name, x in values.items()}
         return metrics
 
-    def _chosen(self, probabilities: np.ndarray) -> list[str]:
+    def chosen_labels(self, probabilities: np.ndarray) -> list[str]:
         order = np.argsort(-probabilities, kind="stable")
         return [self.labels[n] for n in (order[probabilities[order] >= 0.5] if self.multi_label else order[:1])]
 
     def _outputs(self, embeddings: Tensor) -> dict[str, Sequence[Any]]:
         logits = self._logits(embeddings)
         probabilities = list((logits.sigmoid() if self.multi_label else logits.softmax(dim=1)).numpy(force=True))
-        chosen = list(map(self._chosen, probabilities))
+        chosen = list(map(self.chosen_labels, probabilities))
         named: dict[str, Sequence[Any]] = (
             {"labels": chosen} if self.multi_label else {"labels": chosen, "label": [x[0] for x in chosen]}
         )
         return {"logits": list(logits.numpy(force=True)), "probabilities": probabilities, **named}
-
-    def _write_outputs(self, records: Iterator[writer.Record], folder: Path) -> None:
-        rows = ((row["name"], self._chosen(row["probabilities"]), row["probabilities"]) for row in records)
-        writer.write_labels(rows, self.labels, folder)

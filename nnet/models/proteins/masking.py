@@ -9,7 +9,8 @@ import torch
 from nnet.geometry.residue_graph import ANGLE_BINS, MASKED, TYPES, Protein, ResidueEdges, angle_bins
 
 TYPES_MASKED = 0.15
-DISTANCES, PATHS = 256, 512
+DISTANCES = 256
+PATHS = 512
 SPARE = 4  # times as many paths are drawn, since some turn back. Of real chains' about a sixth do
 
 
@@ -27,7 +28,8 @@ def _below(limits: np.ndarray) -> np.ndarray:
 def residue_types(protein: Protein) -> Questions:
     """A residue that is none of the twenty is masked like any other, but not asked for."""
     drawn = torch.randint(len(protein.types), (max(int(TYPES_MASKED * len(protein.types)), 1),)).numpy()
-    types, asked = protein.types.copy(), drawn[protein.types[drawn] < TYPES]
+    types = protein.types.copy()
+    asked = drawn[protein.types[drawn] < TYPES]
     types[drawn] = MASKED
     return Questions(protein._replace(types=types), asked[:, None], protein.types[asked])
 
@@ -41,11 +43,14 @@ def distances(protein: Protein) -> Questions:
 
 def _paths(edges: ResidueEdges, length: int) -> np.ndarray:
     """Draw walks of two or three edges, [walks, length], each as likely as any other, without listing them all."""
-    into, out_of = np.bincount(edges.target), np.bincount(edges.source)  # a self-loop puts every residue in both
+    # A self-loop puts every residue in both counts.
+    into = np.bincount(edges.target)
+    out_of = np.bincount(edges.source)
     walks_through = into[edges.source] * (out_of[edges.target] if length == 3 else 1)
     ends = walks_through.cumsum()
     second = np.searchsorted(ends, _below(np.full(SPARE * PATHS, ends[-1])), side="right")
-    start, end = edges.source[second], edges.target[second]
+    start = edges.source[second]
+    end = edges.target[second]
     first = (into.cumsum() - into)[start] + _below(into[start])
     third = np.argsort(edges.source, kind="stable")[(out_of.cumsum() - out_of)[end] + _below(out_of[end])]
     return np.stack([first, second, third][:length], axis=1)
@@ -53,7 +58,8 @@ def _paths(edges: ResidueEdges, length: int) -> np.ndarray:
 
 def angles(protein: Protein) -> Questions:
     """Of k → j → i, the angle at j."""
-    (source, target, _), paths = protein.edges, _paths(protein.edges, 2)
+    (source, target, _) = protein.edges
+    paths = _paths(protein.edges, 2)
     paths = paths[source[paths[:, 0]] != target[paths[:, 1]]][:PATHS]
     residues = np.stack([target[paths[:, 1]], source[paths[:, 1]], source[paths[:, 0]]], axis=1)
     i, j, k = protein.positions.astype(np.float64)[residues.T]
@@ -62,8 +68,10 @@ def angles(protein: Protein) -> Questions:
 
 def dihedrals(protein: Protein) -> Questions:
     """Of k → t → j → i, the unsigned angle about the middle edge."""
-    (source, target, _), paths = protein.edges, _paths(protein.edges, 3)
-    (k, t, j), i = source[paths].T, target[paths[:, 2]]
+    (source, target, _) = protein.edges
+    paths = _paths(protein.edges, 3)
+    (k, t, j) = source[paths].T
+    i = target[paths[:, 2]]
     kept = np.flatnonzero((k != j) & (t != i) & (paths[:, 0] != paths[:, 2]))[:PATHS]
     residues = np.stack([i, j, k, t], axis=1)[kept]
     i, j, k, t = protein.positions.astype(np.float64)[residues.T]

@@ -16,16 +16,15 @@ def _ranked(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def f1_max(scores: np.ndarray, truth: np.ndarray) -> float:
     """Precision is the mean over proteins with a prediction, recall over all (Radivojac et al. 2013)."""
     within = np.argsort(-scores, axis=1, kind="stable")
-    scores, truth = np.take_along_axis(scores, within, axis=1), np.take_along_axis(truth, within, axis=1)
+    scores = np.take_along_axis(scores, within, axis=1)
+    truth = np.take_along_axis(truth, within, axis=1)
     # What each pair adds to its protein's precision and recall when the threshold passes it.
     precision = np.diff(truth.cumsum(axis=1) / np.arange(1, truth.shape[1] + 1), axis=1, prepend=0)
     recall = truth / np.maximum(truth.sum(axis=1, keepdims=True), 1)
     order, cuts = _ranked(scores)
     predicted = (order % truth.shape[1] == 0).cumsum()[cuts]
-    precision, recall = (
-        precision.ravel()[order].cumsum()[cuts] / predicted,
-        recall.ravel()[order].cumsum()[cuts] / len(truth),
-    )
+    precision = precision.ravel()[order].cumsum()[cuts] / predicted
+    recall = recall.ravel()[order].cumsum()[cuts] / len(truth)
     return float((2 * precision * recall / np.maximum(precision + recall, 1e-12)).max())
 
 

@@ -17,7 +17,8 @@ from nnet.training.evaluation import BASELINE
 from nnet.training.protocol import Collate, SumAndCount
 
 STRETCH = 50  # residues
-RADIUS, MIN_IN_BALL = 15.0, 15  # Å, and residues
+RADIUS = 15.0  # Å
+MIN_IN_BALL = 15  # residues
 EDGES_REMOVED = 0.15
 
 
@@ -44,7 +45,16 @@ class Views(NamedTuple):
 
 
 class MultiviewContrast(ProteinModel):
-    """Each protein's first view picks its second among those of the batch, as far as that is on one process."""
+    """Contrastive pre-training of a protein encoder, with no labels (Zhang et al. 2023).
+
+    Two random crops of one protein should have closer embeddings than crops of two. The negatives are the other
+    proteins of the batch on the same process.
+
+    Args:
+        network: The encoder, such as `nnet.networks.GearNet()`.
+        temperature: The cosine similarities are divided by this in the InfoNCE loss.
+        **training: `optimizer`, `schedule` and `clip_norm`, as for `nnet.Model`.
+    """
 
     NAME = "multiview_contrast"
     baseline = "a guess among the proteins of a batch"
@@ -53,7 +63,8 @@ class MultiviewContrast(ProteinModel):
         super().__init__(network, **training)
         if not temperature > 0:
             raise UserError(f"temperature is {temperature}. Give a positive number.")
-        self.head, self._spec_settings = MLP([network.width] * 3), {"temperature": float(temperature)}
+        self.head = MLP([network.width] * 3)
+        self._spec_settings = {"temperature": float(temperature)}
 
     def collate(self, samples: list[Protein], collate_fn: Collate | None) -> Views:
         def view() -> ProteinGraph:
@@ -73,8 +84,10 @@ class MultiviewContrast(ProteinModel):
         return {"contrast": -self(batch).log_softmax(dim=1).trace()}
 
     def metrics(self, batch: Views) -> dict[str, SumAndCount]:
-        logits, count = self(batch), batch.first.proteins
-        loss, right = -logits.log_softmax(dim=1).trace(), logits.argmax(dim=1).cpu() == torch.arange(count)
+        logits = self(batch)
+        count = batch.first.proteins
+        loss = -logits.log_softmax(dim=1).trace()
+        right = logits.argmax(dim=1).cpu() == torch.arange(count)
         return {
             "accuracy": (right.sum(), count),
             "cross_entropy": (loss, count),

@@ -28,7 +28,15 @@ class QuestionBatch(NamedTuple):
 
 
 class SelfPrediction(ProteinModel):
-    """`target` is "residue_type", "distance", "angle" or "dihedral". It is asked of a random window of each protein."""
+    """Masked pre-training of a protein encoder, with no labels (Zhang et al. 2023).
+
+    Part of a random window of 100 residues is hidden, and an MLP predicts it from the residues' embeddings.
+
+    Args:
+        network: The encoder, such as `nnet.networks.GearNet()`.
+        target: What is hidden and predicted: "residue_type", "distance", "angle" or "dihedral".
+        **training: `optimizer`, `schedule` and `clip_norm`, as for `nnet.Model`.
+    """
 
     NAME = "self_prediction"
     trivial: Tensor  # the mean distance, or each class's log frequency
@@ -36,7 +44,9 @@ class SelfPrediction(ProteinModel):
     def __init__(self, network: ProteinNetwork, target: str, **training: Any) -> None:
         super().__init__(network, **training)
         one_of("target", target, TARGETS)
-        self.target, self._task, self._spec_arguments = target, TARGETS[target], {"target": target}
+        self.target = target
+        self._task = TARGETS[target]
+        self._spec_arguments = {"target": target}
         self.head = MLP([self._task.residues * network.width, network.width, self._task.classes])
         self.register_buffer("trivial", torch.zeros(self._task.classes))
         self._is_number = self._task.classes == 1
@@ -64,7 +74,8 @@ class SelfPrediction(ProteinModel):
         return QuestionBatch(self._join(proteins), torch.from_numpy(joined), torch.from_numpy(np.concatenate(answers)))
 
     def forward(self, batch: QuestionBatch) -> Tensor:
-        features, (first, last) = self.network(batch.graph).residues, self.head.layers
+        features = self.network(batch.graph).residues
+        (first, last) = self.head.layers
         assert isinstance(first, nn.Linear)
         if self._task.residues == 1:
             return self.head(features.index_select(0, batch.residues[:, 0])).to(features.dtype)
@@ -85,7 +96,8 @@ class SelfPrediction(ProteinModel):
         return {self.target: self._loss(self(batch), batch.answers)}
 
     def metrics(self, batch: QuestionBatch) -> dict[str, SumAndCount]:
-        predicted, answers = self(batch), batch.answers
+        predicted = self(batch)
+        answers = batch.answers
         sums = {f"loss_{self.target}": self._loss(predicted, answers)}
         for prefix, outputs in {"": predicted, BASELINE: self.trivial.expand_as(predicted)}.items():
             loss = self._loss(outputs, answers)

@@ -10,23 +10,56 @@ from typing import Any
 
 import numpy as np
 
-from nnet.inference.runner import InferenceResults
+from nnet.datasets.proteins.sets import ProteinSet
+from nnet.inference.prediction import PredictionWriter
+from nnet.inference.runner import InferenceResults, InferenceRunner
+from nnet.models.proteins.base import MAX_PREDICTED, ProteinModel, as_sample
+from nnet.models.proteins.classifier import ProteinClassifier
+from nnet.training.data.attributes import DEFAULT_BATCH_SIZE
+from nnet.training.data.micro_batches import MicroBatchBudget
+from nnet.training.protocol import Dataset
 
-EMBEDDINGS, LABELS = OUTPUTS = "embeddings.npz", "predictions.csv"
+EMBEDDINGS = "embeddings.npz"
+LABELS = "predictions.csv"
 
 Record = dict[str, Any]
 
 
-def record_of(name: str, row: Mapping[str, Any]) -> Record:
+class ProteinWriter(PredictionWriter[ProteinModel]):
+    outputs = (EMBEDDINGS, LABELS)
+    autocasts = True
+
+    def __init__(self, model: ProteinModel, runner: InferenceRunner) -> None:
+        super().__init__(model, runner)
+        self.budget = MicroBatchBudget(runner.settings.micro_batch_budget or MAX_PREDICTED, "residues")
+
+    @staticmethod
+    def open_inputs(model: ProteinModel, path: str | Path) -> Mapping[str, Dataset]:
+        return {"input": ProteinSet.at(path, DEFAULT_BATCH_SIZE)}
+
+    def records(self, numbers: Sequence[int], samples: list[Any]) -> list[Record]:
+        samples = [as_sample(sample) for sample in samples]
+        names = [getattr(sample, "name", str(number)) for number, sample in zip(numbers, samples, strict=True)]
+        rows = self.model.predict_samples(samples, self.budget)
+        return [_encode(name, row) for name, row in zip(names, rows, strict=True)]
+
+    def write(self, results: InferenceResults) -> None:
+        write_embeddings(_decode(results, self.runner.datasets), results.folder)
+        if isinstance(self.model, ProteinClassifier):
+            write_labels(_decode(results, self.runner.datasets), self.model, results.folder)
+
+
+def _encode(name: str, row: Mapping[str, Any]) -> Record:
     arrays = {key: row[key].astype("<f4").tobytes() for key in ("embedding", "probabilities") if key in row}
     return {"name": name} | {key: base64.b64encode(value).decode() for key, value in arrays.items()}
 
 
-def records(finished: InferenceResults, sets: Collection[str]) -> Iterator[Record]:
-    """Yield them in input order, with arrays. Of several sets, each is a folder in the names."""
+def _decode(results: InferenceResults, sets: Collection[str]) -> Iterator[Record]:
+    """Yield the records in input order, with arrays. Of several sets, each is a folder in the names."""
     for name in sets:
-        for record in finished.records(name):
-            file = f"{name}/" * (len(sets) > 1) + record.pop("name").encode(errors="backslashreplace").decode()
+        folder = f"{name}/" if len(sets) > 1 else ""
+        for record in results.records(name):
+            file = folder + record.pop("name").encode(errors="backslashreplace").decode()
             yield {"name": file} | {key: np.frombuffer(base64.b64decode(text), "<f4") for key, text in record.items()}
 
 
@@ -37,13 +70,14 @@ def write_embeddings(rows: Iterator[Record], folder: Path) -> None:
                 np.save(member, row["embedding"])
 
 
-def write_labels(rows: Iterator[tuple[str, Sequence[str], np.ndarray]], labels: Sequence[str], folder: Path) -> None:
+def write_labels(rows: Iterator[Record], model: ProteinClassifier, folder: Path) -> None:
     """Each row has a file's name, its predicted labels, and the probability of every label."""
     with (folder / LABELS).open("w", newline="", encoding="utf-8") as file:
         table = csv.writer(file)
-        table.writerow(["file", "label", *(f"p({label})" for label in labels)])
-        for name, chosen, probabilities in rows:
-            table.writerow([_as_text(name), _as_text(";".join(chosen)), *(f"{p:.6g}" for p in probabilities)])
+        table.writerow(["file", "label", *(f"p({label})" for label in model.labels)])
+        for row in rows:
+            chosen = ";".join(model.chosen_labels(row["probabilities"]))
+            table.writerow([_as_text(row["name"]), _as_text(chosen), *(f"{p:.6g}" for p in row["probabilities"])])
 
 
 def _as_text(cell: str) -> str:

@@ -17,7 +17,8 @@ def psnr(image: np.ndarray, truth: np.ndarray) -> float:
 
 def ssim(image: np.ndarray, truth: np.ndarray) -> float:
     """Wang et al. (2004): a Gaussian window of 11 x 11 and deviation 1.5, wherever it fits, over each colour."""
-    x, y = image.clip(0, 1).astype(float), truth.astype(float)
+    x = image.clip(0, 1).astype(float)
+    y = truth.astype(float)
     blurred = gaussian_filter(np.stack([x, y, x * x + y * y, x * y]), 1.5, radius=SSIM_RADIUS, axes=(1, 2))
     x, y, squares, product = blurred[:, SSIM_RADIUS:-SSIM_RADIUS, SSIM_RADIUS:-SSIM_RADIUS]
     brightness = (2 * x * y + 0.01**2) / (x * x + y * y + 0.01**2)
@@ -32,13 +33,16 @@ def depth_error(depth: np.ndarray, truth: np.ndarray, foreground: np.ndarray) ->
     """The mean absolute error after the best scale, on the foreground where the depth is known."""
     inner = np.s_[DEPTH_BORDER:-DEPTH_BORDER, DEPTH_BORDER:-DEPTH_BORDER]
     known = (foreground & (truth > 0))[inner]
-    ours, theirs = depth[inner][known].astype(float), truth[inner][known]
+    ours = depth[inner][known].astype(float)
+    theirs = truth[inner][known]
     return float(np.abs(ours * (ours @ theirs) / max(ours @ ours, 1e-12) - theirs).mean()) if known.any() else None
 
 
 def scores_of(ours: Picture, truth: Picture, background: Sequence[float], masked: bool) -> dict[str, float | None]:
     """None stands where this view has no such score."""
-    image, true_image, inside = ours.over(background), truth.over(background), truth.mask >= 0.5
+    image = ours.over(background)
+    true_image = truth.over(background)
+    inside = truth.mask >= 0.5
     scores: dict[str, float | None] = {"psnr": psnr(image, true_image)}
     scores["ssim"] = ssim(image, true_image) if min(inside.shape) > 2 * SSIM_RADIUS else None
     if masked:

@@ -1,15 +1,11 @@
 """A render or a photograph as planes, and as something to look at: [height, width, 3] of bytes."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageOps
 
 from nnet.datasets.scenes.views import View
-
-MILLISECONDS_A_FRAME, MAX_ANIMATED = 50, 640  # the latter in pixels a side
 
 
 class Picture(NamedTuple):
@@ -39,16 +35,3 @@ def depth_picture(depth: np.ndarray, mask: np.ndarray) -> np.ndarray:
     far, near = np.quantile(nearness[mask > 0.5], [0.02, 0.98]) if (mask > 0.5).any() else (0, 1)
     colours = colormaps["viridis"]((nearness - far) / max(near - far, 1e-12))[:, :, :3]
     return to_bytes(1 + (colours - 1) * mask[:, :, None])
-
-
-def write_animation(frames: Sequence[Path], path: Path) -> None:
-    def opened(file: Path) -> Image.Image:
-        with Image.open(file) as image:
-            return ImageOps.pad(image, size)
-
-    with Image.open(frames[0]) as first:
-        first.thumbnail((MAX_ANIMATED, MAX_ANIMATED))
-        size = first.size
-    opened(frames[0]).save(
-        path, save_all=True, append_images=map(opened, frames[1:]), duration=MILLISECONDS_A_FRAME, loop=0
-    )

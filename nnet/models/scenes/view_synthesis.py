@@ -1,32 +1,26 @@
 """Fitting a radiance field to posed photographs."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor, nn
 
-from nnet.datasets.scenes.camera_path import CameraPath
 from nnet.datasets.scenes.scene import Bundle, RayDataset
 from nnet.datasets.scenes.views import View, resized
 from nnet.errors import UserError
-from nnet.files import atomic_write
 from nnet.geometry.camera_rigs import Rig
 from nnet.geometry.cameras import Camera, from_opengl, rays_through
 from nnet.geometry.spaces import Box
-from nnet.inference.runner import InferenceRunner
 from nnet.models.model import Model
 from nnet.models.scenes.metrics import scores_of
-from nnet.models.scenes.pictures import Picture, depth_picture, to_bytes, write_animation
+from nnet.models.scenes.pictures import Picture, depth_picture, to_bytes
 from nnet.networks.scenes.base import Rays, SceneNetwork
-from nnet.training.evaluation import BASELINE, evaluating
-from nnet.training.optim.amp import autocast
-from nnet.training.protocol import Collate, Dataset, SumAndCount, device_of
+from nnet.training.evaluation import BASELINE
+from nnet.training.protocol import Collate, Dataset, SumAndCount
 
 log = logging.getLogger(__name__)
 
@@ -42,12 +36,21 @@ class RayBatch(NamedTuple):
 
 
 class ViewSynthesis(Model):
-    """The squared error of each pass's colours, and with `mask_weight` the cross-entropy of an object's mask.
+    """Fits a radiance field to posed photographs, by the squared error of the rendered colours.
 
-    With `random_background`, each ray of a masked object gets a colour behind it, so that only a right mask matches.
+    The main metric is `psnr`. `predict` takes views of a `Scene`, or 4 x 4 camera-to-world matrices as in
+    transforms.json, and returns an `image`, a `mask` and a `depth` map for each.
+
+    Args:
+        network: `nnet.networks.RadianceGrid` or `nnet.networks.NeRF`.
+        mask_weight: The weight in the loss of the cross-entropy between the rendered opacity and an object's mask.
+        random_background: Put a random colour behind each ray of a masked object, so that only the right opacity
+            matches the photograph.
+        **training: `optimizer`, `schedule` and `clip_norm`, as for `nnet.Model`.
     """
 
     NAME = "view_synthesis"
+    _domain = "scenes"
     _spec_parts = ("network",)
     main_metric = "psnr"
     higher_is_better = True
@@ -62,7 +65,9 @@ class ViewSynthesis(Model):
             raise UserError(
                 f"the network is a {type(network).__name__}, which is not for scenes. Give a RadianceGrid or a NeRF."
             )
-        self.network, self.mask_weight, self.random_background = network, float(mask_weight), bool(random_background)
+        self.network = network
+        self.mask_weight = float(mask_weight)
+        self.random_background = bool(random_background)
         self.lr_ratios = {f"network.{part}": ratio for part, ratio in network.lr_ratios.items()}
         self._scene: dict[str, Any] = {"sequences": [], "background": [1.0] * 3, "masked": True, "fly_around": []}
 
@@ -89,7 +94,8 @@ class ViewSynthesis(Model):
     def prepare(self, dataset: Dataset) -> None:
         if not isinstance(dataset, RayDataset):
             raise UserError(f"the training set is a {type(dataset).__name__}. Give nnet.datasets.Scene(data).training.")
-        known, sequences = self._scene["sequences"], dataset.sequences
+        known = self._scene["sequences"]
+        sequences = dataset.sequences
         if known and self.network.is_set_up(len(known)):  # loaded weights only make sense in their own space
             if known != sequences and max(len(known), len(sequences)) > 1:
                 raise UserError(
@@ -123,7 +129,8 @@ class ViewSynthesis(Model):
         cameras, pixels, colours, sequences, drawn = map(np.concatenate, zip(*samples, strict=True))
         dtype = next(self.parameters()).dtype
         origins, directions = self._centred(*rays_through(cameras, pixels)).to(dtype).chunk(2, dim=1)
-        rgba, draws = torch.tensor(colours / 255, dtype=dtype), torch.tensor(drawn, dtype=dtype)
+        rgba = torch.tensor(colours / 255, dtype=dtype)
+        draws = torch.tensor(drawn, dtype=dtype)
         is_random = self.random_background and self._scene["masked"]
         background = draws[:, :3] if is_random else rgba.new_tensor([self._scene["background"]])
         rays = Rays(origins, directions, torch.from_numpy(sequences), draws[:, 3:])
@@ -136,11 +143,13 @@ class ViewSynthesis(Model):
     def counts(self, batch: RayBatch | list[View]) -> dict[str, float]:
         if not isinstance(batch, RayBatch):
             return {}
-        rays, inside = len(batch.alpha), int((batch.alpha >= 0.5).sum())
+        rays = len(batch.alpha)
+        inside = int((batch.alpha >= 0.5).sum())
         return {"colour": rays, "penalties": rays, "inside": inside, "outside": rays - inside}
 
     def losses(self, batch: RayBatch) -> dict[str, Tensor]:
-        renders, truth = self.network(batch.rays), batch.colour + (1 - batch.alpha[:, None]) * batch.background
+        renders = self.network(batch.rays)
+        truth = batch.colour + (1 - batch.alpha[:, None]) * batch.background
         images = torch.stack([each.colour + (1 - each.mask[:, None]) * batch.background for each in renders])
         losses = {"colour": (images - truth).square().sum() / 3}
         if self.mask_weight and self._scene["masked"]:
@@ -153,13 +162,15 @@ class ViewSynthesis(Model):
     # Whole images.
 
     def _render(self, view: View) -> Picture:
-        sequences, like = self._scene["sequences"], next(self.parameters())
+        sequences = self._scene["sequences"]
+        like = next(self.parameters())
         if view.sequence and view.sequence not in sequences:
             raise UserError(
                 f"{view.name} is of the sequence {view.sequence}, which the model does not know. Train on it."
             )
         origins, directions = view.camera.rays()
-        place, parts = sequences.index(view.sequence) if view.sequence else 0, []
+        place = sequences.index(view.sequence) if view.sequence else 0
+        parts = []
         for chunk in self._centred(origins, directions).to(like).split(self.network.rays_at_once):
             rays = Rays(chunk[:, :3], chunk[:, 3:], torch.full([len(chunk)], place, device=like.device))
             parts.append(torch.column_stack(self.network(rays)[-1]))
@@ -179,22 +190,23 @@ class ViewSynthesis(Model):
             own = scores_of(self._render(view), *against)
             own["loss_colour"] = 10 ** (-(own["psnr"] or 0) / 10)
             if view.nearest is not None:
-                trivial = scores_of(Picture.of(resized(view.nearest, view.camera.size)), *against)
-                own |= {BASELINE + name: value for name, value in trivial.items()}
+                baseline = scores_of(Picture.of(resized(view.nearest, view.camera.size)), *against)
+                own |= {BASELINE + name: value for name, value in baseline.items()}
             for name, value in own.items():
                 scores.setdefault(name, []).extend([] if value is None else [value])
         return {name: (sum(values), len(values)) for name, values in scores.items()}
 
     def pictures(self, dataset: Dataset) -> dict[str, np.ndarray]:
         sample = dataset[0]
-        ours, background = self._render(sample), self._scene["background"]
+        ours = self._render(sample)
+        background = self._scene["background"]
         assert ours.depth is not None
         panels = [to_bytes(each.over(background)) for each in (ours, Picture.of(sample))]
         return {"render_truth_depth": np.hstack([*panels, depth_picture(ours.depth, ours.mask)])}
 
     # Predicting.
 
-    def _fly_around(self) -> list[View]:
+    def fly_around(self) -> list[View]:
         if not self._scene["fly_around"]:
             raise UserError("this model has not seen a scene. Train it first, or load a checkpoint.")
         return [View(f"camera {n}", Camera.of_row(np.array(row))) for n, row in enumerate(self._scene["fly_around"])]
@@ -207,34 +219,11 @@ class ViewSynthesis(Model):
                 if np.shape(given) not in ((3, 4), (4, 4)):
                     raise UserError("give a list of views of a Scene, or of 4 x 4 camera-to-world matrices.")
                 rotation, position = from_opengl(np.asarray(given, dtype=float))
-                given = View("", replace(self._fly_around()[0].camera, rotation=rotation, position=position))
+                given = View("", replace(self.fly_around()[0].camera, rotation=rotation, position=position))
             picture = self._render(given)
             image = picture.over(self._scene["background"]).clip(0, 1)
             rows.append({"image": image, "mask": picture.mask, "depth": picture.depth})
         return rows
-
-    def default_inputs(self) -> Mapping[str, Dataset]:
-        return {"fly_around": CameraPath("a path around the scene", self._fly_around)}
-
-    def inputs_at(self, path: str | Path) -> Mapping[str, Dataset]:
-        return {"input": CameraPath.at(Path(path).expanduser())}
-
-    def write_predictions(self, work: InferenceRunner) -> None:
-        folder = work.staging("prediction") / "frames"
-
-        def render(views: Iterator[tuple[int, Any]], batch_size: int) -> Iterator[tuple[int, Any]]:
-            folder.mkdir(exist_ok=True)
-            for number, view in views:
-                with autocast(device_of(self), work.settings.precision):
-                    (row,) = self.predictions([view])
-                with atomic_write(folder / f"{number:04d}.png") as file:
-                    Image.fromarray(to_bytes(row["image"])).save(file, "PNG")
-                yield number, f"{number:04d}.png"
-
-        with evaluating(self), work.run("prediction", render, ["frames", "fly_around.gif"]) as finished:
-            if finished:
-                files = [folder / file for name in work.datasets for file in finished.records(name)]
-                write_animation(files, finished.folder / "fly_around.gif")
 
 
 def mask_losses(masks: Tensor, inside: Tensor) -> dict[str, Tensor]:

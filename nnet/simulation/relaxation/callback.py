@@ -4,12 +4,12 @@ import logging
 from typing import Any
 
 from nnet.errors import whole_number
-from nnet.models.atoms.force_field import force_field
+from nnet.models.atoms.force_field import require_force_field
 from nnet.simulation.relaxation.relax import RelaxationSettings, relaxed
 from nnet.training.callback import Callback
 from nnet.training.data.micro_batches import MicroBatchBudget
 from nnet.training.data.sources import describe, is_generated, open_source
-from nnet.training.distributed.context import added
+from nnet.training.distributed.context import sum_by_key
 from nnet.training.evaluation import BASELINE, EvaluationResult, evaluating, means
 from nnet.training.protocol import Dataset
 from nnet.training.trainer import Trainer
@@ -18,7 +18,17 @@ log = logging.getLogger(__name__)
 
 
 class RelaxationCheck(Callback):
-    """After each validation, relaxes the same few `structures` of a dataset, and logs the split "relaxation"."""
+    """A callback that relaxes the same few structures after each validation, and logs the split "relaxation".
+
+    A low force error does not promise good minima, so this measures them during training.
+
+    Args:
+        dataset: Initial structures. If they have relaxed positions and energies, the results are scored against those.
+        structures: How many of them to relax.
+        fmax: A structure has converged once the force on every free atom is below this, in eV/Å.
+        steps: The most steps of L-BFGS for one structure.
+        max_move: The furthest that an atom moves in one step, in Å; ASE's `maxstep`.
+    """
 
     def __init__(
         self,
@@ -29,16 +39,18 @@ class RelaxationCheck(Callback):
         steps: int = RelaxationSettings.steps,
         max_move: float = RelaxationSettings.max_move,
     ) -> None:
-        self.dataset, self.structures = dataset, whole_number("structures", structures, 1)
-        self.protocol = RelaxationSettings(fmax=fmax, steps=steps, max_move=max_move)
+        self.dataset = dataset
+        self.structures = whole_number("structures", structures, 1)
+        self.settings = RelaxationSettings(fmax=fmax, steps=steps, max_move=max_move)
 
     def on_start(self, run: Trainer) -> None:
         model: Any = run.model
-        self._model, self._due = force_field(model, "relaxing"), False
+        self._model = require_force_field(model, "relaxing")
+        self._due = False
         self._budget = MicroBatchBudget(run.settings.micro_batch_budget, model.cost_unit)
-        with run.processes.main_first():
+        with run.distributed.main_first():
             source = open_source(self.dataset, "the dataset to relax", needs_size=False)
-        indices = source.subset(self.structures)[run.processes.rank :: run.processes.world_size].tolist()
+        indices = source.subset(self.structures)[run.distributed.rank :: run.distributed.world_size].tolist()
         self._samples = [(index, source.read(index)) for index in indices]
         model.predict([sample for _, sample in self._samples])  # refuses bad input before any training
 
@@ -49,13 +61,15 @@ class RelaxationCheck(Callback):
         if not self._due:
             return
         with evaluating(self._model):
-            done = relaxed(self._model, iter(self._samples), self.protocol, self.structures, self._budget)
-            totals = run.processes.all_reduce_dict(added(each.sums() for each in done))
-        metrics, samples = means(totals), int(totals["converged"][1])
+            done = relaxed(self._model, iter(self._samples), self.settings, self.structures, self._budget)
+            totals = run.distributed.all_reduce_dict(sum_by_key(each.sums() for each in done))
+        metrics = means(totals)
+        samples = int(totals["converged"][1])
         run.log(
             "relaxation",
             EvaluationResult(samples, metrics, describe(self.dataset), is_generated(self.dataset)).as_dict(),
         )
         shown = (f"{name} {value:.3g}" for name, value in metrics.items() if not name.startswith(BASELINE))
-        log.info("%d relaxations%s: %s", samples, " (generated data)" * is_generated(self.dataset), ", ".join(shown))
+        note = " (generated data)" if is_generated(self.dataset) else ""
+        log.info("%d relaxations%s: %s", samples, note, ", ".join(shown))
         self._due = False

@@ -11,14 +11,16 @@ class LBFGS:
 
     def __init__(self, atoms: int, max_move: float) -> None:
         self.max_move = max_move
-        self._moves, self._changes = np.empty((0, 3 * atoms)), np.empty((0, 3 * atoms))
+        self._moves = np.empty((0, 3 * atoms))
+        self._changes = np.empty((0, 3 * atoms))
         self._last: tuple[np.ndarray, np.ndarray] | None = None
 
     def move(self, forces: np.ndarray) -> np.ndarray:
         """Take the forces [atoms, 3] after the last move, and return the next."""
         gradient = -forces.ravel().astype(np.float64)
         if self._last is not None:
-            move, change = self._last[0], gradient - self._last[1]
+            move = self._last[0]
+            change = gradient - self._last[1]
             if move @ change:
                 self._moves = np.vstack([self._moves[1 - MEMORY :], move])
                 self._changes = np.vstack([self._changes[1 - MEMORY :], change])

@@ -12,17 +12,20 @@ import numpy as np
 
 from nnet.datasets.atoms.labels import RELAXED_POSITIONS
 from nnet.errors import UserError, whole_number
-from nnet.models.atoms import relaxed_metrics
 from nnet.models.atoms.batch import (
     Structure,
     as_sample,
+    displacement_to_relaxed,
     label_of,
     neighbours_of,
     required,
     to_structure,
-    way_to_relaxed,
 )
-from nnet.models.atoms.force_field import ForceField, force_field
+from nnet.models.atoms.force_field import ForceField, require_force_field
+from nnet.models.atoms.metrics import (
+    energy_metrics,
+    position_metrics,
+)
 from nnet.models.atoms.writer import to_atoms
 from nnet.models.model import Model
 from nnet.simulation.relaxation.lbfgs import LBFGS
@@ -46,8 +49,8 @@ class RelaxationSettings:
 
 
 @dataclass
-class Relaxing:
-    """One structure on its way."""
+class Relaxation:
+    """The state of one structure that is being relaxed."""
 
     number: int
     structure: Structure  # with the edges of its latest positions
@@ -56,16 +59,17 @@ class Relaxing:
     row: dict[str, Any] = field(default_factory=dict)  # the latest positions, their predictions, and how far it is
     trajectory: list[dict[str, Any]] = field(default_factory=list)
 
-    def advance(self, predicted: dict[str, Any], model: ForceField, protocol: RelaxationSettings) -> bool:
+    def advance(self, predicted: dict[str, Any], model: ForceField, settings: RelaxationSettings) -> bool:
         """Take the predictions at the latest positions, and move on. Return False if this is the end."""
-        sample, steps = self.structure.sample, self.row.get("steps", -1) + 1
+        sample = self.structure.sample
+        steps = self.row.get("steps", -1) + 1
         forces = predicted["forces"] * self.structure.free[:, None]
         fmax = float(np.linalg.norm(forces, axis=1).max())
         self.row = predicted | {"positions": required(sample, "pos") + self.moved, "steps": steps, "fmax": fmax}
-        self.row["converged"] = fmax < protocol.fmax or fmax == 0
-        if protocol.trajectories:
+        self.row["converged"] = fmax < settings.fmax or fmax == 0
+        if settings.trajectories:
             self.trajectory.append(self.row)
-        if self.row["converged"] or steps == protocol.steps or not math.isfinite(fmax):
+        if self.row["converged"] or steps == settings.steps or not math.isfinite(fmax):
             return False
         moved = self.moved + self.optimiser.move(forces)
         try:
@@ -77,36 +81,39 @@ class Relaxing:
 
     def sums(self) -> dict[str, np.ndarray]:
         """Return a (sum, count) per metric. Only a structure with relaxed positions has a relaxed energy."""
-        sample, free = self.structure.sample, self.structure.free
+        sample = self.structure.sample
+        free = self.structure.free
         sums: dict[str, Any] = {"converged": (self.row["converged"], 1), "steps": (self.row["steps"], 1)}
         if hasattr(sample, RELAXED_POSITIONS):
-            way, cell = way_to_relaxed(sample)[free], self.structure.cell[0]
-            sums |= relaxed_metrics.position_metrics(self.moved[free] - way, cell)
-            sums |= {BASELINE + name: each for name, each in relaxed_metrics.position_metrics(-way, cell).items()}
+            to_relaxed = displacement_to_relaxed(sample)[free]
+            cell = self.structure.cell[0]
+            sums |= position_metrics(self.moved[free] - to_relaxed, cell)
+            sums |= {BASELINE + name: each for name, each in position_metrics(-to_relaxed, cell).items()}
             if hasattr(sample, "energy") and math.isfinite(self.row["energy"]):
-                sums |= relaxed_metrics.energy_metrics(self.row["energy"] - label_of(sample, "energy").ravel())
+                sums |= energy_metrics(self.row["energy"] - label_of(sample, "energy").ravel())
         return {name: np.array(pair, dtype=float) for name, pair in sums.items()}
 
 
 def relaxed(
     model: ForceField,
     samples: Iterator[tuple[int, Any]],
-    protocol: RelaxationSettings,
+    settings: RelaxationSettings,
     batch_size: int,
     budget: MicroBatchBudget,
-    gives_up: Callable[[], object] = bool,
-) -> Iterator[Relaxing]:
-    """Yield each numbered sample as it finishes. `gives_up` is asked before each step."""
-    samples, batch = model.checking_tags(samples), list[Relaxing]()
-    while not gives_up():
+    should_stop: Callable[[], object] = bool,
+) -> Iterator[Relaxation]:
+    """Yield each numbered sample as it finishes. `should_stop` is asked before each step."""
+    samples = model.checking_tags(samples)
+    batch = list[Relaxation]()
+    while not should_stop():
         for number, sample in islice(samples, batch_size - len(batch)):
             structure = to_structure(sample, model.network)
             atoms = len(structure.numbers)
-            batch.append(Relaxing(number, structure, LBFGS(atoms, protocol.max_move), np.zeros((atoms, 3))))
+            batch.append(Relaxation(number, structure, LBFGS(atoms, settings.max_move), np.zeros((atoms, 3))))
         if not batch:
             return
         predictions = model.predict_structures([each.structure for each in batch], budget)
-        going = [each.advance(predicted, model, protocol) for each, predicted in zip(batch, predictions, strict=True)]
+        going = [each.advance(predicted, model, settings) for each, predicted in zip(batch, predictions, strict=True)]
         yield from (each for each, goes_on in zip(batch, going, strict=True) if not goes_on)
         batch = [each for each, goes_on in zip(batch, going, strict=True) if goes_on]
 
@@ -120,13 +127,26 @@ def relax(
     max_move: float = RelaxationSettings.max_move,
     batch_size: int = 32,
 ) -> list[ase.Atoms]:
-    """Return relaxed copies, with their energy and forces, and `converged`, `steps` and `fmax` in their `info`."""
-    field, protocol = force_field(model, "relaxing"), RelaxationSettings(fmax=fmax, steps=steps, max_move=max_move)
+    """Relax the positions of many structures at once with L-BFGS. Cells and fixed atoms stay as they are.
+
+    Args:
+        model: A `ForceField` with forces, such as `nnet.load` returns.
+        structures: `ase.Atoms`, or samples of a dataset.
+        fmax: A structure has converged once the force on every free atom is below this, in eV/Å.
+        steps: The most steps of L-BFGS for one structure.
+        max_move: The furthest that an atom moves in one step, in Å; ASE's `maxstep`.
+        batch_size: The number of structures that are relaxed together.
+
+    Returns:
+        Relaxed copies in input order, with their energy and forces, and `converged`, `steps` and `fmax` in `info`.
+    """
+    field = require_force_field(model, "relaxing")
+    settings = RelaxationSettings(fmax=fmax, steps=steps, max_move=max_move)
     inputs = enumerate([structures] if isinstance(structures, ase.Atoms) else structures)
     samples = ((number, as_sample(each, f"input {number}")) for number, each in inputs)
     with evaluating(field):
         done = relaxed(
-            field, samples, protocol, whole_number("batch_size", batch_size, 1), MicroBatchBudget(None, "edges")
+            field, samples, settings, whole_number("batch_size", batch_size, 1), MicroBatchBudget(None, "edges")
         )
         results = {each.number: to_atoms(each.structure.sample, each.row) for each in done}
     return [results[number] for number in range(len(results))]

@@ -9,35 +9,36 @@ import numpy as np
 from nnet import signals
 from nnet.files import write_json
 from nnet.inference.runner import InferenceResults, InferenceRunner
-from nnet.models.atoms import relaxed_metrics, writer
+from nnet.models.atoms import writer
 from nnet.models.atoms.force_field import ForceField
+from nnet.models.atoms.metrics import (
+    RELAXED_UNITS,
+)
 from nnet.simulation.relaxation.relax import RelaxationSettings, relaxed
 from nnet.training.data.micro_batches import MicroBatchBudget
 from nnet.training.data.sources import describe, is_generated
-from nnet.training.distributed.context import added
+from nnet.training.distributed.context import sum_by_key
 from nnet.training.evaluation import EvaluationResult, evaluating, means, means_of_parts, scores_table
 from nnet.training.optim.amp import autocast
 from nnet.training.protocol import device_of
 
 log = logging.getLogger(__name__)
 
-OUTPUTS = (*writer.outputs("relaxed"), "relaxation.json", "trajectories")
+OUTPUTS = (*writer.output_patterns("relaxed"), "relaxation.json", "trajectories")
 
 
 def write_relaxations(
-    model: ForceField, work: InferenceRunner, protocol: RelaxationSettings, about: dict[str, Any]
+    model: ForceField, runner: InferenceRunner, settings: RelaxationSettings, about: dict[str, Any]
 ) -> None:
     """`about` names the weights, for the report."""
-    budget, trajectories = (
-        MicroBatchBudget(work.settings.micro_batch_budget, model.cost_unit),
-        work.staging("relaxation") / "trajectories",
-    )
-    tasks = writer.submitted_tasks(work.datasets, ("is2re", "is2rs"))
+    budget = MicroBatchBudget(runner.settings.micro_batch_budget, model.cost_unit)
+    trajectories = runner.staging("relaxation") / "trajectories"
+    tasks = writer.submitted_tasks(runner.datasets, ("is2re", "is2rs"))
 
     def relax(samples: Iterator[tuple[int, Any]], batch_size: int) -> Iterator[tuple[int, Any]]:
-        for each in relaxed(model, samples, protocol, batch_size, budget, signals.received):
+        for each in relaxed(model, samples, settings, batch_size, budget, signals.received):
             sample = each.structure.sample
-            if protocol.trajectories:
+            if settings.trajectories:
                 trajectories.mkdir(exist_ok=True)
                 frames = (writer.to_atoms(sample, row) for row in each.trajectory)
                 (trajectories / f"{each.number}.extxyz").write_text(writer.as_text(*frames))
@@ -46,28 +47,29 @@ def write_relaxations(
 
     with (
         evaluating(model),
-        autocast(device_of(model), work.settings.precision),
-        work.run("relaxation", relax, OUTPUTS) as finished,
+        autocast(device_of(model), runner.settings.precision),
+        runner.run("relaxation", relax, OUTPUTS) as results,
     ):
-        if finished:
-            writer.write(finished, work.datasets, tasks, "relaxed")
-            _report(finished, work, about | vars(protocol))
+        if results:
+            writer.write_structures(results, runner.datasets, tasks, "relaxed")
+            _report(results, runner, about | vars(settings))
 
 
-def _report(finished: InferenceResults, work: InferenceRunner, about: dict[str, Any]) -> None:
-    results, unconverged = {}, []
-    for name, dataset in work.datasets.items():
+def _report(results: InferenceResults, runner: InferenceRunner, about: dict[str, Any]) -> None:
+    scores_by_set = {}
+    unconverged = []
+    for name, dataset in runner.datasets.items():
         totals: dict[str, Any] = {}
-        for record in finished.records(name):
-            totals = added([totals, {key: np.array(pair) for key, pair in record["sums"].items()}])
+        for record in results.records(name):
+            totals = sum_by_key([totals, {key: np.array(pair) for key, pair in record["sums"].items()}])
             if not record["sums"]["converged"][0]:
                 unconverged.append(record["number"])
-        results[name] = EvaluationResult(
+        scores_by_set[name] = EvaluationResult(
             int(totals["converged"][1]), means(totals), describe(dataset), is_generated(dataset)
         )
-    log.info(scores_table(results, relaxed_metrics.UNITS, "the initial positions", f"fmax {about['fmax']:g} eV/Å"))
+    log.info(scores_table(scores_by_set, RELAXED_UNITS, "the initial positions", f"fmax {about['fmax']:g} eV/Å"))
     if unconverged and about["fmax"]:
         log.warning("%d structures did not converge. relaxation.json lists them.", len(unconverged))
-    report = about | {"datasets": {name: scores.as_dict() for name, scores in results.items()}}
-    report["means"] = {split: scores.as_dict() for split, scores in means_of_parts(results).items()}
-    write_json(finished.folder / "relaxation.json", report | {"not_converged": unconverged})
+    report = about | {"datasets": {name: scores.as_dict() for name, scores in scores_by_set.items()}}
+    report["means"] = {split: scores.as_dict() for split, scores in means_of_parts(scores_by_set).items()}
+    write_json(results.folder / "relaxation.json", report | {"not_converged": unconverged})

@@ -64,7 +64,7 @@ def text_log() -> Iterator[TextLog]:
         handler.close()
 
 
-class Console(Callback):
+class ConsoleLogger(Callback):
     def __init__(self, progress: Progress) -> None:
         self.progress = progress
 
@@ -89,21 +89,22 @@ class Console(Callback):
 
 def scalars_of(record: Mapping[str, Any]) -> dict[str, float]:
     """Name a line's numbers as TensorBoard and W&B show them."""
-    group = record["split"] + "_generated" * bool(record.get("generated"))
+    group = f"{record['split']}_generated" if record.get("generated") else record["split"]
     numbers = {name: value for name, value in record.items() if isinstance(value, int | float)}
     return {f"{group}/{name}": value for name, value in numbers.items() if name not in BOOKKEEPING}
 
 
-class Records(Callback):
+class MetricsLogger(Callback):
     """`metrics.jsonl`, the TensorBoard events and `train_stats.pdf`."""
 
     def __init__(self, folder: RunFolder, step: int, history: Sequence[dict[str, Any]]) -> None:
         """Continue from `history`, the lines up to `step`. Whatever else was logged from that step on is dropped."""
-        from nnet.training.callbacks.tensorboard import Events  # imports tensorboard
+        from nnet.training.callbacks.tensorboard import TensorBoardWriter  # imports tensorboard
 
-        self.folder, self.last_plot = folder, time.monotonic()
+        self.folder = folder
+        self.last_plot = time.monotonic()
         folder.write_metrics(history)
-        self.events = Events(folder.path / "logs", step)
+        self.events = TensorBoardWriter(folder.path / "logs", step)
         for record in history:
             if record["step"] == step:
                 self.events.add(step, scalars_of(record))

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from nnet.arithmetic import ceil_div
 from nnet.files import atomic_write
 from nnet.training.evaluation import BASELINE
 
@@ -22,7 +23,7 @@ def plot_curves(records: Records, units: Mapping[str, str], path: Path) -> None:
 
     numeric = (name for record in records for name, value in record.items() if isinstance(value, int | float))
     names = [name for name in dict.fromkeys(numeric) if name not in BOOKKEEPING and not name.startswith(BASELINE)]
-    rows = max(1, -(-len(names) // COLUMNS))
+    rows = max(1, ceil_div(len(names), COLUMNS))
     with rc_context({"axes.spines.top": False, "axes.spines.right": False}):
         # A fixed layout and plain tick labels draw several times faster, and training waits for this.
         height = 2.8 * rows + 0.8
@@ -53,7 +54,7 @@ def _draw(axes: Any, records: Records, name: str) -> None:
             if points:
                 groups = np.array_split(np.array(points, dtype=float), min(len(points), MAX_POINTS))
                 steps, values = np.array([group.mean(axis=0) for group in groups]).T
-                axes.plot(steps, values, style, color=f"C{colour}", marker="." * (len(points) < 40), label=label)
+                axes.plot(steps, values, style, color=f"C{colour}", marker="." if len(points) < 40 else "", label=label)
                 everything.extend(values)
     if min(everything) > 0 and max(everything) > 10 * min(everything):
         axes.set_yscale("log")

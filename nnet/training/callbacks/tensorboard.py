@@ -1,4 +1,4 @@
-"""TensorBoard's event files.
+"""Writing TensorBoard's event files.
 
 torch's `SummaryWriter` holds events back in a thread, where a kill loses them and a full disk prints a traceback.
 """
@@ -12,7 +12,7 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 
-class Events:
+class TensorBoardWriter:
     def __init__(self, folder: Path, first_step: int) -> None:
         """Start a file that hides what earlier ones hold from `first_step` on."""
         folder.mkdir(exist_ok=True)

@@ -23,7 +23,7 @@ def require_wandb() -> None:
         raise UserError("--wandb needs the wandb package. Install it with `pip install wandb`.")
 
 
-class WandB(Callback):
+class WandBLogger(Callback):
     """Sends each line of `metrics.jsonl` to one W&B run, whose id is kept in the run folder.
 
     Once a run has begun, W&B may fail without ending it: a scheduler's SIGTERM also kills W&B's own process.
@@ -74,7 +74,7 @@ class WandB(Callback):
             with self._tolerated():
                 self.remote.log({"step": run.step, "epoch": run.epoch, **scalars_of(record)})
 
-    def __enter__(self) -> "WandB":
+    def __enter__(self) -> "WandBLogger":
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:

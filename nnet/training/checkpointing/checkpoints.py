@@ -1,4 +1,4 @@
-"""The checkpoint file: tensors and plain data under stable names. docs/run-folder.md lists its entries."""
+"""The checkpoint file: tensors and plain data under stable names. See docs/reference/run-folder.md."""
 
 import errno
 import io
@@ -82,30 +82,34 @@ def restore_weights(model: TrainableModel, checkpoint: Checkpoint, path: Path, s
     """Load the weights and their average. Return whether all fitted; with `strict`, a misfit changes nothing."""
     if not (causes := list(differences(checkpoint["architecture"], model.architecture_spec()))):
         model.take_shapes(checkpoint["weights"])
-    saved, current = checkpoint["weights"], model.state_dict()
-    fitting = {
+    saved = checkpoint["weights"]
+    current = model.state_dict()
+    matching = {
         name: value for name, value in saved.items() if name in current and _shape(value) == _shape(current[name])
     }
-    misfits = sorted((saved.keys() | current.keys()) - fitting.keys())
-    causes = causes or [_misfit(name, saved, current) for name in misfits]
+    mismatched = sorted((saved.keys() | current.keys()) - matching.keys())
+    causes = causes or [_mismatch(name, saved, current) for name in mismatched]
     if strict:
         if causes:
+            more = "; and more" if len(causes) > 4 else ""
             raise UserError(
                 f"{path} is a checkpoint of another architecture: {'; '.join(causes[:4])}"
-                f"{'; and more' * (len(causes) > 4)}. Use the config and options that made it, "
+                f"{more}. Use the config and options that made it, "
                 "or pass --no_strict to start training from the weights that fit."
             )
-    elif not fitting.keys() & dict(model.named_parameters()).keys():
+    elif not matching.keys() & dict(model.named_parameters()).keys():
         raise UserError(f"{path} is a checkpoint of another architecture, and none of its weights fit. Check the path.")
     elif causes:
-        log.warning("%s is of another architecture: %s. Not loaded: %s.", path, causes[0], ", ".join(misfits) or "none")
-    model.load_state_dict(fitting, strict=False)
+        log.warning(
+            "%s is of another architecture: %s. Not loaded: %s.", path, causes[0], ", ".join(mismatched) or "none"
+        )
+    model.load_state_dict(matching, strict=False)
 
     decay = model.ema.decay if model.ema is not None else checkpoint["ema"] and checkpoint["ema"]["decay"]
     model.ema = None if decay is None else EMA(decay)
     if model.ema is not None and checkpoint["ema"]:
         model.ema.updates = checkpoint["ema"]["updates"]
-        model.ema.weights = {name: value for name, value in checkpoint["ema"]["weights"].items() if name in fitting}
+        model.ema.weights = {name: value for name, value in checkpoint["ema"]["weights"].items() if name in matching}
     return not causes
 
 
@@ -113,7 +117,7 @@ def _shape(value: Any) -> list[int] | None:
     return list(value.shape) if isinstance(value, torch.Tensor) else None
 
 
-def _misfit(name: str, saved: dict[str, Any], current: dict[str, Any]) -> str:
+def _mismatch(name: str, saved: dict[str, Any], current: dict[str, Any]) -> str:
     if name in saved and name in current:
         return f"{name} is {_shape(saved[name])} there and {_shape(current[name])} here"
     return f"{name} is only {'there' if name in saved else 'here'}"

@@ -24,7 +24,11 @@ _BESIDE_RECORDS = ("logs", "results", "wandb", "wandb_id.txt", "config_before_st
 
 
 def find_last_checkpoint(folder: str | Path) -> Path | None:
-    """Return the `checkpoints_*.ckpt` of a run folder with the highest step, or None."""
+    """Return the `checkpoints_*.ckpt` with the highest step, or None if there is none.
+
+    Args:
+        folder: A run folder.
+    """
     return next(reversed(RunFolder(Path(folder)).checkpoints()), None)
 
 

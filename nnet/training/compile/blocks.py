@@ -26,20 +26,24 @@ def should_compile(choice: str, model: TrainableModel, planned_steps: int, earli
     """Resolve "auto", "on" or "off", and say why. `earlier` is what the run being resumed chose."""
     device = device_of(model).type
     if choice != "auto":
-        compiled, reason = choice == "on", "as asked"
+        compiled = choice == "on"
+        reason = "as asked"
     elif earlier is not None:
-        compiled, reason = earlier, "auto: as before the resume"
+        compiled = earlier
+        reason = "auto: as before the resume"
     else:
         compiled = planned_steps >= STEPS_THAT_REPAY.get(device, math.inf)
-        steps = f"{planned_steps:,} step{'s' * (planned_steps != 1)}"
+        steps = "1 step" if planned_steps == 1 else f"{planned_steps:,} steps"
         reason = f"auto: {steps} on {device} {'repay' if compiled else 'would not repay'} it"
     if compiled and (obstacle := _missing_compiler(device_of(model))):
         if choice == "on":
             raise UserError(f"cannot compile: {obstacle}. Pass --compile off.")
-        compiled, reason = False, f"auto: {obstacle}"
-    log.info(
-        "Compilation is %s (%s).%s", "on" if compiled else "off", reason, " The first step takes minutes." * compiled
-    )
+        compiled = False
+        reason = f"auto: {obstacle}"
+    if compiled:
+        log.info("Compilation is on (%s). The first step takes minutes.", reason)
+    else:
+        log.info("Compilation is off (%s).", reason)
     return compiled
 
 
@@ -84,7 +88,8 @@ def _compile(method: Callable[..., Any], model: TrainableModel) -> Callable[...,
     from nnet.training.compile.double_backward import twice_differentiable
 
     build: Any = partial(torch.compile, method, dynamic=True, options=INDUCTOR_OPTIONS)
-    once, twice = build(), build(backend=twice_differentiable)
+    once = build()
+    twice = build(backend=twice_differentiable)
     return lambda *given, **named: (twice if model.differentiates_twice and model.training else once)(*given, **named)
 
 
@@ -96,4 +101,7 @@ def replaced(owner: Any, name: str, method: Any) -> Iterator[None]:
     try:
         yield
     finally:
-        delattr(owner, name) if earlier is None else setattr(owner, name, earlier)
+        if earlier is None:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, earlier)

@@ -85,7 +85,8 @@ class _Block(Function):
     @staticmethod
     def forward(context: Any, call: _Call, arguments: Sequence[Any], _: Tensor, *inputs: Tensor) -> tuple[Any, ...]:
         results, values = call.program.run(FORWARD, {}, arguments)
-        link, outputs = torch.zeros(()), call.program.roles.outputs
+        link = torch.zeros(())
+        outputs = call.program.roles.outputs
         _save(context, values, link)
         context.call = call
         context.mark_non_differentiable(
@@ -95,8 +96,10 @@ class _Block(Function):
 
     @staticmethod
     def backward(context: Any, _: Tensor, *of_results: Any) -> tuple[Any, ...]:
-        call, (values, link) = context.call, _saved(context)
-        program, inputs = call.program, len(call.program.roles.inputs)
+        call = context.call
+        (values, link) = _saved(context)
+        program = call.program
+        inputs = len(call.program.roles.inputs)
         of_outputs = [of_results[place] for place in program.roles.outputs]
 
         def without_tangent() -> list[Tensor]:
@@ -104,7 +107,8 @@ class _Block(Function):
             later = program.run(TANGENT, later, list(map(torch.zeros_like, h)))[1]
             return program.run(BACKWARD, later, of_outputs)[0][inputs:]
 
-        after_tangent, call.after_tangent = call.after_tangent, None
+        after_tangent = call.after_tangent
+        call.after_tangent = None
         if after_tangent is None:
             call.weight_gradients = [without_tangent]
             return None, None, torch.zeros(()), *_Gradient.apply(call, values, link, *of_outputs)

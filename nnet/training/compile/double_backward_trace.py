@@ -51,7 +51,8 @@ def trace_phases(block: fx.GraphModule, arguments: Sequence[Any], roles: Roles, 
     def all_phases(*flat: Any) -> list[Any]:
         own, g, of_h, of_y = _groups(flat, list(map(len, given)))
         results = block(*own)
-        x, y = [own[i] for i in roles.inputs], [results[i] for i in roles.outputs]
+        x = [own[i] for i in roles.inputs]
+        y = [results[i] for i in roles.outputs]
         with torch.autocast(y[0].device.type, enabled=False):  # each operation keeps its forward type
             h = _gradients(y, g, x, create_graph=True)
             last = _gradients([*h, *y], [*of_h, *of_y], [*g, *x, *(own[i] for i in roles.weights)])
@@ -86,12 +87,17 @@ def _cut(whole: fx.GraphModule, given: list[int], returned: list[int]) -> list[P
     """Put each operation into the first phase whose results need it."""
     placeholders = whole.graph.find_nodes(op="placeholder")
     (results,) = whole.graph.find_nodes(op="output")[0].args
-    givens, returns = _groups(placeholders, given), _groups(results, returned)
+    givens = _groups(placeholders, given)
+    returns = _groups(results, returned)
     sizes = [node for node in placeholders if isinstance(node.meta["val"], torch.SymInt)]
 
-    known, members, reads = set(placeholders), [], []
+    known = set(placeholders)
+    members = []
+    reads = []
     for wanted in returns:
-        own, read, pending = set[fx.Node](), set(sizes), list(wanted)
+        own = set[fx.Node]()
+        read = set(sizes)
+        pending = list(wanted)
         while pending:
             node = pending.pop()
             if node in known:
@@ -105,7 +111,8 @@ def _cut(whole: fx.GraphModule, given: list[int], returned: list[int]) -> list[P
         members.append(own)
         reads.append(read)
 
-    phases, available = [], set[fx.Node]()
+    phases = []
+    available = set[fx.Node]()
     for number, own in enumerate(members):
         available |= {*givens[number], *own}
         later = set().union(*reads[number + 1 :]) & available

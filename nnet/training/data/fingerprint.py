@@ -37,5 +37,6 @@ def _sums(value: Any) -> np.ndarray:
 def same_data(first: Mapping[str, Any] | None, second: Mapping[str, Any] | None) -> bool:
     if first is None or second is None or first["size"] != second["size"]:
         return False
-    one, other = first["fingerprint"], second["fingerprint"]
+    one = first["fingerprint"]
+    other = second["fingerprint"]
     return one is None or other is None or (one.shape == other.shape and torch.allclose(one, other, 0, 1e-5))

@@ -13,22 +13,22 @@ MAX_TRADES = 4
 MAX_CANDIDATES = 32  # samples of each rank that are considered for a trade
 
 
-def balance(samples: list[T], costs: list[int], processes: DistributedContext) -> list[T]:
+def balance(samples: list[T], costs: list[int], distributed: DistributedContext) -> list[T]:
     """Pair the rank that has most with the one that has least, and so on inwards, and let each pair trade samples.
 
     A rank thus sends one message, however many ranks there are, and no sample is read or preprocessed twice.
     """
-    all_costs = processes.all_gather(costs)
-    order = sorted(range(processes.world_size), key=lambda rank: sum(all_costs[rank]))
-    partner = order[-1 - order.index(processes.rank)]
-    if partner == processes.rank:
+    all_costs = distributed.all_gather(costs)
+    order = sorted(range(distributed.world_size), key=lambda rank: sum(all_costs[rank]))
+    partner = order[-1 - order.index(distributed.rank)]
+    if partner == distributed.rank:
         return samples
-    pair = sorted((processes.rank, partner))
+    pair = sorted((distributed.rank, partner))
     leaving = trade(all_costs[pair[0]], all_costs[pair[1]])
     if not any(leaving):
         return samples
-    mine = leaving[pair.index(processes.rank)]
-    arriving = processes.send_recv(partner, [samples[position] for position in mine])
+    mine = leaving[pair.index(distributed.rank)]
+    arriving = distributed.send_recv(partner, [samples[position] for position in mine])
     return [sample for position, sample in enumerate(samples) if position not in mine] + arriving
 
 

@@ -12,6 +12,7 @@ from nnet import signals
 from nnet.errors import UserError, whole_number
 from nnet.subprocesses import available_cores, obey_only_parent
 from nnet.training.collate import map_tensors, pickle_for_parent
+from nnet.training.data.attributes import attributes_of
 from nnet.training.data.load_balancing import balance
 from nnet.training.data.micro_batches import MicroBatchBudget, SampleCost, pack
 from nnet.training.data.samplers import EvaluationSampler, Shard, ShardSampler, TrainingSampler
@@ -28,7 +29,7 @@ class BadSample(UserError):
 
 class Sample(NamedTuple):
     data: Any  # as the model's `preprocess` left it
-    weight: SampleCost
+    sample_cost: SampleCost
     seed: int  # for a collate function that draws random numbers
 
 
@@ -37,25 +38,25 @@ class MicroBatch(NamedTuple):
 
     batch: Any
     counts: dict[str, float]
-    weights: list[SampleCost]
+    sample_costs: list[SampleCost]
 
 
 @dataclass
 class LocalBatch:
-    """One process's share of a batch."""
+    """One process's shard of a global batch, loaded."""
 
     samples: list[Sample] = field(default_factory=list)  # not yet collated
-    pieces: list[MicroBatch] = field(default_factory=list)
+    micro_batches: list[MicroBatch] = field(default_factory=list)
     error: UserError | None = None  # sent as a value: a worker's exception would arrive wrapped in its traceback
 
     def pin_memory(self) -> "LocalBatch":
-        return replace(self, pieces=map_tensors(torch.Tensor.pin_memory, self.pieces))
+        return replace(self, micro_batches=map_tensors(torch.Tensor.pin_memory, self.micro_batches))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle_loaded, (pickle_for_parent((self.samples, self.pieces, self.error)),)
+        return _unpickle_local_batch, (pickle_for_parent((self.samples, self.micro_batches, self.error)),)
 
 
-def _unpickle_loaded(data: bytes) -> LocalBatch:
+def _unpickle_local_batch(data: bytes) -> LocalBatch:
     return LocalBatch(*pickle.loads(data))
 
 
@@ -63,29 +64,36 @@ class _ShardDataset(torch.utils.data.Dataset[LocalBatch]):
     """The work of a loader worker."""
 
     def __init__(
-        self, source: Source, model: TrainableModel, budget: MicroBatchBudget, passes: int, collates: bool
+        self, source: Source, model: TrainableModel, budget: MicroBatchBudget, min_micro_batches: int, collates: bool
     ) -> None:
-        self.source, self.model, self.budget, self.passes, self.collates = source, model, budget, passes, collates
+        self.source = source
+        self.model = model
+        self.budget = budget
+        self.min_micro_batches = min_micro_batches
+        self.collates = collates
 
-    def __getitem__(self, share: Shard) -> LocalBatch:
+    def __getitem__(self, shard: Shard) -> LocalBatch:
         try:
-            samples = [self._sample(share, index) for index in share.indices]
+            samples = [self._sample(shard, index) for index in shard.indices]
         except UserError as error:
             return LocalBatch(error=error)
         return self.collate(samples) if self.collates else LocalBatch(samples)
 
-    def _sample(self, share: Shard, index: int) -> Sample:
-        sample = self.source.read(index, share.seed, share.epoch)
+    def _sample(self, shard: Shard, index: int) -> Sample:
+        sample = self.source.read(index, shard.seed, shard.epoch)
         try:
             data = self.model.preprocess(sample)
         except UserError as error:
             raise BadSample(str(error)) from None
-        weight = SampleCost(str(getattr(sample, "origin", f"sample {index}")), max(int(self.model.cost(data)), 1))
-        return Sample(data, weight, derive_seed(share.seed, share.epoch, index, "collate"))
+        sample_cost = SampleCost(str(getattr(sample, "origin", f"sample {index}")), max(int(self.model.cost(data)), 1))
+        return Sample(data, sample_cost, derive_seed(shard.seed, shard.epoch, index, "collate"))
 
     def collate(self, samples: list[Sample]) -> LocalBatch:
-        loaded, collate_fn = LocalBatch(), getattr(self.source.dataset, "collate_fn", None)
-        for positions in pack([sample.weight.cost for sample in samples], self.budget.limit, self.passes):
+        local_batch = LocalBatch()
+        collate_fn = attributes_of(self.source.dataset).collate_fn
+        for positions in pack(
+            [sample.sample_cost.cost for sample in samples], self.budget.limit, self.min_micro_batches
+        ):
             group = [samples[position] for position in positions]
             seed_host(group[0].seed)
             try:
@@ -93,8 +101,10 @@ class _ShardDataset(torch.utils.data.Dataset[LocalBatch]):
                 counts = {name: float(count) for name, count in self.model.counts(batch).items()}
             except UserError as error:
                 return LocalBatch(error=error)
-            loaded.pieces.append(MicroBatch(batch, counts | {SAMPLES: len(group)}, [sample.weight for sample in group]))
-        return loaded
+            local_batch.micro_batches.append(
+                MicroBatch(batch, counts | {SAMPLES: len(group)}, [sample.sample_cost for sample in group])
+            )
+        return local_batch
 
 
 class Loader:
@@ -106,52 +116,61 @@ class Loader:
         settings: Settings,
         balanced_among: DistributedContext | None = None,
     ) -> None:
-        self.source, self.sampler, self._settings, self._peers = source, sampler, settings, balanced_among
+        self.source = source
+        self.sampler = sampler
+        self._settings = settings
+        self._balanced_among = balanced_among
         self.budget = MicroBatchBudget(
             settings.micro_batch_budget, model.cost_unit, divisible=not model.samples_interact
         )
-        passes = 1 if model.samples_interact else settings.accumulated_steps
-        self._shares = _ShardDataset(source, model, self.budget, passes, collates=balanced_among is None)
+        min_micro_batches = 1 if model.samples_interact else settings.accumulated_steps
+        self._shards = _ShardDataset(source, model, self.budget, min_micro_batches, collates=balanced_among is None)
         self._on_gpu = device_of(model).type == "cuda"
         self._loader: DataLoader[LocalBatch] | None = None
         self._batches: Iterator[LocalBatch] = iter(())
-        self._next, self._limit = -1, self.budget.limit
+        self._next = -1
+        self._limit = self.budget.limit
         self._prepared: dict[int, LocalBatch] = {}
 
     def prepare(self, number: int) -> None:
         """Do ahead of `load` what workers cannot: balance a batch among the ranks, and collate it."""
-        if self._peers is not None and number < self.sampler.stop:
+        if self._balanced_among is not None and number < self.sampler.stop:
             self._prepared = {number: self.load(number)}
 
     def load(self, number: int) -> LocalBatch:
-        """Return this process's share of a batch, divided under the budget. Workers read the next ones meanwhile."""
+        """Return this process's shard of a batch, divided under the budget. Workers read the next ones meanwhile."""
         if self._limit != self.budget.limit:  # the workers have the old one
             self.close()
         if number in self._prepared:
             return self._prepared.pop(number)
         if number != self._next:
             self._start(number)
-        loaded, self._next = next(self._batches), number + 1
-        if self._peers is None:
-            return loaded
-        samples = balance(loaded.samples, [sample.weight.cost for sample in loaded.samples], self._peers)
-        loaded = loaded if loaded.error else self._shares.collate(samples)
-        return loaded.pin_memory() if self._on_gpu else loaded
+        local_batch = next(self._batches)
+        self._next = number + 1
+        if self._balanced_among is None:
+            return local_batch
+        samples = balance(
+            local_batch.samples, [sample.sample_cost.cost for sample in local_batch.samples], self._balanced_among
+        )
+        local_batch = local_batch if local_batch.error else self._shards.collate(samples)
+        return local_batch.pin_memory() if self._on_gpu else local_batch
 
     def _start(self, number: int) -> None:
         self.source.rewind()
-        self.sampler.start, self._limit = number, self.budget.limit
+        self.sampler.start = number
+        self._limit = self.budget.limit
         self._loader = self._loader or self._make_loader()
         with signals.blocked():
             self._batches = iter(self._loader)
 
     def _make_loader(self) -> DataLoader[LocalBatch]:
-        dataset, workers = self.source.dataset, self._settings.num_workers
+        attributes = attributes_of(self.source.dataset)
+        workers = self._settings.num_workers
         if workers is None:
-            workers = getattr(dataset, "num_workers", None)
+            workers = attributes.num_workers
         if workers is None:  # on a CPU, workers would only take cores from the model
             workers = max(1, min(4, available_cores() // torch.cuda.device_count() - 1)) if self._on_gpu else 0
-        workers = min(whole_number("num_workers", workers, 0), self.source.most_workers)
+        workers = min(whole_number("num_workers", workers, 0), self.source.max_workers)
         own_init = self._settings.worker_init_fn
 
         def start_worker(number: int) -> None:
@@ -160,13 +179,13 @@ class Loader:
                 own_init(number)
 
         return DataLoader(
-            self._shares,
+            self._shards,
             batch_size=None,
             sampler=self.sampler,
             num_workers=workers,
             # Forked workers have the config's classes without importing anything.
             multiprocessing_context="fork" if workers else None,
-            persistent_workers=bool(workers and getattr(dataset, "persistent_workers", False)),
+            persistent_workers=bool(workers and attributes.persistent_workers),
             worker_init_fn=start_worker,
             pin_memory=self._on_gpu,
             generator=torch.Generator(),
@@ -174,7 +193,9 @@ class Loader:
 
     def pause(self) -> None:
         """End the workers, unless they are persistent."""
-        self._batches, self._next, self._prepared = iter(()), -1, {}
+        self._batches = iter(())
+        self._next = -1
+        self._prepared = {}
 
     def close(self) -> None:
         self.pause()
@@ -182,7 +203,7 @@ class Loader:
 
 
 def training_loader(
-    dataset: Dataset, model: TrainableModel, settings: Settings, processes: DistributedContext
+    dataset: Dataset, model: TrainableModel, settings: Settings, distributed: DistributedContext
 ) -> Loader:
     if model.samples_interact and (settings.accumulated_steps > 1 or settings.micro_batch_budget):
         raise UserError(
@@ -190,16 +211,16 @@ def training_loader(
             "Remove accumulated_steps and micro_batch_budget."
         )
     source = open_source(dataset, "training_dataset", needs_size=not settings.steps_per_epoch)
-    sampler = TrainingSampler(source.size, processes, source.batch_size, source.shuffle, settings.seed)
-    uneven = processes.world_size > 1 and model.cost_unit != SAMPLES
-    return Loader(source, sampler, model, settings, processes if uneven else None)
+    sampler = TrainingSampler(source.size, distributed, source.batch_size, source.shuffle, settings.seed)
+    uneven = distributed.world_size > 1 and model.cost_unit != SAMPLES
+    return Loader(source, sampler, model, settings, distributed if uneven else None)
 
 
 class EvaluationLoader(Loader):
     def __init__(
-        self, name: str, dataset: Dataset, model: TrainableModel, settings: Settings, processes: DistributedContext
+        self, name: str, dataset: Dataset, model: TrainableModel, settings: Settings, distributed: DistributedContext
     ) -> None:
         source = open_source(dataset, f"the dataset '{name}'", needs_size=not settings.eval_steps)
         indices = source.subset(settings.eval_steps and settings.eval_steps * source.batch_size)
-        super().__init__(source, EvaluationSampler(indices, processes, source.batch_size), model, settings)
+        super().__init__(source, EvaluationSampler(indices, distributed, source.batch_size), model, settings)
         self.scored: Dataset = dataset if len(indices) == source.size else Subset(source, indices)

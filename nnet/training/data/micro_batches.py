@@ -1,4 +1,4 @@
-"""The most that one pass through the model may cost: keeping under it, and lowering it when memory is short."""
+"""Packing samples into micro-batches under a budget of cost, and lowering the budget when memory runs out."""
 
 import gc
 import logging
@@ -23,7 +23,7 @@ _CURES = "Use a device with more memory, --precision bf16, or in training --acti
 
 
 class SampleCost(NamedTuple):
-    """What is known of a sample once its data are in a batch."""
+    """A sample's name and cost, which stay known after it is collated."""
 
     name: str
     cost: int
@@ -57,33 +57,41 @@ def pack(costs: Sequence[int], limit: int | None, at_least: int = 1) -> list[lis
 
 
 class MicroBatchBudget:
+    """`asked` is the user's budget, and `limit` the one in force. None means no limit."""
+
     def __init__(self, asked: int | None, unit: str, divisible: bool = True) -> None:
-        self.asked, self.unit, self.divisible = asked, unit, divisible
+        self.asked = asked
+        self.unit = unit
+        self.divisible = divisible
         self.limit = asked if divisible else None
         self._failed_alone: set[SampleCost] = set()
         self._named: set[str] = set()
 
     def lower(self, failed: Sequence[Sequence[SampleCost]], when: str) -> None:
-        """Take the samples of each pass that ran out of memory. Raise if trying again cannot help."""
+        """Take the samples of each micro-batch that ran out of memory. Raise if trying again cannot help."""
         if not self.divisible:
             raise UserError(
                 f"out of memory {when}, and this model's batches cannot be divided. Lower batch_size. Or: {_CURES}"
             )
-        for alone in (weights[0] for weights in failed if len(weights) == 1):
+        for alone in (sample_costs[0] for sample_costs in failed if len(sample_costs) == 1):
             if alone in self._failed_alone:  # once may have been fragmentation, or another program
                 size = f" ({alone.cost:,} {self.unit})" if alone.cost > 1 else ""
                 raise UserError(f"{alone.name}{size} does not fit in memory even on its own. {_CURES}")
             self._failed_alone.add(alone)
-        for total in (sum(weight.cost for weight in weights) for weights in failed if len(weights) > 1):
+        for total in (
+            sum(sample_cost.cost for sample_cost in sample_costs) for sample_costs in failed if len(sample_costs) > 1
+        ):
             self.limit = min(int(total * KEPT_AFTER_SHORTAGE), self.limit or total)
         smaller = f" with at most {self.limit:,} {self.unit} at once" if self.limit else ""
         log.warning("out of memory %s. Trying again%s.", when, smaller)
 
-    def map(self, function: Callable[[list[T]], list[U]], items: Sequence[T], weights: Sequence[SampleCost]) -> list[U]:
-        """Apply a function of batches to pieces under the budget, which is lowered whenever memory runs out."""
+    def map(
+        self, function: Callable[[list[T]], list[U]], items: Sequence[T], sample_costs: Sequence[SampleCost]
+    ) -> list[U]:
+        """Apply a function of batches to micro-batches under the budget, which is lowered whenever memory runs out."""
         results: dict[int, U] = {}
         while left := [place for place in range(len(items)) if place not in results]:
-            for group in pack([weights[place].cost for place in left], self.limit):
+            for group in pack([sample_costs[place].cost for place in left], self.limit):
                 places = [left[member] for member in group]
                 try:
                     results.update(zip(places, function([items[place] for place in places]), strict=True))
@@ -92,25 +100,28 @@ class MicroBatchBudget:
                     if not is_out_of_memory(error):
                         raise
                 free_memory()
-                self.lower([[weights[place] for place in places]], "in a prediction")
+                self.lower([[sample_costs[place] for place in places]], "in a prediction")
                 break
-        self.sufficed()
+        self.note_success()
         return [results[place] for place in range(len(items))]
 
-    def sufficed(self) -> None:
+    def note_success(self) -> None:
         self._failed_alone.clear()
 
-    def exceeded_by(self, weights: Iterable[SampleCost]) -> list[SampleCost]:
-        return [weight for weight in weights if self.limit and weight.cost > self.limit]
+    def exceeded_by(self, sample_costs: Iterable[SampleCost]) -> list[SampleCost]:
+        return [sample_cost for sample_cost in sample_costs if self.limit and sample_cost.cost > self.limit]
 
-    def name_too_large(self, weights: Iterable[SampleCost]) -> None:
-        for name, cost in weights:
+    def warn_of_oversized(self, sample_costs: Iterable[SampleCost]) -> None:
+        for name, cost in sample_costs:
             if name not in self._named and len(self._named) < MAX_NAMED:
                 self._named.add(name)
                 log.warning(
                     "%s has %s %s, over the budget of %s. It goes through the model alone.%s",
-                    *(name, f"{cost:,}", self.unit, f"{self.limit:,}"),
-                    " Further such samples are not named." * (len(self._named) == MAX_NAMED),
+                    name,
+                    f"{cost:,}",
+                    self.unit,
+                    f"{self.limit:,}",
+                    " Further such samples are not named." if len(self._named) == MAX_NAMED else "",
                 )
 
     def state_dict(self) -> dict[str, Any]:
@@ -122,5 +133,6 @@ class MicroBatchBudget:
             self.limit = state["limit"]
             log.info(
                 "Memory ran out earlier in this run, so the budget stays at %s %s. --micro_batch_budget sets another.",
-                *(f"{self.limit:,}", self.unit),
+                f"{self.limit:,}",
+                self.unit,
             )

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch.utils.data import DistributedSampler
 
+from nnet.arithmetic import ceil_div
 from nnet.training.distributed.context import DistributedContext
 from nnet.training.seeding import derive_seed
 
@@ -23,15 +24,17 @@ class Shard(NamedTuple):
 
 
 class ShardSampler(DistributedSampler[Shard]):
-    """Yields this process's share of batches `start` to `stop`."""
+    """Yields this process's shard of batches `start` to `stop`."""
 
     def __init__(
-        self, size: int, processes: DistributedContext, batch_size: int, shuffle: bool = False, seed: int = 0
+        self, size: int, distributed: DistributedContext, batch_size: int, shuffle: bool = False, seed: int = 0
     ) -> None:
-        super().__init__(range(size), processes.world_size, processes.rank, shuffle, seed)  # type: ignore[arg-type]
-        self.size, self.batch_size = size, batch_size
-        self.steps_per_pass = -(-size // batch_size)
-        self.start, self.stop = 0, self.steps_per_pass
+        super().__init__(range(size), distributed.world_size, distributed.rank, shuffle, seed)  # type: ignore[arg-type]
+        self.size = size
+        self.batch_size = batch_size
+        self.steps_per_pass = ceil_div(size, batch_size)
+        self.start = 0
+        self.stop = self.steps_per_pass
 
     def __len__(self) -> int:
         return max(self.stop - self.start, 0)
@@ -41,7 +44,8 @@ class TrainingSampler(ShardSampler):
     """Global batches are cut from one order per pass over the data, whatever the number of processes."""
 
     def __iter__(self) -> Iterator[Shard]:
-        step, batches_at_once = self.start, -(-SHUFFLED_AT_ONCE // self.batch_size)
+        step = self.start
+        batches_at_once = ceil_div(SHUFFLED_AT_ONCE, self.batch_size)
         while step < self.stop:
             epoch, batch = divmod(step, self.steps_per_pass)
             end = batch + min(batches_at_once, self.stop - step)
@@ -57,14 +61,14 @@ class TrainingSampler(ShardSampler):
 class EvaluationSampler(ShardSampler):
     """Yields each of `indices` once over all processes."""
 
-    def __init__(self, indices: torch.Tensor, processes: DistributedContext, batch_size: int) -> None:
-        super().__init__(len(indices), processes, batch_size)
+    def __init__(self, indices: torch.Tensor, distributed: DistributedContext, batch_size: int) -> None:
+        super().__init__(len(indices), distributed, batch_size)
         self.indices = indices
 
     def __iter__(self) -> Iterator[Shard]:
         for number in range(self.start, self.stop):
             batch = self.indices[number * self.batch_size : (number + 1) * self.batch_size]
-            # Ranks take turns at the larger share.
+            # Ranks take turns at the larger shard.
             yield Shard(batch[(self.rank + number) % self.num_replicas :: self.num_replicas].tolist(), 0, 0)
 
 
@@ -74,12 +78,14 @@ def shuffled(places: np.ndarray, size: int, seed: int) -> np.ndarray:
     A Feistel network permutes the numbers of so many bits. A value past the end goes through it again until it is
     inside (cycle walking: Black and Rogaway 2002).
     """
-    half = np.uint64(max(-(-size.bit_length() // 2), 3))  # narrower halves give visibly uneven orders
+    half = np.uint64(max(ceil_div(size.bit_length(), 2), 3))  # narrower halves give visibly uneven orders
     mask = (np.uint64(1) << half) - np.uint64(1)
     keys = [np.uint64(derive_seed(seed, number)) << np.uint64(32) for number in range(FEISTEL_ROUNDS)]
-    values, outside = places.astype(np.uint64), np.ones(len(places), dtype=bool)
+    values = places.astype(np.uint64)
+    outside = np.ones(len(places), dtype=bool)
     while outside.any():
-        left, right = values[outside] >> half, values[outside] & mask
+        left = values[outside] >> half
+        right = values[outside] & mask
         for key in keys:
             left, right = right, left ^ (_mix(right + key) & mask)
         values[outside] = (left << half) | right

@@ -9,12 +9,12 @@ import torch
 from torch.utils.data import IterableDataset
 
 from nnet.errors import UserError, whole_number
+from nnet.training.data.attributes import attributes_of
 from nnet.training.protocol import Dataset
 from nnet.training.seeding import derive_seed, seed_host
 
 log = logging.getLogger(__name__)
 
-DEFAULT_BATCH_SIZE = 8
 ENDLESS = 2**62  # the size of a stream whose end is not looked for
 MAX_COUNTED = 1_000_000
 MAX_SKIPPED_SILENTLY = 10_000
@@ -24,36 +24,37 @@ _END = object()
 class Source:
     """A dataset with `__len__` and `__getitem__`. Making one opens its files."""
 
-    most_workers = ENDLESS
+    max_workers = ENDLESS
 
     def __init__(self, dataset: Dataset, size: int) -> None:
-        self.dataset, self.size = dataset, size
-        self.shuffle = bool(getattr(dataset, "shuffle", True))
+        self.dataset = dataset
+        self.size = size
+        self.shuffle = bool(attributes_of(dataset).shuffle)
 
     @property
     def batch_size(self) -> int:
-        return whole_number("batch_size", getattr(self.dataset, "batch_size", DEFAULT_BATCH_SIZE), 1)
+        return whole_number("batch_size", attributes_of(self.dataset).batch_size, 1)
 
     def read(self, index: int, seed: int = 0, epoch: int = 0) -> Any:
         """Return a sample. Whatever it draws from the global generators depends on these arguments alone."""
         seed_host(derive_seed(seed, epoch, index))
         return self.dataset[index]
 
-    def subset(self, most: int | None) -> torch.Tensor:
-        """Return at most `most` sorted indices, always the same."""
-        return fixed_subset(self.size, most)
+    def subset(self, max_samples: int | None) -> torch.Tensor:
+        """Return at most `max_samples` sorted indices, always the same."""
+        return fixed_subset(self.size, max_samples)
 
     def rewind(self) -> None:
         """Forget the place that reading has reached, so that no open file is shared with a forked worker."""
 
     def __str__(self) -> str:
-        return f"{amount(self.size)} samples from {describe(self.dataset)}"
+        return f"{format_size(self.size)} samples from {describe(self.dataset)}"
 
 
 class Stream(Source):
     """An iterable dataset. A sample is reached by reading those before it, so indices should come in order."""
 
-    most_workers = 1  # a dataset that divides itself among workers then gives this one everything
+    max_workers = 1  # a dataset that divides itself among workers then gives this one everything
 
     def __init__(self, dataset: Dataset, size: int) -> None:
         super().__init__(dataset, size)
@@ -62,20 +63,24 @@ class Stream(Source):
 
     def rewind(self) -> None:
         self._samples: Iterator[Any] = iter(())
-        self._next, self._draws = ENDLESS, (0, 0)
+        self._next = ENDLESS
+        self._draws = (0, 0)
 
     def read(self, index: int, seed: int = 0, epoch: int = 0) -> Any:
         if index < self._next or (seed, epoch) != self._draws:
-            first = index if hasattr(self.dataset, "iter_from") else 0
-            self._samples, self._next, self._draws = self._passes(seed, epoch, first), first, (seed, epoch)
-        skipped, self._next = index - self._next, index + 1
+            first = index if attributes_of(self.dataset).iter_from else 0
+            self._samples = self._passes(seed, epoch, first)
+            self._next = first
+            self._draws = (seed, epoch)
+        skipped = index - self._next
+        self._next = index + 1
         if skipped >= MAX_SKIPPED_SILENTLY:
             log.info("Reading past %s samples of %s, which has no iter_from.", f"{skipped:,}", describe(self.dataset))
         return next(islice(self._samples, skipped, None))
 
-    def subset(self, most: int | None) -> torch.Tensor:
-        size = count_samples(self.dataset, most or MAX_COUNTED) if self.size == ENDLESS else self.size
-        return torch.arange(min(size, most or size))
+    def subset(self, max_samples: int | None) -> torch.Tensor:
+        size = count_samples(self.dataset, max_samples or MAX_COUNTED) if self.size == ENDLESS else self.size
+        return torch.arange(min(size, max_samples or size))
 
     def _passes(self, seed: int, epoch: int, first: int) -> Iterator[Any]:
         """Yield one pass, or one after another if the size is unknown."""
@@ -84,7 +89,7 @@ class Stream(Source):
             for sample in _one_pass(self.dataset, seed, epoch, first):
                 count += 1
                 yield sample
-            if self.size == ENDLESS and hasattr(self.dataset, "iter_from"):
+            if self.size == ENDLESS and attributes_of(self.dataset).iter_from:
                 raise UserError(f"{describe(self.dataset)} has iter_from and came to an end. Give it __len__ too.")
             if self.size != ENDLESS or not count:
                 raise UserError(
@@ -96,9 +101,10 @@ class Stream(Source):
 
 def _one_pass(dataset: Dataset, seed: int, epoch: int, first: int = 0) -> Iterator[Any]:
     seed_host(derive_seed(seed, epoch, "start"))
-    if hasattr(dataset, "set_epoch"):
-        dataset.set_epoch(epoch)
-    samples = iter(dataset.iter_from(first) if first else dataset)
+    attributes = attributes_of(dataset)
+    if attributes.set_epoch:
+        attributes.set_epoch(epoch)
+    samples = iter(attributes.iter_from(first) if first and attributes.iter_from else dataset)
     for index in range(first, ENDLESS):
         seed_host(derive_seed(seed, epoch, index))
         if (sample := next(samples, _END)) is _END:
@@ -106,8 +112,8 @@ def _one_pass(dataset: Dataset, seed: int, epoch: int, first: int = 0) -> Iterat
         yield sample
 
 
-def count_samples(dataset: Dataset, most: int) -> int:
-    return sum(1 for _ in islice(_one_pass(dataset, 0, 0), most))
+def count_samples(dataset: Dataset, max_samples: int) -> int:
+    return sum(1 for _ in islice(_one_pass(dataset, 0, 0), max_samples))
 
 
 def is_stream(dataset: Dataset) -> bool:
@@ -140,12 +146,12 @@ def _count(dataset: Dataset, name: str) -> int:
     return size
 
 
-def fixed_subset(size: int, most: int | None) -> torch.Tensor:
-    """Return at most `most` sorted indices, always the same: one at random from each of as many equal stretches."""
-    if most is None or most >= size:
+def fixed_subset(size: int, max_samples: int | None) -> torch.Tensor:
+    """Return at most `max_samples` sorted indices, always the same: one from each of as many equal stretches."""
+    if max_samples is None or max_samples >= size:
         return torch.arange(size)
-    bounds = torch.arange(most + 1) * size // most
-    offsets = torch.randint(2**62, (most,), generator=torch.Generator().manual_seed(0))
+    bounds = torch.arange(max_samples + 1) * size // max_samples
+    offsets = torch.randint(2**62, (max_samples,), generator=torch.Generator().manual_seed(0))
     return bounds[:-1] + offsets % bounds.diff()
 
 
@@ -153,7 +159,8 @@ class Subset(torch.utils.data.Dataset[Any]):
     """Some samples of a source, as a dataset."""
 
     def __init__(self, source: Source, indices: torch.Tensor) -> None:
-        self.source, self.indices = source, indices
+        self.source = source
+        self.indices = indices
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -165,7 +172,7 @@ class Subset(torch.utils.data.Dataset[Any]):
         return describe(self.source.dataset)
 
 
-def amount(size: int) -> str:
+def format_size(size: int) -> str:
     return "a stream of" if size == ENDLESS else f"{size:,}"
 
 
@@ -173,8 +180,8 @@ def describe(dataset: Dataset) -> str:
     """Name a dataset by its own short `repr` if it has one, or else by its class."""
     own_repr = type(dataset).__repr__ is not object.__repr__ and not isinstance(dataset, list | tuple)
     text = repr(dataset) if own_repr else type(dataset).__name__
-    return text + " (generated)" * (is_generated(dataset) and "generated" not in text)
+    return f"{text} (generated)" if is_generated(dataset) and "generated" not in text else text
 
 
 def is_generated(dataset: Dataset) -> bool:
-    return bool(getattr(dataset, "generated", False))
+    return bool(attributes_of(dataset).generated)

@@ -1,4 +1,4 @@
-"""The processes of a run, and what they tell each other."""
+"""The process group of a run, and its collectives: all-gather, all-reduce, broadcast and barriers."""
 
 import atexit
 import os
@@ -35,15 +35,16 @@ class LostContact(RuntimeError):
 
 def join_processes(cpu: bool = False, backend: str | None = None) -> torch.device:
     """Join the processes that a launcher started with this one, if any, and return this process's device."""
-    device, placement = torch.device("cpu"), ClusterEnvironment.current()
+    device = torch.device("cpu")
+    cluster = ClusterEnvironment.current()
     if not cpu and torch.cuda.is_available():
         # A scheduler may show each process only its own GPU.
-        device = torch.device("cuda", placement.local_rank % torch.cuda.device_count())
+        device = torch.device("cuda", cluster.local_rank % torch.cuda.device_count())
         torch.cuda.set_device(device)
-    if placement.num_tasks > 1 and not dist.is_initialized():
+    if cluster.num_tasks > 1 and not dist.is_initialized():
         # Its functions take the group as a default argument, so a later import would keep the group alive for good.
         import_module("torch.distributed.nn.functional")
-        os.environ.update(placement.variables()[0])
+        os.environ.update(cluster.variables()[0])
         dist.init_process_group(backend or ("nccl" if device.type == "cuda" else "gloo"), timeout=TIMEOUT)
         if dist.get_backend() == "gloo":  # after an error, NCCL might wait for the other ranks
             atexit.register(_end_groups)
@@ -69,7 +70,7 @@ def _host_group(world: Any) -> Any:
 
 
 @contextmanager
-def _talking() -> Iterator[Any]:
+def _collective() -> Iterator[Any]:
     try:
         yield _host_group(dist.group.WORLD)
     except RuntimeError as error:
@@ -105,20 +106,20 @@ class DistributedContext:
     def _gather_bytes(self, content: bytes, length: int) -> list[bytes]:
         mine = torch.frombuffer(bytearray(content[:length].ljust(length)), dtype=torch.uint8)
         everyones = mine.new_empty(self.world_size, length)
-        with _talking() as group:
+        with _collective() as group:
             dist.all_gather(list(everyones), mine, group=group)
         return [row.tobytes() for row in everyones.numpy()]
 
     def all_reduce_dict(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """Sum by name over the ranks. A rank may lack some names, or all."""
-        return added(self.all_gather(dict(values)))
+        return sum_by_key(self.all_gather(dict(values)))
 
     def all_reduce_max(self, *numbers: int) -> list[int]:
         """Return the maximum of each number over the ranks."""
         if self.world_size == 1:
             return list(numbers)
         values = torch.tensor(numbers, dtype=torch.int64)
-        with _talking() as group:
+        with _collective() as group:
             dist.all_reduce(values, dist.ReduceOp.MAX, group=group)
         return values.tolist()
 
@@ -128,7 +129,7 @@ class DistributedContext:
     def send_recv(self, partner: int, value: T) -> T:
         """Give a value to one rank, and return the one that it gives."""
         box = [value]
-        with _talking() as group:
+        with _collective() as group:
             if self.rank < partner:
                 dist.send_object_list([value], partner, group)
             dist.recv_object_list(box, partner, group)
@@ -138,7 +139,7 @@ class DistributedContext:
 
     def all_reduce_sum_(self, tensor: Tensor) -> None:
         if self.world_size > 1:
-            with _talking():
+            with _collective():
                 dist.all_reduce(tensor)
 
     @torch.no_grad()
@@ -146,7 +147,7 @@ class DistributedContext:
         """Give all ranks the same values: a flag raised on any rank holds, and other values are the main rank's."""
         for tensor in tensors if self.world_size > 1 else ():
             merged = tensor.to(torch.uint8) if tensor.dtype == torch.bool else tensor.contiguous()
-            with _talking():
+            with _collective():
                 if tensor.dtype == torch.bool:
                     dist.all_reduce(merged, dist.ReduceOp.MAX)
                 else:
@@ -157,19 +158,19 @@ class DistributedContext:
     def main_first(self) -> Iterator[None]:
         """Let the main rank download and convert, for days if need be, before the others look."""
         if not self.is_main:
-            self.wait_long()
+            self.long_barrier()
         yield
         if self.is_main:
-            self.wait_long()
-        self.wait_long()
+            self.long_barrier()
+        self.long_barrier()
 
-    def wait_long(self) -> None:
+    def long_barrier(self) -> None:
         if self.world_size > 1:
-            with _talking() as group:
+            with _collective() as group:
                 dist.monitored_barrier(group, PREPARATION_TIMEOUT)
 
 
-def added(parts: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+def sum_by_key(parts: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
     totals: dict[str, Any] = {}
     for part in parts:
         for name, value in part.items():

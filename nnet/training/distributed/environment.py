@@ -5,7 +5,8 @@ import re
 import socket
 from dataclasses import dataclass
 
-FIRST_PORT, PORTS = 20_000, 10_000  # below those that Linux hands out by itself
+FIRST_PORT = 20_000
+PORTS = 10_000  # so that all lie below those that Linux hands out by itself
 
 
 def get_open_port() -> int:
@@ -17,7 +18,7 @@ def get_open_port() -> int:
 
 @dataclass(frozen=True)
 class ClusterEnvironment:
-    """This copy of the command, among those that a launcher started together."""
+    """This task among those that a launcher started together. A task is one copy of the command."""
 
     task_rank: int = 0
     num_tasks: int = 1
@@ -47,7 +48,7 @@ class ClusterEnvironment:
         )
 
     def variables(self, processes: int = 1) -> list[dict[str, str]]:
-        """Return torch.distributed's variables for each of this copy's processes."""
+        """Return torch.distributed's variables for each of this task's processes."""
         shared = {"MASTER_ADDR": self.address, "MASTER_PORT": self.port or str(get_open_port())}
         shared["WORLD_SIZE"] = str(self.num_tasks * processes)
         return [

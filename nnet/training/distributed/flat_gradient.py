@@ -1,4 +1,4 @@
-"""All gradients in one tensor per type, so that clearing, adding over ranks and clipping are one operation each."""
+"""The gradient all-reduce. Gradients live in one flat tensor per dtype, so that it and clipping are one call each."""
 
 from collections.abc import Iterable
 
@@ -15,29 +15,29 @@ class FlatGradient:
 
     def __init__(self, parameters: Iterable[nn.Parameter]) -> None:
         trained = [parameter for parameter in parameters if parameter.requires_grad]
-        self._messages: list[Tensor] = []  # a spare number, then the gradient
+        self._buckets: list[Tensor] = []  # one number for the loss, then the gradient
         self._views: list[tuple[nn.Parameter, Tensor]] = []
         for dtype in dict.fromkeys(parameter.dtype for parameter in trained):
             alike = [parameter for parameter in trained if parameter.dtype == dtype]
             sizes = [parameter.numel() for parameter in alike]
-            self._messages.append(alike[0].new_zeros(1 + sum(sizes)))
-            for parameter, part in zip(alike, self._messages[-1][1:].split(sizes), strict=True):
+            self._buckets.append(alike[0].new_zeros(1 + sum(sizes)))
+            for parameter, part in zip(alike, self._buckets[-1][1:].split(sizes), strict=True):
                 strides = torch.empty_like(parameter, device="meta").stride()
                 self._views.append((parameter, part.as_strided(parameter.shape, strides)))
-        self._tensors = [message[1:] for message in self._messages]
+        self._tensors = [bucket[1:] for bucket in self._buckets]
 
     def clear(self) -> None:
-        torch._foreach_zero_(self._messages)
+        torch._foreach_zero_(self._buckets)
         for parameter, view in self._views:
             if parameter.grad is not view:
                 parameter.grad = view
 
-    def add_over(self, processes: DistributedContext, loss: Tensor | float) -> Tensor:
-        """Add the gradient over the ranks, and return the sum of their losses, which travels with it."""
-        self._messages[0][0] = loss
-        for message in self._messages:
-            processes.all_reduce_sum_(message)
-        return self._messages[0][0].real
+    def all_reduce_(self, distributed: DistributedContext, loss: Tensor | float) -> Tensor:
+        """Sum the gradient over the ranks, and return the sum of their losses, which travels in the same bucket."""
+        self._buckets[0][0] = loss
+        for bucket in self._buckets:
+            distributed.all_reduce_sum_(bucket)
+        return self._buckets[0][0].real
 
     def scale(self, factor: float) -> None:
         torch._foreach_mul_(self._tensors, factor)

@@ -24,17 +24,20 @@ class LossScale:
 
     def __init__(self, precision: str) -> None:
         self.enabled = precision == "fp16"
-        self.value, self._good_steps = FIRST_SCALE if self.enabled else 1.0, 0
+        self.value = FIRST_SCALE if self.enabled else 1.0
+        self._good_steps = 0
 
-    def worked(self, value: float) -> None:
+    def update(self, value: float) -> None:
         """Take the scale at which a step gave a finite gradient."""
         self.value, self._good_steps = value, self._good_steps + 1 if value == self.value else 0
         if self.enabled and self._good_steps >= STEPS_BEFORE_DOUBLING:
-            self.value, self._good_steps = 2 * value, 0
+            self.value = 2 * value
+            self._good_steps = 0
 
     def state_dict(self) -> dict[str, Any]:
         return {"scale": self.value, "good_steps": self._good_steps} if self.enabled else {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if self.enabled and state:
-            self.value, self._good_steps = state["scale"], state["good_steps"]
+            self.value = state["scale"]
+            self._good_steps = state["good_steps"]

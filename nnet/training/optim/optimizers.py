@@ -45,7 +45,13 @@ class Optimizer:
 
 @dataclass(frozen=True)
 class SGD(Optimizer):
-    """Stochastic gradient descent as torch has it: the decay is added to every parameter's gradient."""
+    """Stochastic gradient descent, as `torch.optim.SGD` has it.
+
+    Args:
+        lr: The peak learning rate, which the schedule multiplies.
+        momentum: The momentum factor, from 0 to just below 1.
+        weight_decay: The L2 penalty, which is added to the gradient of every parameter.
+    """
 
     lr: float = 1e-3
     momentum: float = 0.0
@@ -61,7 +67,14 @@ class SGD(Optimizer):
 
 @dataclass(frozen=True)
 class AdamW(Optimizer):
-    """AdamW. Only matrices decay: biases, norm gains and other vectors or scalars do not."""
+    """`torch.optim.AdamW`, with weight decay on matrices only.
+
+    Args:
+        lr: The peak learning rate, which the schedule multiplies.
+        weight_decay: The decoupled weight decay. Biases, norm gains and other vectors or scalars do not decay.
+        betas: The decay rates of the gradient's first and second moments.
+        eps: Added to the denominator of the update.
+    """
 
     lr: float = 1e-3
     weight_decay: float = 0.0
@@ -84,7 +97,16 @@ class AdamW(Optimizer):
 
 @dataclass(frozen=True)
 class Muon(AdamW):
-    """Muon, with momentum `betas[0]`, for matrices of at least 8 x 8 and stacks of them; AdamW for the rest."""
+    """Muon (Jordan et al. 2024) for matrices of at least 8 x 8 and stacks of them, and AdamW for the other parameters.
+
+    Muon orthogonalises each matrix's momentum. Its update is scaled so that AdamW's learning rates suit it.
+
+    Args:
+        lr: The peak learning rate, which the schedule multiplies.
+        weight_decay: The decoupled weight decay. Biases, norm gains and other vectors or scalars do not decay.
+        betas: AdamW's decay rates. The first is also Muon's momentum.
+        eps: Added to the denominator of AdamW's update.
+    """
 
     betas: tuple[float, float] = (0.9, 0.99)
 

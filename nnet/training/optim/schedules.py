@@ -44,7 +44,13 @@ class Schedule:
 
 @dataclass(kw_only=True)
 class WarmupCosine(Schedule):
-    """Half a cosine down to `final_factor`. As in Equiformer's recipes, it counts from step 0."""
+    """A linear warm-up, then cosine annealing. As in Equiformer's recipes, the cosine counts from step 0.
+
+    Args:
+        warmup_epochs: The length of the linear warm-up, in epochs. It may be a fraction.
+        warmup_factor: The share of the peak learning rate at which the warm-up starts.
+        final_factor: The share of the peak learning rate at the end of the run.
+    """
 
     final_factor: float = 0.01
 
@@ -54,7 +60,14 @@ class WarmupCosine(Schedule):
 
 @dataclass(kw_only=True)
 class WarmupSteps(Schedule):
-    """Multiplies the rate by `decay` at each of `milestones`, given in epochs."""
+    """A linear warm-up, then a learning rate that drops at fixed epochs, like torch's `MultiStepLR`.
+
+    Args:
+        warmup_epochs: The length of the linear warm-up, in epochs. It may be a fraction.
+        warmup_factor: The share of the peak learning rate at which the warm-up starts.
+        milestones: The epochs after which the rate drops. They may be fractions.
+        decay: What the rate is multiplied by at each milestone; torch's `gamma`.
+    """
 
     milestones: Sequence[float]
     decay: float = 0.1
@@ -65,7 +78,13 @@ class WarmupSteps(Schedule):
 
 @dataclass(kw_only=True)
 class WarmupExponential(Schedule):
-    """Multiplies the rate by `decay` over each epoch after the warm-up, smoothly."""
+    """A linear warm-up, then a learning rate that decays exponentially at every step.
+
+    Args:
+        warmup_epochs: The length of the linear warm-up, in epochs. It may be a fraction.
+        warmup_factor: The share of the peak learning rate at which the warm-up starts.
+        decay: What the rate is multiplied by over one epoch; torch's `gamma`.
+    """
 
     decay: float
 
@@ -75,7 +94,15 @@ class WarmupExponential(Schedule):
 
 @dataclass(kw_only=True)
 class Plateau(Schedule):
-    """Multiplies the rate by `decay` when more than `patience` validations in a row bring no new best."""
+    """Lowers the learning rate when the main validation metric stalls, like torch's `ReduceLROnPlateau`.
+
+    Args:
+        warmup_epochs: The length of the linear warm-up, in epochs. It may be a fraction.
+        warmup_factor: The share of the peak learning rate at which the warm-up starts.
+        decay: What the rate is multiplied by each time; torch's `factor`.
+        patience: The rate drops when more than this many validations in a row bring no new best.
+        final_factor: The rate never falls below this share of the peak learning rate.
+    """
 
     decay: float = 0.5
     patience: int = 3
@@ -90,14 +117,17 @@ class Plateau(Schedule):
     def observe(self, metric: float) -> None:
         self._best, self._waited = (metric, 0) if metric < self._best else (self._best, self._waited + 1)
         if self._waited > self.patience:
-            self._factor, self._waited = self._factor * self.decay, 0
+            self._factor = self._factor * self.decay
+            self._waited = 0
 
     def forget_best(self) -> None:
-        self._best, self._waited = math.inf, 0
+        self._best = math.inf
+        self._waited = 0
 
     def state_dict(self) -> dict[str, Any]:
         return {"best": self._best, "waited": self._waited, "factor": float(self._factor)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._best, self._waited = state.get("best", math.inf), state.get("waited", 0)
+        self._best = state.get("best", math.inf)
+        self._waited = state.get("waited", 0)
         self._factor = state.get("factor", 1.0)

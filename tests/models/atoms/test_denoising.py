@@ -25,7 +25,7 @@ def test_moved_atoms_learn_their_displacement_and_the_other_free_atoms_their_for
     assert plain.graph.noised is None
     torch.testing.assert_close(batch.graph.vectors, plain.graph.vectors)
 
-    vectors, losses = model(batch).vectors, model.losses(batch)
+    vectors, losses = model(batch).forces, model.losses(batch)
     assert losses["denoising"].item() == pytest.approx(7 * (vectors - batch.noise)[moved].norm(dim=1).sum().item())
     expected = 3 * (vectors - sample.forces)[free & ~moved].norm(dim=1).sum()
     assert losses["forces"].item() == pytest.approx(expected.item())

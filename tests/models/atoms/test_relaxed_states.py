@@ -143,8 +143,8 @@ def test_cgcnn_trains_on_the_forces_that_it_gives_in_evaluation(slabs):
     model = nnet.models.ForceField(nnet.networks.CGCNN(**DISTANCES)).double()
     batch = make_batch([model.preprocess(each) for each in list(nnet.datasets.Structures(slabs / "val"))])
     for _ in range(200):  # until the running statistics are this batch's
-        in_training = model(batch).vectors
-    torch.testing.assert_close(in_training, model.eval()(batch).vectors, rtol=1e-5, atol=0)
+        in_training = model(batch).displacements
+    torch.testing.assert_close(in_training, model.eval()(batch).displacements, rtol=1e-5, atol=0)
 
 
 def test_element_features_travel_in_the_checkpoint(tmp_path):

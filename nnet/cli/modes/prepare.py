@@ -1,0 +1,28 @@
+"""`--mode pass`: download, convert and check everything, and write nothing to the run folder."""
+
+import logging
+
+from nnet.cli.resolve import ResolvedCommand
+from nnet.experiments.config import Config
+from nnet.training.data.attributes import attributes_of
+from nnet.training.data.sources import is_generated, open_source
+from nnet.training.evaluation import name_datasets
+
+log = logging.getLogger(__name__)
+
+
+def run(command: ResolvedCommand, config: Config) -> None:
+    model = config.model
+    to_relax = name_datasets(config.get("relaxation_dataset"), "relaxation")
+    to_open = config.all_sets | {name: dataset for name, dataset in to_relax.items() if not is_generated(dataset)}
+    for name, dataset in to_open.items():
+        log.info("%s: %s", name, open_source(dataset, f"the dataset '{name}'", needs_size=False))
+    for name, dataset in config.all_sets.items():
+        if not attributes_of(dataset).labelled:
+            continue
+        if name == "train":
+            model.prepare(dataset)
+        else:
+            model.check(dataset)
+    model.summary()
+    log.info("Ready. The run folder is %s", command.folder)

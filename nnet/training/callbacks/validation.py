@@ -1,0 +1,56 @@
+"""The callback that validates."""
+
+import math
+from collections.abc import Mapping
+from functools import partial
+
+from nnet.errors import UserError
+from nnet.training.callback import Callback
+from nnet.training.callbacks.checkpoint import CheckpointCallback, stop_if_signalled
+from nnet.training.data.loaders import EvaluationLoader
+from nnet.training.evaluation import evaluating, score
+from nnet.training.trainer import Trainer
+
+
+class ValidationCallback(Callback):
+    """Scores every evaluation set. The first one decides what is best, a plateau schedule, and early stopping."""
+
+    def __init__(self, loaders: Mapping[str, EvaluationLoader], saving: CheckpointCallback | None = None) -> None:
+        self.loaders = loaders
+        self.saving = saving
+
+    def after_step(self, run: Trainer) -> None:
+        run.validating |= run.position.is_due(run.settings.eval_period_step, run.settings.eval_period_epoch)
+        if run.validating and self.loaders:
+            if self.saving:
+                self.saving.before_validation(run)
+            self._validate(run)
+        run.validating = False
+
+    def _validate(self, run: Trainer) -> None:
+        run.distributed.synchronize_(run.model.buffers())
+        check = partial(stop_if_signalled, run)
+        run.scores = {
+            name: score(run.model, name, loader, run.settings.precision, check) for name, loader in self.loaders.items()
+        }
+        for name, scores in run.scores.items():
+            run.log(name, scores.as_dict())
+            if run.is_main:
+                with evaluating(run.model):
+                    pictures = run.model.pictures(self.loaders[name].scored)
+                group = f"{name}_generated" if scores.generated else name
+                for title, picture in pictures.items():
+                    run.show(f"{group}/{title}", picture)
+        metrics = next(iter(run.scores.values())).metrics
+        main = run.model.main_metric
+        if main not in metrics:
+            raise UserError(
+                f"the validation set gave no '{main}'. Set the model's main_metric to one of {list(metrics)}."
+            )
+        value = metrics[main]
+        sign = -1 if run.model.higher_is_better else 1
+        run.model.schedule.observe(sign * value)
+        run.validations_since_best += 1
+        if math.isfinite(value) and (run.best is None or sign * value < sign * run.best["value"]):
+            run.best = {"step": run.step, "metric": main, "value": value, "higher_is_better": sign < 0}
+            run.validations_since_best = 0
