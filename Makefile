@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: help setup run test kernels lint benchmark cuda chaos
+.PHONY: help setup run test kernels lint docs benchmark cuda chaos
 
 help: ## list these tasks
 	@sed -n 's/^\([a-z]*\):.*## /\1\t/p' Makefile | expand -t 12
@@ -23,11 +23,15 @@ test: setup ## run the tests
 kernels: setup ## compare every compiled network with the eager one; slow
 	$(BIN)/python -m pytest -n 2 --all-kernels -k test_compiled_losses tests/networks
 
-lint: setup ## check style, types and the direction of imports
+lint: setup ## check style, types, the direction of imports, and that docs/api.md is current
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python docs/generate_api.py | diff docs/api.md - || { echo 'docs/api.md is stale. Run make docs.'; exit 1; }
+
+docs: setup ## write docs/api.md from the docstrings
+	$(BIN)/python docs/generate_api.py > docs/api.md
 
 benchmark: setup ## measure speed and memory; the last four need NNET_TEST_DATA
 	$(BIN)/python benchmarks/loop.py

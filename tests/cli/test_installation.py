@@ -11,6 +11,7 @@ def test_the_wheel_holds_only_nnet_and_its_command_trains_outside_the_checkout(s
     (wheel,) = tmp_path.glob("*.whl")
     names = zipfile.ZipFile(wheel).namelist()
     assert {name.split("/")[0] for name in names if "dist-info" not in name} == {"nnet"}
+    assert "nnet/py.typed" in names
 
     site = tmp_path / "site"
     subprocess.run(
