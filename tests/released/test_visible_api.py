@@ -34,7 +34,8 @@ def test_every_public_name_has_a_docstring():
     in_class = [
         each for each in undocumented if each.is_attribute and each.name in explained(each.parent, "attributes")
     ]
-    assert not [public.path for public in undocumented if public not in in_class]
+    missing = [public.path for public in undocumented if public not in in_class]
+    assert not missing, ", ".join(missing)
 
 
 def test_a_docstring_explains_every_argument_and_no_other():
@@ -48,7 +49,7 @@ def test_a_docstring_explains_every_argument_and_no_other():
         fields = explained(public, "attributes") & arguments if is_record else set()
         if difference := arguments ^ (explained(public, "parameters") | fields):
             wrong[public.path] = sorted(difference)
-    assert not wrong
+    assert not wrong, str(wrong)
 
 
 @pytest.mark.slow
