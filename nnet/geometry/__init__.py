@@ -1,1 +1,1 @@
-"""Neighbour lists, graphs of atoms, and rotations."""
+"""Geometry without weights: neighbour lists, graphs, spherical harmonics, rotations and cameras."""

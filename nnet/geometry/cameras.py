@@ -5,17 +5,19 @@ from functools import lru_cache
 
 import numpy as np
 
-ROW = 23  # numbers, in a camera as one row
+ROW = 23  # the length of `Camera.row()`
 UNDISTORTING_STEPS = 20
-LEAST_GAIN = 0.4  # keeps rays finite in corners, where a fitted distortion may fold back
+MIN_GAIN = 0.4  # keeps rays finite in corners, where a fitted distortion may fold back
 
 
 @dataclass(frozen=True, eq=False)
 class Camera:
+    """A pinhole camera with OpenCV's radial and tangential distortion."""
+
     rotation: np.ndarray  # [3, 3], from the world to the camera
     position: np.ndarray  # [3], in the world
     focal: np.ndarray  # x and y, in pixels
-    centre: np.ndarray  # the principal point, likewise
+    centre: np.ndarray  # the principal point, in pixels
     size: tuple[int, int]  # width and height
     distortion: np.ndarray = field(default_factory=lambda: np.zeros(5))  # k1, k2, p1, p2, k3
 
@@ -24,15 +26,15 @@ class Camera:
         return self.rotation[2]
 
     def row(self) -> np.ndarray:
+        """Return the fields as one flat array, in their order, so that many cameras stack into a matrix."""
         return np.concatenate(
             [self.rotation.ravel(), self.position, self.focal, self.centre, self.size, self.distortion]
         )
 
     @classmethod
     def of_row(cls, row: np.ndarray) -> "Camera":
-        rotation, position, focal, centre, (width, height), distortion = np.split(
-            row.astype(float), [9, 12, 14, 16, 18]
-        )
+        fields = np.split(row.astype(float), [9, 12, 14, 16, 18])
+        rotation, position, focal, centre, (width, height), distortion = fields
         return cls(rotation.reshape(3, 3), position, focal, centre, (int(width), int(height)), distortion)
 
     def resized(self, size: tuple[int, int]) -> "Camera":
@@ -40,15 +42,17 @@ class Camera:
         return replace(self, focal=self.focal * scale, centre=self.centre * scale, size=size)
 
     def turned(self, quarters: int) -> "Camera":
-        """Return the camera of the image that `np.rot90` turns so many times."""
+        """Return the camera of the image after `np.rot90(image, quarters)`."""
         if not quarters % 4:
             return self
-        (right, down, forward), (x, y), (k1, k2, p1, p2, k3) = self.rotation, self.centre, self.distortion
-        rotation, centre = np.stack([down, -right, forward]), np.array([y, self.size[0] - x])
+        right, down, forward = self.rotation
+        x, y = self.centre
+        k1, k2, p1, p2, k3 = self.distortion
+        rotation = np.stack([down, -right, forward])
+        centre = np.array([y, self.size[0] - x])
         distortion = np.array([k1, k2, -p2, p1, k3])
-        return Camera(rotation, self.position, self.focal[::-1], centre, self.size[::-1], distortion).turned(
-            quarters - 1
-        )
+        turned_once = Camera(rotation, self.position, self.focal[::-1], centre, self.size[::-1], distortion)
+        return turned_once.turned(quarters - 1)
 
     def rays(self) -> tuple[np.ndarray, np.ndarray]:
         """Return the origins and directions of all pixels, row by row."""
@@ -84,8 +88,12 @@ def rays_through(rows: np.ndarray, pixels: np.ndarray) -> tuple[np.ndarray, np.n
 
 @lru_cache(maxsize=64)
 def share_without_rays(lens: tuple[float, ...]) -> float:
-    """Return the share of the pixels that no ray is bent to. `lens` is a camera's row from its focal lengths on."""
-    (focal, centre, size), (k1, k2, p1, p2, k3) = np.reshape(lens[:6], (3, 2, 1)), lens[6:]
+    """Return the fraction of the pixels at which the distortion cannot be inverted.
+
+    `lens` is the end of a camera's row, from its focal lengths on.
+    """
+    focal, centre, size = np.reshape(lens[:6], (3, 2, 1))
+    k1, k2, p1, p2, k3 = lens[6:]
     seen = ((np.indices([32, 32]).reshape(2, -1) + 0.5) / 32 * size - centre) / focal
     with np.errstate(all="ignore"):
         x, y = _undistorted(seen[0], seen[1], *np.array(lens[6:])[:, None])
@@ -96,10 +104,12 @@ def share_without_rays(lens: tuple[float, ...]) -> float:
 
 
 def _undistorted(seen_x: np.ndarray, seen_y: np.ndarray, *terms: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    (k1, k2, p1, p2, k3), x, y = terms, seen_x, seen_y
+    """Invert the distortion by fixed-point iteration, in normalised image coordinates."""
+    k1, k2, p1, p2, k3 = terms
+    x, y = seen_x, seen_y
     for _ in range(UNDISTORTING_STEPS):
         square, mixed = x * x + y * y, 2 * x * y
-        gain = np.maximum(1 + square * (k1 + square * (k2 + square * k3)), LEAST_GAIN)
+        gain = np.maximum(1 + square * (k1 + square * (k2 + square * k3)), MIN_GAIN)
         x, y = (
             (seen_x - p1 * mixed - p2 * (square + 2 * x * x)) / gain,
             (seen_y - p2 * mixed - p1 * (square + 2 * y * y)) / gain,

@@ -20,7 +20,8 @@ def coupling(a: int, b: int, c: int) -> np.ndarray:
 
 def _clebsch_gordan(a: int, m1: int, b: int, m2: int, c: int) -> float:
     """Return <a m1 b m2 | c m1+m2> by Racah's formula."""
-    f, m = factorial, m1 + m2
+    f = factorial
+    m = m1 + m2
     triangle = Fraction((2 * c + 1) * f(c + a - b) * f(c - a + b) * f(a + b - c), f(a + b + c + 1))
     orders = f(c + m) * f(c - m) * f(a - m1) * f(a + m1) * f(b - m2) * f(b + m2)
     series = sum(

@@ -18,27 +18,53 @@ class Noised(NamedTuple):
     forces: Tensor  # [atoms, 3], in eV/Å
 
 
-def envelope(reach: Tensor) -> Tensor:
-    """Fall from 1 at zero to 0 at one, where the slope is zero too."""
-    return (1 - reach.square()).clamp(min=0).square()
+def envelope(scaled_length: Tensor) -> Tensor:
+    """Return a smooth cutoff function of length / cutoff. It is 1 at zero, and it and its slope are 0 from one on."""
+    return (1 - scaled_length.square()).clamp(min=0).square()
 
 
 @dataclass(frozen=True)
 class AtomGraph:
-    atomic_numbers: Tensor  # [atoms]
-    tags: Tensor  # [atoms]: OC20's 0 sub-surface, 1 surface, 2 adsorbate; 0 where the file has none
-    free: Tensor  # [atoms]: False for fixed atoms
-    structure: Tensor  # [atoms]: the structure that each atom belongs to
-    source: Tensor  # [edges]
-    target: Tensor  # [edges], sorted
-    vectors: Tensor  # [edges, 3], in Å: from the target to the source's image
-    rank: Tensor  # [edges]: the edge's place among those of its target
+    """A batch of structures as one graph: the input of every `AtomisticNetwork`.
+
+    The model builds the graph with the network's `cutoff` and `max_neighbors`. An edge leads from a source atom, or
+    from one of its periodic images, to a target atom. Edges are sorted by target, with the nearest source first.
+
+    The graph holds no positions and no cell. A network takes all geometry from `vectors`, and the model
+    differentiates the energy by them to get forces and stress. Each argument below is also a read-only field.
+
+    Args:
+        atomic_numbers: The element of each atom, [atoms].
+        tags: OC20's tags, [atoms]: 0 sub-surface, 1 surface, 2 adsorbate. They are all 0 if the file has none, or
+            if the network does not set `uses_tags`.
+        free: False for fixed atoms, [atoms].
+        structure: The index of each atom's structure, [atoms]. PyTorch Geometric calls it `batch`.
+        source: The index of each edge's source atom, [edges].
+        target: The index of each edge's target atom, [edges].
+        vectors: The edge vectors, from the target to the source's image, [edges, 3], in Å.
+        rank: Each edge's place among the edges of its target, [edges]. The nearest neighbour has 0.
+        structures: The number of structures.
+        max_degree: The largest number of edges that one atom is the target of. It is a degree in the sense of graph
+            theory, not the l_max that networks take under the same name.
+        noised: None, except in training with `DeNS`. Then `noised.atoms`, [atoms], is True for the atoms that were
+            moved, and `noised.forces`, [atoms, 3], holds the force labels from before the move, in eV/Å.
+    """
+
+    atomic_numbers: Tensor
+    tags: Tensor
+    free: Tensor
+    structure: Tensor
+    source: Tensor
+    target: Tensor
+    vectors: Tensor
+    rank: Tensor
     structures: int
     max_degree: int  # kept on the host, so that no step waits for the device to learn a shape
     noised: Noised | None = None
 
     @property
     def atoms(self) -> int:
+        """The number of atoms in all structures together."""
         return self.atomic_numbers.shape[0]
 
     @classmethod
@@ -49,9 +75,22 @@ class AtomGraph:
         neighbours: Sequence[Neighbours],
         free: Sequence[np.ndarray] | None = None,
     ) -> "AtomGraph":
+        """Join the neighbour lists of several structures into one graph, on the CPU.
+
+        Models call this when they collate a batch. Each argument has one entry per structure.
+
+        Args:
+            numbers: The atomic numbers.
+            tags: OC20's tags, or zeros.
+            neighbours: The neighbour lists.
+            free: Masks that are False for fixed atoms. By default all atoms are free.
+
+        Returns:
+            The graph, with the atoms numbered through all structures.
+        """
         sizes = np.array([len(each) for each in numbers])
         shifted = list(zip(neighbours, np.cumsum(sizes) - sizes, strict=True))
-        rank = np.concatenate([edges.rank for edges in neighbours])
+        columns = np.concatenate([edges.column for edges in neighbours])
         return cls(
             atomic_numbers=torch.from_numpy(np.concatenate(numbers)),
             tags=torch.from_numpy(np.concatenate(tags)),
@@ -60,26 +99,68 @@ class AtomGraph:
             source=torch.from_numpy(np.concatenate([edges.source + first for edges, first in shifted])),
             target=torch.from_numpy(np.concatenate([edges.target + first for edges, first in shifted])),
             vectors=torch.from_numpy(np.concatenate([edges.vectors for edges in neighbours])),
-            rank=torch.from_numpy(rank),
+            rank=torch.from_numpy(columns),
             structures=len(sizes),
-            max_degree=int(rank.max(initial=-1)) + 1,
+            max_degree=int(columns.max(initial=-1)) + 1,
         )
 
     def sizes(self) -> Tensor:
-        """Return the number of atoms in each structure."""
+        """Count the atoms of each structure.
+
+        Returns:
+            The counts, [structures].
+        """
         return self.sum_per_structure(torch.ones_like(self.structure))
 
     def lengths(self) -> Tensor:
+        """Compute the length of each edge.
+
+        Returns:
+            The lengths, [edges], in Å.
+        """
         return self.vectors.square().sum(dim=1).sqrt()
 
     def solitude(self, cutoff: float) -> Tensor:
-        """Return [atoms]: 1 for an atom with no neighbour, and smoothly less with each, down to about 0 in a solid."""
+        """Measure how isolated each atom is, as a smooth function of the edges' lengths.
+
+        Multiply an atom's energy by `1 - solitude` to make it exactly zero for an isolated atom.
+
+        Args:
+            cutoff: The distance in Å from which a neighbour no longer counts.
+
+        Returns:
+            A value per atom, [atoms]. It is 1 without neighbours, and falls with each, to about 0 in a solid.
+        """
         return torch.exp(-2 * self.sum_at_targets(envelope(self.lengths() / cutoff)))
 
     def sum_at_targets(self, values: Tensor) -> Tensor:
-        """Map [edges, ...] to [atoms, ...]."""
+        """Add up the values of each atom's incoming edges (a scatter sum).
+
+        Args:
+            values: A value per edge, [edges, ...].
+
+        Returns:
+            The sums, [atoms, ...].
+        """
         return values.new_zeros(self.atoms, *values.shape[1:]).index_add(0, self.target, values)
 
     def sum_per_structure(self, values: Tensor) -> Tensor:
-        """Map [atoms, ...] to [structures, ...]."""
+        """Add up the values of each structure's atoms (sum pooling).
+
+        Args:
+            values: A value per atom, [atoms, ...].
+
+        Returns:
+            The sums, [structures, ...].
+        """
         return values.new_zeros(self.structures, *values.shape[1:]).index_add(0, self.structure, values)
+
+
+def edge_slots(graph: AtomGraph) -> tuple[Tensor, int]:
+    """Lay the edges out in a padded table with one row per target atom.
+
+    Returns:
+        Each edge's index in the flattened table, [edges], and the table's width.
+    """
+    width = max(graph.max_degree, 2)  # compiled code treats sizes 0 and 1 as special cases
+    return graph.target * width + graph.rank, width

@@ -10,7 +10,7 @@ from nnet.errors import UserError
 SAME_POINT = 0.01  # Å: closer atoms have no direction between them
 SAME_SHELL = 1e-4  # Å: well above the rounding of float32 positions
 THINNEST_CELL = 0.1  # Å: thinner than any real cell; the number of images grows without bound below it
-LONE = 7.0  # Å: a single atom this far from its images is an isolated atom, not a crystal
+ISOLATION_DISTANCE = 7.0  # Å: a single atom this far from its images is an isolated atom, not a crystal
 
 
 class Neighbours(NamedTuple):
@@ -19,7 +19,7 @@ class Neighbours(NamedTuple):
     source: np.ndarray  # [edges]
     target: np.ndarray  # [edges]
     vectors: np.ndarray  # [edges, 3], float64, in Å: from the target to the source's image
-    rank: np.ndarray  # [edges]: the edge's place among those of its target
+    column: np.ndarray  # [edges]: the edge's place among those of its target, which is `AtomGraph.rank`
 
 
 def find_neighbours(
@@ -41,19 +41,20 @@ def find_neighbours(
 
     order = np.argsort(target * (2.0 * cutoff) + lengths)
     target, lengths = target[order], lengths[order]
-    degree = np.bincount(target, minlength=len(positions))
-    start = (np.cumsum(degree) - degree)[target]
-    rank = np.arange(len(target)) - start
-    if limit is not None and degree.max() > limit:
-        keep = lengths <= lengths[start + np.minimum(degree[target], limit) - 1] + SAME_SHELL
-        order, target, rank = order[keep], target[keep], rank[keep]
-    return Neighbours(source[order], target, vectors.take(order, axis=0), rank)
+    counts = np.bincount(target, minlength=len(positions))
+    start = (np.cumsum(counts) - counts)[target]
+    column = np.arange(len(target)) - start
+    if limit is not None and counts.max() > limit:
+        keep = lengths <= lengths[start + np.minimum(counts[target], limit) - 1] + SAME_SHELL
+        order, target, column = order[keep], target[keep], column[keep]
+    return Neighbours(source[order], target, vectors.take(order, axis=0), column)
 
 
 def is_isolated_atom(atoms: int, cell: np.ndarray, pbc: np.ndarray) -> bool:
-    if atoms > 1 or not (np.linalg.norm(cell[pbc], axis=1) > LONE).all():
+    """Return whether a structure is a single atom, far from its periodic images."""
+    if atoms > 1 or not (np.linalg.norm(cell[pbc], axis=1) > ISOLATION_DISTANCE).all():
         return False
-    return not pbc.any() or bool(np.linalg.svd(cell[pbc], compute_uv=False).min() > LONE / 2)
+    return not pbc.any() or bool(np.linalg.svd(cell[pbc], compute_uv=False).min() > ISOLATION_DISTANCE / 2)
 
 
 def nearest_image(differences: np.ndarray, periodic_cell: np.ndarray) -> np.ndarray:

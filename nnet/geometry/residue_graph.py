@@ -11,9 +11,12 @@ from scipy.spatial import KDTree
 from torch import Tensor
 
 SEQUENCE_REACH = 2  # relations 0 to 4 join residues up to this far apart along a chain
-BY_RADIUS, BY_RANK, RELATIONS = 5, 6, 7
+BY_RADIUS = 5  # the relation of residues within a radius
+BY_NEAREST = 6  # the relation of the k nearest neighbours
+RELATIONS = 7
 ANGLE_BINS = 8
-_COSINES = np.sin(np.pi * (0.5 - np.arange(1, ANGLE_BINS) / ANGLE_BINS))  # between the bins; as sines, 0 is exact
+# The cosines of the bins' boundaries. They are computed as sines, so that a right angle gives exactly 0.
+_COSINES = np.sin(np.pi * (0.5 - np.arange(1, ANGLE_BINS) / ANGLE_BINS))
 SAME_POINT = 1e-10  # Å
 TYPES = 20  # the standard residues; any other has this type
 MASKED = TYPES + 1  # the type of a residue that the network may not see
@@ -24,7 +27,7 @@ class GraphSettings:
     radius: float = 10.0  # Å
     most_in_radius: int = 32
     nearest: int = 10
-    least_apart: int = 5  # along the sequence, of residues that an edge through space joins
+    least_apart: int = 5  # a spatial edge joins only residues at least this far apart in the sequence
 
 
 class ResidueEdges(NamedTuple):
@@ -38,7 +41,8 @@ class ResidueEdges(NamedTuple):
 
 def residue_edges(positions: np.ndarray, chains: np.ndarray, settings: GraphSettings) -> ResidueEdges:
     """Return one protein's edges, sorted by target, relation and source. A pair may have several relations."""
-    positions, residues = positions.astype(np.float64), np.arange(len(positions))
+    positions = positions.astype(np.float64)
+    residues = np.arange(len(positions))
     parts = []
     for relation, offset in enumerate(range(-SEQUENCE_REACH, SEQUENCE_REACH + 1)):
         target = residues[max(offset, 0) : max(len(residues) + min(offset, 0), 0)]
@@ -53,7 +57,10 @@ def residue_edges(positions: np.ndarray, chains: np.ndarray, settings: GraphSett
     # As on the authors' GPUs, the cap keeps the earliest in the sequence, and counts the residue itself as one more.
     kept = np.arange(len(target)) - np.searchsorted(target, target) <= settings.most_in_radius
     nearest = tree.query(positions, k=np.arange(1, min(settings.nearest + 1, len(residues)) + 1))[1]
-    spatial = {BY_RADIUS: (source[kept], target[kept]), BY_RANK: (nearest.ravel(), residues.repeat(nearest.shape[1]))}
+    spatial = {
+        BY_RADIUS: (source[kept], target[kept]),
+        BY_NEAREST: (nearest.ravel(), residues.repeat(nearest.shape[1])),
+    }
     for relation, (source, target) in spatial.items():
         kept = np.abs(source - target) >= settings.least_apart
         kept &= np.linalg.norm(positions[source] - positions[target], axis=1) >= SAME_POINT
@@ -85,7 +92,7 @@ class Protein(NamedTuple):
 
 
 def angle_bins(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """Return which equal part of [0, π] the angle between two vectors is in: the first, if either is zero."""
+    """Return the bin of the angle between two vectors, among equal bins of [0, π]. A zero vector gives bin 0."""
     lengths = np.linalg.norm(first, axis=1) * np.linalg.norm(second, axis=1)
     return _bins(np.einsum("ij,ij->i", first, second), lengths).astype(np.int64)
 
@@ -95,8 +102,8 @@ def _bins(products: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     return sum((cosines <= limit for limit in _COSINES), np.zeros(len(cosines), dtype=np.int8))
 
 
-class Sums(NamedTuple):
-    """A matrix of zeros and ones, as the columns of each row, and its transpose likewise."""
+class SparseSum(NamedTuple):
+    """A sparse matrix of zeros and ones in CSR form, and its transpose in the same form for the backward pass."""
 
     columns: Tensor
     starts: Tensor
@@ -104,7 +111,7 @@ class Sums(NamedTuple):
     transposed_starts: Tensor
 
     @classmethod
-    def of(cls, rows: np.ndarray, columns: np.ndarray, shape: tuple[int, int]) -> "Sums":
+    def of(cls, rows: np.ndarray, columns: np.ndarray, shape: tuple[int, int]) -> "SparseSum":
         matrix = csr_array((np.ones(len(rows), dtype=bool), (rows, columns)), shape)  # sorts by counting
         parts = (part for each in (matrix, matrix.tocsc()) for part in (each.indices, each.indptr[:-1]))
         return cls(*(torch.from_numpy(part.astype(np.int32, copy=False)) for part in parts))
@@ -114,21 +121,22 @@ class LineGraph(NamedTuple):
     """Edges of one source and target receive the same messages, so those are summed once per such pair."""
 
     pair: Tensor  # [edges]
-    sums: Sums  # from edges to (pair, angle bin)
+    sums: SparseSum  # from edges to (pair, angle bin)
 
 
 def line_graph(positions: np.ndarray, edges: ResidueEdges) -> LineGraph:
     """Every edge k → j sends to every edge j → i, in the bin of the angle at j. Edges must be sorted by target."""
     pairs, pair = np.unique(edges.source * len(positions) + edges.target, return_inverse=True)
     middle, end = np.divmod(pairs, len(positions))
-    first, counts = np.searchsorted(edges.target, middle), np.bincount(edges.target, minlength=len(positions))[middle]
+    first = np.searchsorted(edges.target, middle)
+    counts = np.bincount(edges.target, minlength=len(positions))[middle]
     sender = np.arange(counts.sum()) + np.repeat(first - (np.cumsum(counts) - counts), counts)
     positions = positions.astype(np.float64)
     onward, back = positions[end] - positions[middle], positions[edges.source] - positions[edges.target]
     products = np.einsum("ij,ij->i", onward.repeat(counts, axis=0), back.take(sender, axis=0))
     bins = _bins(products, np.linalg.norm(onward, axis=1).repeat(counts) * np.linalg.norm(back, axis=1).take(sender))
     rows = np.arange(0, len(pairs) * ANGLE_BINS, ANGLE_BINS, dtype=np.int32).repeat(counts) + bins
-    sums = Sums.of(rows, sender.astype(np.int32), (len(pairs) * ANGLE_BINS, len(edges.source)))
+    sums = SparseSum.of(rows, sender.astype(np.int32), (len(pairs) * ANGLE_BINS, len(edges.source)))
     return LineGraph(torch.from_numpy(pair), sums)
 
 
@@ -138,28 +146,37 @@ class ProteinGraph:
 
     positions: Tensor  # [residues, 3], in Å
     types: Tensor  # [residues]
-    places: Tensor  # [residues]
-    protein: Tensor  # [residues]
+    places: Tensor  # [residues]: the position in the sequence
+    protein: Tensor  # [residues]: the index of the residue's protein
     source: Tensor  # [edges]
     target: Tensor  # [edges], sorted
     relation: Tensor  # [edges]
-    of_sources: Sums  # from residues to (target, relation)
+    of_sources: SparseSum  # from residues to (target, relation)
     lines: LineGraph | None
     proteins: int
-    max_degree: int  # kept on the host, so that no step waits for the device to learn a shape
+    max_in_edges: int  # kept on the host, so that no step waits for the device to learn a shape
 
     @classmethod
     def join(cls, proteins: Sequence[Protein], lines: bool) -> "ProteinGraph":
-        sizes, edges = np.array([len(each.types) for each in proteins]), [each.edges for each in proteins]
-        arrays = {name: np.concatenate([getattr(each, name) for each in proteins]) for name in Protein._fields[:3]}
+        sizes = np.array([len(each.types) for each in proteins])
+        edges = [each.edges for each in proteins]
+        positions = np.concatenate([each.positions for each in proteins])
         firsts = np.repeat(np.cumsum(sizes) - sizes, [len(each.source) for each in edges])
         source, target, relation = map(np.concatenate, zip(*edges, strict=True))
-        joined, residues = ResidueEdges(source + firsts, target + firsts, relation), int(sizes.sum())
-        arrays |= {"protein": np.repeat(np.arange(len(sizes)), sizes), **joined._asdict()}
+        joined = ResidueEdges(source + firsts, target + firsts, relation)
+        residues = int(sizes.sum())
         return cls(
-            **{name: torch.from_numpy(array) for name, array in arrays.items()},
-            of_sources=Sums.of(joined.target * RELATIONS + relation, joined.source, (residues * RELATIONS, residues)),
-            lines=line_graph(arrays["positions"], joined) if lines else None,
+            positions=torch.from_numpy(positions),
+            types=torch.from_numpy(np.concatenate([each.types for each in proteins])),
+            places=torch.from_numpy(np.concatenate([each.places for each in proteins])),
+            protein=torch.from_numpy(np.repeat(np.arange(len(sizes)), sizes)),
+            source=torch.from_numpy(joined.source),
+            target=torch.from_numpy(joined.target),
+            relation=torch.from_numpy(relation),
+            of_sources=SparseSum.of(
+                joined.target * RELATIONS + relation, joined.source, (residues * RELATIONS, residues)
+            ),
+            lines=line_graph(positions, joined) if lines else None,
             proteins=len(sizes),
-            max_degree=int(np.bincount(joined.target).max(initial=1)),
+            max_in_edges=int(np.bincount(joined.target).max(initial=1)),
         )

@@ -7,13 +7,13 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-SHELL = 0.25  # of a contracted cube's half-width, for all that is outside its core
-FARTHEST = 30.0  # cores' half-widths
+SHELL = 0.25  # the fraction of a contracted cube's half-width that holds everything outside its core
+FARTHEST = 30.0  # where rays end, in half-widths of the core
 
 
 @dataclass(frozen=True)
 class Space:
-    """Local coordinates are `axes @ (world - origin)`. `pixels` counts a view's along each of the sides.
+    """A scene's coordinates. Local coordinates are `axes @ (world - origin)`.
 
     The rays that its methods take are already measured from `origin`.
     """
@@ -21,10 +21,13 @@ class Space:
     DESCRIPTION: ClassVar[str]
     origin: list[float]
     axes: list[list[float]]
-    pixels: list[float]
+    pixels: list[float]  # about how many pixels of a view span each side of the cube
 
     def distances(self, origins: Tensor, directions: Tensor, fractions: Tensor) -> Tensor:
-        """Return [rays, fractions] in the world's unit. Even fractions from 0 to 1 are about even in the cube."""
+        """Return distances along rays, [rays, fractions], in the world's unit.
+
+        Evenly spaced fractions from 0 to 1 give points that are about evenly spaced in the cube.
+        """
         raise NotImplementedError
 
     def samples_across(self, resolution: list[int]) -> float:
@@ -70,7 +73,7 @@ class Box(Space):
 
 @dataclass(frozen=True)
 class Frustum(Space):
-    """What cameras that face one way see. The cube holds x/z, y/z and 1/z, from z = 1 to `far`."""
+    """A forward-facing scene. The cube holds x/z, y/z and 1/z, from z = 1 to `far`."""
 
     DESCRIPTION = "photographed from one side"
     far: float
@@ -90,7 +93,10 @@ class Frustum(Space):
 
 @dataclass(frozen=True)
 class Contracted(Space):
-    """A core, and around it all the rest, drawn in as in mip-NeRF 360 (Barron et al. 2022) but to a cube."""
+    """An unbounded scene.
+
+    All that lies outside a core is contracted into a cube's shell, after mip-NeRF 360 (Barron et al. 2022).
+    """
 
     DESCRIPTION = "photographed from several sides, with its surroundings"
     near: float  # in the world's unit

@@ -15,7 +15,8 @@ class SphereGrid(NamedTuple):
     @classmethod
     def equiangular(cls, latitudes: int, longitudes: int) -> "SphereGrid":
         """Evenly spaced latitudes with Fejér's weights, as in e3nn."""
-        angles, odd = (np.arange(latitudes) + 0.5) * np.pi / latitudes, 2 * np.arange(latitudes // 2) + 1
+        angles = (np.arange(latitudes) + 0.5) * np.pi / latitudes
+        odd = 2 * np.arange(latitudes // 2) + 1
         weights = 2 / latitudes * np.sin(angles) * (np.sin(angles[:, None] * odd) / odd).sum(axis=1)
         return cls(np.cos(angles), weights, longitudes)
 
@@ -27,7 +28,8 @@ class SphereGrid(NamedTuple):
 
     def harmonic(self, degree: int, order: int) -> np.ndarray:
         """Return Y_lm at each point. Its mean square over the sphere is 1, and Y_1 is √3 (x, y, z)."""
-        m, angles = abs(order), 2 * np.pi * np.arange(self.longitudes) / self.longitudes
+        m = abs(order)
+        angles = 2 * np.pi * np.arange(self.longitudes) / self.longitudes
         size = (2 * degree + 1) * (2 if m else 1) * math.factorial(degree - m) / math.factorial(degree + m)
         along = size**0.5 * (1 - self.heights**2) ** (m / 2) * legendre.Legendre.basis(degree).deriv(m)(self.heights)
         return np.outer(along, np.sin(m * angles) if order < 0 else np.cos(m * angles)).ravel()

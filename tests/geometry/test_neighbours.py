@@ -25,7 +25,7 @@ def test_random_skewed_cells_with_any_periodicity_give_ases_edges(seed):
     target, source, vectors = neighbor_list("ijD", atoms, 5.0)
     found = neighbours(atoms)
     assert as_set(found.source, found.target, found.vectors) == as_set(source, target, vectors)
-    assert found.rank.tolist() == [sum(found.target[:edge] == atom) for edge, atom in enumerate(found.target)]
+    assert found.column.tolist() == [sum(found.target[:edge] == atom) for edge, atom in enumerate(found.target)]
 
 
 @pytest.mark.parametrize(("limit", "kept"), [(5, 12), (12, 12), (13, 18), (500, 42)])

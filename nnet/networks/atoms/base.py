@@ -12,44 +12,121 @@ ELEMENTS = 119  # atomic numbers 0 to 118
 
 
 class AtomOutputs(NamedTuple):
-    """Raw outputs, of order one: the model scales them to physical units."""
+    """What an `AtomisticNetwork` returns: raw outputs of order one, which the model scales to physical units.
 
-    energy: Tensor  # [structures]
-    vectors: Tensor | None = None  # [atoms, 3], from a network with a force head
-    stress: Tensor | None = None  # [structures, 3, 3], from a network with a stress head
+    It is a named tuple, so each argument is also a field.
+
+    Args:
+        energy: One scalar per structure, [structures]. It is the energy, or the target of a `Property` model.
+        vectors: One vector per atom, [atoms, 3], from a network with a force head or one that predicts positions.
+            `ForceField` reads them as direct forces, and for the atoms that `DeNS` moved as their noise.
+            `RelaxedEnergy` and `RelaxedPositions` read them as displacements to the relaxed structure.
+        stress: The direct stress, [structures, 3, 3], from a network with a stress head.
+    """
+
+    energy: Tensor
+    vectors: Tensor | None = None
+    stress: Tensor | None = None
 
 
 class AtomisticNetwork(HasArchitectureSpec, nn.Module):
-    """Maps an `AtomGraph` to `AtomOutputs`. A subclass sets `cutoff` and writes `forward`."""
+    """The base class of networks on atoms: a `torch.nn.Module` that maps an `AtomGraph` to `AtomOutputs`.
 
-    cutoff: float  # Å
+    A subclass sets `cutoff` and writes `forward`. The other attributes and the hooks have defaults. The model that
+    wraps the network builds the neighbour lists, scales the outputs, and takes the gradients for forces and stress.
+
+    Attributes:
+        cutoff: The radius of the neighbour list, in Å.
+        max_neighbors: How many of its nearest neighbours an atom keeps, or None for all. A limit that falls among
+            equidistant neighbours keeps their whole shell, so an atom may have more.
+        elements: The atomic numbers that the network has weights for. A structure with any other is refused.
+        uses_tags: Whether the network reads OC20's tags. If it does not, `graph.tags` is all zeros.
+        has_force_head: Whether `forward` returns `vectors`, as direct forces and displacements need.
+        has_stress_head: Whether `forward` returns `stress`.
+        has_denoising_head: Whether the network reads `graph.noised`, and returns the noise of the moved atoms in
+            their `vectors`, as `DeNS` needs.
+        predicts_positions: Whether `vectors` is each atom's displacement to its relaxed position, already in Å.
+            Such a network has no energy, and only `RelaxedPositions` takes it.
+        samples_interact: Set it if the structures of a batch affect each other in training, as through batch norm.
+            A process then never divides its batch into micro-batches.
+        extensive: Whether a supercell of n cells has n times the energy. Set it to False for a network that
+            averages over atoms. Models choose the scale and the pooling of the output by it.
+        rotation_tolerance: The relative error of the outputs under a rotation, in float64. Only tests read it.
+
+    Example:
+        ```python
+        import torch
+
+        import nnet
+
+
+        class PairPotential(nnet.networks.AtomisticNetwork):
+            cutoff = 5.0
+
+            def __init__(self):
+                super().__init__()
+                self.pair = torch.nn.Sequential(torch.nn.Linear(1, 32), torch.nn.SiLU(), torch.nn.Linear(32, 1))
+
+            def forward(self, graph):
+                lengths = graph.lengths()
+                energies = self.pair(lengths[:, None])[:, 0] * (1 - lengths / self.cutoff) ** 2
+                return nnet.networks.AtomOutputs(graph.sum_per_structure(graph.sum_at_targets(energies)))
+
+
+        model = nnet.models.ForceField(PairPotential(), forces="gradient")
+        ```
+    """
+
+    cutoff: float
     max_neighbors: int | None = None
-    elements: Sequence[int] = range(ELEMENTS)  # the atomic numbers that it has weights for
+    elements: Sequence[int] = range(ELEMENTS)
     uses_tags = False
     has_force_head = False
     has_stress_head = False
-    has_denoising_head = False  # for a graph's `noised` atoms, `vectors` is then their noise
-    predicts_positions = (
-        False  # if so, `vectors` is each atom's way to its relaxed position, in Å, and there is no energy
-    )
-    samples_interact = False  # through batch norm
-
-    # Declarations that the shared test suite holds every network to.
-    extensive = True  # a supercell of n cells has n times the energy
-    rotation_tolerance = 1e-10  # relative error of the outputs under a rotation, in float64
+    has_denoising_head = False
+    predicts_positions = False
+    samples_interact = False
+    extensive = True
+    rotation_tolerance = 1e-10
 
     def forward(self, graph: AtomGraph) -> AtomOutputs:
+        """Compute the outputs for a batch. Every subclass writes this.
+
+        Args:
+            graph: The structures of the batch, on the network's device.
+
+        Returns:
+            The raw outputs.
+        """
         raise NotImplementedError
 
     def calibrate(self, mean_degree: float, mean_atoms: float) -> None:
-        """Take the training set's mean number of edges per atom and atoms per structure."""
+        """Receive statistics of the training set, to normalise sums with. By default it does nothing.
+
+        The model calls it before it trains from scratch, and not when it resumes or fine-tunes. So keep the values
+        in buffers, which checkpoints hold.
+
+        Args:
+            mean_degree: The mean number of neighbours of an atom.
+            mean_atoms: The mean number of atoms in a structure.
+        """
 
     def atom_share(self) -> Tensor | float:
-        """Return the factor with which one atom's output enters the energy."""
+        """Report the factor with which one atom's output enters `energy`.
+
+        Override it if `forward` scales its sum over atoms. Models use it to keep gradients and outputs of order one.
+
+        Returns:
+            The factor. The default, 1, is that of a plain sum.
+        """
         return 1.0
 
     def hot_blocks(self) -> list[nn.Module]:
-        """Return the modules worth compiling."""
+        """Name the modules that take most of the time, for `torch.compile` and activation checkpointing.
+
+        Returns:
+            The modules, each of which is compiled or recomputed on its own. The default is the whole network.
+        """
         return [self]
 
 

@@ -9,19 +9,20 @@ from torch import Tensor, nn
 from nnet.architecture import HasArchitectureSpec
 from nnet.geometry.spaces import Box, Space
 
-SPAN = 1.5  # half the longest side of a space, in a field's coordinates: that of the box around NeRF's objects
+# Half the longest side of a space, in a field's coordinates. It is that of the box around NeRF's synthetic objects.
+SPAN = 1.5
 
 
 class Rays(NamedTuple):
     origins: Tensor  # [rays, 3], measured from the space's origin
     directions: Tensor  # [rays, 3], of length 1
-    sequences: Tensor  # [rays]
+    sequences: Tensor  # [rays]: the index of each ray's sequence (one capture of one scene)
     draws: Tensor | None = None  # in training [rays, `draws`], uniform in [0, 1): all of a ray's randomness
 
 
 class Render(NamedTuple):
     colour: Tensor  # [rays, 3], over black
-    mask: Tensor  # [rays]
+    mask: Tensor  # [rays]: the opacity
     distance: Tensor  # [rays], weighted as the colour is
 
 
@@ -29,25 +30,26 @@ class SceneNetwork(HasArchitectureSpec, nn.Module):
     """A field with its renderer. `forward(rays)` returns a `Render` per pass, the finest last."""
 
     draws: int  # random numbers per ray in training
-    rays_at_once: int  # of an image
-    lr_ratios: Mapping[str, float] = {}
-    serves_sequences = False  # several at once
+    rays_at_once: int  # how many rays of an image are rendered in one chunk
+    lr_ratios: Mapping[str, float] = {}  # factors on the learning rate, by the name of a submodule
+    serves_sequences = False  # whether one network can learn several sequences
 
     def __init__(self, arguments: dict[str, Any], settings: dict[str, Any]) -> None:
         super().__init__()
-        self._spec_arguments, self._spec_settings = arguments, settings
+        self._spec_arguments = arguments
+        self._spec_settings = settings
         self.space: Space = Box([0.0] * 3, (torch.eye(3) / SPAN).tolist(), [1.0] * 3)
 
     def set_up(self, space: Space, sequences: int) -> None:
-        """Take the measures of a new scene."""
+        """Size the network for a new scene, with this space and this number of sequences."""
         self.space = space
 
     def is_set_up(self, sequences: int) -> bool:
-        """Return whether the parameters that a scene sizes were loaded, as those of another network are not."""
+        """Return whether the parameters whose sizes depend on the scene already have them, as after a checkpoint."""
         return True
 
     def advance(self, progress: float) -> bool:
-        """Called before each step. Return whether parameters were replaced."""
+        """Take the finished fraction of the run, before each step. Return whether parameters were replaced."""
         return False
 
     def penalties(self) -> dict[str, Tensor]:

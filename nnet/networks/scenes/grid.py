@@ -12,18 +12,43 @@ from nnet.networks.scenes.grid_field import GridField
 from nnet.networks.scenes.marching import march
 from nnet.networks.scenes.voxels import FACTORISATIONS
 
-FIRST_VOXELS, MIN_CELLS = 32**3, 4  # in all, and along a side
-UPSAMPLED_AT = (0.05, 0.1, 0.2, 0.3)  # shares of the run
-CELLS_PER_PIXEL = 1.5  # the most that are worth having
-# The density that counts as something: at first, less than a new grid has everywhere; after one upsampling, more.
-LEAST_AT_FIRST, LEAST = 0.1, 0.5
+INITIAL_VOXELS = 32**3
+MIN_CELLS = 4  # along a side
+UPSAMPLED_AT = (0.05, 0.1, 0.2, 0.3)  # fractions of the run
+MAX_CELLS_PER_PIXEL = 1.5  # along a side: the views cannot resolve a finer grid
+# Space of less density is skipped. A new grid's uniform density lies between the two thresholds.
+INITIAL_MIN_DENSITY = 0.1
+MIN_DENSITY = 0.5  # from the first upsampling on
 
 
 class RadianceGrid(SceneNetwork):
-    """The scene's shape sets the sides of the grids, which end with at most `voxels` cells."""
+    """A radiance field on factorised voxel grids, after TensoRF (Chen et al. 2022), for `ViewSynthesis`.
+
+    One grid holds the density, and another the features from which a small MLP decodes the colour. The scene's shape
+    sets their sides. They start coarse, and are upsampled four times in the first 30% of the run. Rendering skips
+    empty space.
+
+    Args:
+        voxels: The most cells that a grid ends with. A scene of small images gets fewer.
+        factorisation: `"vm"` for products of a plane and a line (vector-matrix), `"cp"` for products of three lines,
+            or `"full"` for a dense grid.
+        density_components: The number of components in each factor of the density grid.
+        colour_components: The number of components in each factor of the colour grid.
+        width: The hidden width of the MLP that decodes the colour.
+        smoothing: The weight in the loss of the squared differences between neighbouring cells (total variation).
+            Raise it if there are few views and fog floats in the renders.
+
+    Example:
+        ```python
+        import nnet
+
+        model = nnet.models.ViewSynthesis(nnet.networks.RadianceGrid(voxels=96**3, smoothing=0.01))
+        ```
+    """
 
     NAME = "radiance_grid"
-    draws, rays_at_once = 2, 8192
+    draws = 2
+    rays_at_once = 8192
     lr_ratios = {"field.decoder": 0.2}  # noqa: RUF012
 
     def __init__(
@@ -38,17 +63,19 @@ class RadianceGrid(SceneNetwork):
     ) -> None:
         one_of("factorisation", factorisation, FACTORISATIONS)
         sizes = {"density_components": density_components, "colour_components": colour_components, "width": width}
-        if min(*sizes.values(), voxels - 7) < 1 or smoothing < 0:
+        if min(sizes.values()) < 1 or voxels < 8 or smoothing < 0:
             raise UserError("RadianceGrid needs at least 8 voxels, positive sizes, and no negative smoothing.")
         arguments: dict[str, Any] = {"factorisation": factorisation, **{name: int(x) for name, x in sizes.items()}}
-        self.voxels, self.smoothing = int(voxels), float(smoothing)
+        self.voxels = int(voxels)
+        self.smoothing = float(smoothing)
         super().__init__(arguments | {"voxels": self.voxels}, {"smoothing": self.smoothing})
-        self.field, self.stage = GridField(**arguments), 0
+        self.field = GridField(**arguments)
+        self.stage = 0
         self._grids = self.field.density, self.field.colour
 
     def _resolution(self) -> list[int]:
-        last = min(self.voxels, math.prod(self.space.pixels) * CELLS_PER_PIXEL**3)
-        voxels = last * min(FIRST_VOXELS / last, 1) ** (1 - self.stage / len(UPSAMPLED_AT))
+        final_voxels = min(self.voxels, math.prod(self.space.pixels) * MAX_CELLS_PER_PIXEL**3)
+        voxels = final_voxels * min(INITIAL_VOXELS / final_voxels, 1) ** (1 - self.stage / len(UPSAMPLED_AT))
         per_pixel = (voxels / math.prod(self.space.pixels)) ** (1 / 3)
         return [max(round(side * per_pixel), MIN_CELLS) for side in self.space.pixels]
 
@@ -56,13 +83,14 @@ class RadianceGrid(SceneNetwork):
         super().set_up(space, sequences)
         self.stage = 0
         for grid in self._grids:
-            grid.draw(self._resolution())
+            grid.initialise(self._resolution())
 
     def is_set_up(self, sequences: int) -> bool:
         return all(min(grid.resolution) >= MIN_CELLS for grid in self._grids)
 
     def advance(self, progress: float) -> bool:
-        if (stage := sum(progress >= share for share in UPSAMPLED_AT)) <= self.stage:
+        stage = sum(progress >= fraction for fraction in UPSAMPLED_AT)
+        if stage <= self.stage:
             return False
         self.stage = stage
         for grid in self._grids:
@@ -70,7 +98,7 @@ class RadianceGrid(SceneNetwork):
         return True
 
     def forward(self, rays: Rays) -> list[Render]:
-        return [march(self.field, self.space, rays, LEAST if self.stage else LEAST_AT_FIRST)]
+        return [march(self.field, self.space, rays, MIN_DENSITY if self.stage else INITIAL_MIN_DENSITY)]
 
     def penalties(self) -> dict[str, Tensor]:
         if not self.smoothing:

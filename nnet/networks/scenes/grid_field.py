@@ -11,33 +11,38 @@ from nnet.networks.scenes.harmonics import embedded, embedded_width
 from nnet.networks.scenes.voxels import VoxelGrid
 
 DIRECTION_OCTAVES = 1
-FIRST_LOG_DENSITY, MAX_LOG_DENSITY = -1.0, 9.0  # of the thickness per unit of the cube
+# A density is an optical thickness per unit of length in the cube.
+INITIAL_LOG_DENSITY = -1.0
+MAX_LOG_DENSITY = 9.0
 
 
 class Density(NamedTuple):
     """One value in each cell, so that a point costs eight reads however many components there are."""
 
-    cells: Tensor  # [x, y, z]: the density's logarithm, less its first value
+    cells: Tensor  # [x, y, z]: the density's logarithm, less its initial value
 
-    def above(self, least: float) -> Tensor:
-        return self.cells > math.log(least or 1e-30) - FIRST_LOG_DENSITY
+    def above(self, min_density: float) -> Tensor:
+        return self.cells > math.log(min_density or 1e-30) - INITIAL_LOG_DENSITY
 
     def mean(self) -> float:
-        return float((self.cells.detach()[::3, ::3, ::3] + FIRST_LOG_DENSITY).clamp(max=MAX_LOG_DENSITY).exp().mean())
+        """Estimate the mean density from every third cell along each axis."""
+        log_density = self.cells.detach()[::3, ::3, ::3] + INITIAL_LOG_DENSITY
+        return float(log_density.clamp(max=MAX_LOG_DENSITY).exp().mean())
 
     def at(self, points: Tensor, parts: int = 1) -> Tensor:
         """Map [3, points] to [points]. A CPU gives each of `parts`, which must divide the points, its own thread."""
         places = points.flip(0).T.unflatten(0, (parts, 1, 1, points.shape[1] // parts))  # the last axis comes first
         cells = self.cells[None, None].expand(parts, -1, -1, -1, -1)
         values = functional.grid_sample(cells, places, padding_mode="border", align_corners=True).flatten()
-        values = values + FIRST_LOG_DENSITY
+        values = values + INITIAL_LOG_DENSITY
         return (values - (values.detach() - MAX_LOG_DENSITY).relu()).exp()  # a clamp would stop the gradient
 
 
 class Decoder(nn.Module):
     def __init__(self, features: int, width: int) -> None:
         super().__init__()
-        self.of_features, self.colour = nn.Linear(features, width, bias=False), nn.Linear(width, 3)
+        self.of_features = nn.Linear(features, width, bias=False)
+        self.colour = nn.Linear(width, 3)
         self.of_direction = nn.Linear(embedded_width(DIRECTION_OCTAVES), width)
         nn.init.zeros_(self.of_direction.weight)
 

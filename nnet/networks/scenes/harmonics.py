@@ -1,4 +1,4 @@
-"""NeRF's embedding of a position or a direction."""
+"""NeRF's positional encoding of a point or a direction."""
 
 import torch
 from torch import Tensor

@@ -20,11 +20,14 @@ ENDLESS = 1e10  # the length of the last sample, where a ray must end on somethi
 class MLPField(nn.Module):
     def __init__(self, layers: int, width: int, octaves: int, direction_octaves: int, code_width: int) -> None:
         super().__init__()
-        self.octaves, self.direction_octaves, self.skip = octaves, direction_octaves, layers // 2 + 1
+        self.octaves = octaves
+        self.direction_octaves = direction_octaves
+        self.skip = layers // 2 + 1
         inputs = embedded_width(octaves) + code_width
-        widths = [inputs, *(width + inputs * (number == self.skip) for number in range(1, layers))]
+        widths = [inputs] + [width + inputs if number == self.skip else width for number in range(1, layers)]
         self.layers = nn.ModuleList(nn.Linear(each, width) for each in widths)
-        self.density, self.features = nn.Linear(width, 1), nn.Linear(width, width)
+        self.density = nn.Linear(width, 1)
+        self.features = nn.Linear(width, width)
         self.hidden = nn.Linear(width + embedded_width(direction_octaves), width // 2)
         self.colour = nn.Linear(width // 2, 3)
         for name, parameter in self.named_parameters():
@@ -45,7 +48,8 @@ class MLPField(nn.Module):
                 x = functional.linear(inputs, of_inputs, layer.bias).addmm(x, of_x.T).relu_()
             else:
                 x = layer(x).relu_()
-        # No activation parts `features` from `hidden`, so their product is one layer. A direction's share is per ray.
+        # No activation lies between `features` and `hidden`, so their product is one layer.
+        # The direction's part of it is computed once per ray.
         of_features, of_direction = self.hidden.weight.tensor_split([x.shape[1]], dim=1)
         bias = torch.addmv(self.hidden.bias, of_features, self.features.bias)
         per_ray = functional.linear(embedded(directions, self.direction_octaves), of_direction, bias)
@@ -55,9 +59,29 @@ class MLPField(nn.Module):
 
 
 class NeRF(SceneNetwork):
-    """A coarse MLP at `samples` even points of a ray tells where a fine one looks at `fine_samples` more.
+    """NeRF (Mildenhall et al. 2020), as PyTorch3D's Implicitron has it, for `ViewSynthesis`.
 
-    With `code_width`, each sequence learns a code of that width, so that one network serves them all.
+    A coarse MLP is evaluated at evenly spaced points of each ray. Its weights tell where a fine MLP takes further
+    samples (hierarchical sampling).
+
+    Args:
+        layers: The depth of each MLP.
+        width: The width of each MLP.
+        octaves: The number of frequencies in the positional encoding of a point.
+        direction_octaves: The number of frequencies in the encoding of the viewing direction.
+        code_width: The width of a latent code that each sequence learns, so that one network serves several
+            sequences (an auto-decoder). With 0 there are no codes.
+        samples: The number of coarse samples on a ray.
+        fine_samples: The number of samples that the fine pass adds to those.
+        density_noise: The standard deviation of the noise that training adds to the density, before its ReLU.
+        code_weight: The weight in the loss of the codes' mean square.
+
+    Example:
+        ```python
+        import nnet
+
+        model = nnet.models.ViewSynthesis(nnet.networks.NeRF(layers=4, width=64, samples=32, fine_samples=32))
+        ```
     """
 
     NAME = "nerf"
@@ -75,18 +99,31 @@ class NeRF(SceneNetwork):
         density_noise: float = 0.0,
         code_weight: float = 0.01,
     ) -> None:
-        if min(layers, width - 1, samples - 2, fine_samples) < 1 or min(octaves, direction_octaves, code_width) < 0:
+        too_small = layers < 1 or width < 2 or samples < 3 or fine_samples < 1
+        if too_small or min(octaves, direction_octaves, code_width) < 0:
             raise UserError("NeRF needs a layer of width 2, 3 samples and a fine one, and no size may be negative.")
-        sizes = {"layers": layers, "width": width, "octaves": octaves, "direction_octaves": direction_octaves}
-        sizes = {name: int(size) for name, size in (sizes | {"code_width": code_width}).items()}
-        self.samples, self.fine_samples = int(samples), int(fine_samples)
-        self.density_noise, self.code_weight = float(density_noise), float(code_weight)
+        sizes = {
+            "layers": int(layers),
+            "width": int(width),
+            "octaves": int(octaves),
+            "direction_octaves": int(direction_octaves),
+            "code_width": int(code_width),
+        }
+        self.samples = int(samples)
+        self.fine_samples = int(fine_samples)
+        self.density_noise = float(density_noise)
+        self.code_weight = float(code_weight)
         names = "samples", "fine_samples", "density_noise", "code_weight"
         super().__init__(sizes, {name: getattr(self, name) for name in names})
-        self.coarse, self.fine = MLPField(**sizes), MLPField(**sizes)
+        self.coarse = MLPField(**sizes)
+        self.fine = MLPField(**sizes)
         self.codes = nn.Parameter(torch.randn(1, code_width)) if code_width else None
-        self.serves_sequences, self.rays_at_once = bool(code_width), 2**24 // (width * (samples + fine_samples)) + 1
-        self._draws = [samples, fine_samples, *[samples, samples + fine_samples] * bool(density_noise)]
+        self.serves_sequences = bool(code_width)
+        self.rays_at_once = 2**24 // (width * (samples + fine_samples)) + 1
+        # A ray's random numbers: the coarse jitter, the fine quantiles, and then the noise of each pass.
+        self._draws = [samples, fine_samples]
+        if density_noise:
+            self._draws += [samples, samples + fine_samples]
         self.draws = sum(self._draws)
 
     def set_up(self, space: Space, sequences: int) -> None:
@@ -111,17 +148,20 @@ class NeRF(SceneNetwork):
         return self.passes(rays, distances)
 
     def passes(self, rays: Rays, distances: Tensor) -> list[Render]:
-        quantiles, noises = torch.linspace(0, 1, self.fine_samples).to(distances).expand(len(distances), -1), []
+        """Render the coarse and the fine pass, from the coarse samples' distances, [rays, samples]."""
+        quantiles = torch.linspace(0, 1, self.fine_samples).to(distances).expand(len(distances), -1)
+        coarse_noise = fine_noise = None
         if rays.draws is not None:
             jitter, quantiles, *noises = rays.draws.split(self._draws, dim=1)
+            if noises:
+                coarse_noise, fine_noise = noises
             distances = stratified(distances, jitter)
-        weights, coarse = self._pass(self.coarse, rays, distances, *noises[:1])
+        weights, coarse = self._pass(self.coarse, rays, distances, coarse_noise)
         distances = torch.cat([distances, by_importance(distances, weights, quantiles)], dim=1).sort(dim=1).values
-        return [coarse, self._pass(self.fine, rays, distances, *noises[1:])[1]]
+        _, fine = self._pass(self.fine, rays, distances, fine_noise)
+        return [coarse, fine]
 
-    def _pass(
-        self, field: MLPField, rays: Rays, distances: Tensor, noise: Tensor | None = None
-    ) -> tuple[Tensor, Render]:
+    def _pass(self, field: MLPField, rays: Rays, distances: Tensor, noise: Tensor | None) -> tuple[Tensor, Render]:
         with full_precision(distances):
             points = self.space.points(rays.origins, rays.directions, distances).permute(1, 2, 0)
         is_object = isinstance(self.space, Box)

@@ -10,25 +10,26 @@ from torch.nn import functional
 
 # The axes that each factor of each product spans.
 FACTORISATIONS = {"vm": [["xy", "z"], ["xz", "y"], ["yz", "x"]], "cp": [["x", "y", "z"]], "full": [["xyz"]]}
-FIRST_SPREAD = 0.01  # of a product
+INITIAL_STD = 0.01  # of a product of factors
 
 
 class _Interpolated(torch.autograd.Function):
     """Weighted sums of a table's rows. On a CPU, `grid_sample` takes several times as long over many channels."""
 
     @staticmethod
-    def forward(context: Any, table: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
+    def forward(ctx: Any, table: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
         rows, weights = rows.T.contiguous(), weights.T.contiguous()  # [points, corners]
-        context.save_for_backward(rows, weights)
-        context.shape = table.shape
+        ctx.save_for_backward(rows, weights)
+        ctx.shape = table.shape
         return functional.embedding_bag(rows, table.detach(), per_sample_weights=weights, mode="sum")
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        rows, weights = context.saved_tensors
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        rows, weights = ctx.saved_tensors
         sorted_rows, order = rows.flatten().sort(stable=True)
-        counts = torch.bincount(sorted_rows, minlength=context.shape[0])
-        points, starts = order >> int(math.log2(rows.shape[1])), counts.cumsum(dim=0) - counts
+        counts = torch.bincount(sorted_rows, minlength=ctx.shape[0])
+        points = order >> int(math.log2(rows.shape[1]))
+        starts = counts.cumsum(dim=0) - counts
         weights = weights.flatten().index_select(0, order)
         sums = functional.embedding_bag(points, gradient.contiguous(), starts, per_sample_weights=weights, mode="sum")
         return sums, None, None
@@ -39,18 +40,19 @@ class VoxelGrid(nn.Module):
 
     def __init__(self, factorisation: str, components: int) -> None:
         super().__init__()
-        self.factorisation, self.products = factorisation, FACTORISATIONS[factorisation]
+        self.factorisation = factorisation
+        self.products = FACTORISATIONS[factorisation]
         self.channels = components * len(self.products)
         names = (name for product in self.products for name in product)
         self.factors = nn.ParameterDict({name: torch.randn(*[2] * len(name), components) for name in names})
 
     @torch.no_grad()
-    def draw(self, resolution: Sequence[int]) -> None:
+    def initialise(self, resolution: Sequence[int]) -> None:
         """Start from small random values. They follow from the present ones, and so from the run's seed."""
         for name, factor in self.factors.items():
             generator = torch.Generator().manual_seed(int(factor.flatten()[0].abs() * 1e9))
             values = torch.randn(*(resolution["xyz".index(x)] for x in name), factor.shape[-1], generator=generator)
-            self.factors[name] = nn.Parameter(values.to(factor) * FIRST_SPREAD ** (1 / len(self.products[0])))
+            self.factors[name] = nn.Parameter(values.to(factor) * INITIAL_STD ** (1 / len(self.products[0])))
 
     @property
     def resolution(self) -> list[int]:
@@ -71,11 +73,14 @@ class VoxelGrid(nn.Module):
         places = (points + 1) * ((sizes - 1) / 2)
         corners = places.floor()[:, None] + points.new_tensor([[0], [1]])  # [axes, 2, points]
         inside = corners.clamp(min=0).minimum(sizes[:, None] - 1)
-        weights, corners = (1 - (places[:, None] - corners).abs()) * (inside == corners), inside.int()
+        weights = (1 - (places[:, None] - corners).abs()) * (inside == corners)
+        corners = inside.int()
 
         def factor_at(name: str) -> Tensor:
             first, *others = map("xyz".index, name)
-            rows, shares, factor = corners[first], weights[first], self.factors[name]
+            rows = corners[first]
+            shares = weights[first]
+            factor = self.factors[name]
             for size, axis in zip(factor.shape[1:], others, strict=False):
                 rows = (rows[:, None] * size + corners[axis]).flatten(0, 1)
                 shares = (shares[:, None] * weights[axis]).flatten(0, 1)

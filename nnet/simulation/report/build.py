@@ -9,16 +9,17 @@ from typing import Any
 
 import numpy as np
 from ase.stress import voigt_6_to_full_3x3_stress
+from torch_geometric.data import Data
 
+from nnet.arithmetic import ceil_div
 from nnet.console import Progress
 from nnet.files import atomic_write, make_folder, write_json
 from nnet.models.atoms import batch
 from nnet.models.atoms.force_field import ForceField
 from nnet.models.atoms.writer import to_atoms
 from nnet.simulation.calculator import Calculator
-from nnet.simulation.report import errors as report_errors
-from nnet.simulation.report import html, physics
-from nnet.simulation.report.errors import Compared
+from nnet.simulation.report import errors, html, physics
+from nnet.simulation.report.errors import ComparedFrame
 from nnet.simulation.report.html import Section
 from nnet.training.checkpointing.checkpoints import read_checkpoint
 from nnet.training.data.sources import describe, open_source
@@ -27,8 +28,10 @@ from nnet.training.protocol import Dataset, device_of
 log = logging.getLogger(__name__)
 
 MAX_FRAMES = 2000  # of each set
-MAX_PAIRS, PROBED = 12, 5
-MD_STEPS, MAX_MD_ATOMS = 1000, 200
+MAX_PAIRS = 12  # of elements, for dimer curves
+MAX_PROBED_FRAMES = 5  # for the checks of rotations and gradients
+MD_STEPS = 1000
+MAX_MD_ATOMS = 200
 
 
 def write_report(
@@ -39,8 +42,19 @@ def write_report(
     folder: Path,
     md_steps: int,
 ) -> None:
-    lines, samples = [f"{about['checkpoint']}, step {about['step']:,}"], list[Any]()
-    frames: list[Compared] = []
+    """Write `report.html` and `report.json` into `folder`, and log the verdicts.
+
+    Args:
+        model: The potential, with the checkpoint's weights.
+        datasets: The frames to score it on, by name.
+        training: The section on the training curves.
+        about: What identifies the weights, with at least `checkpoint` and `step`. The JSON repeats it.
+        folder: Where the files go.
+        md_steps: The length of the molecular dynamics run. With 0 it is skipped.
+    """
+    lines = [f"{about['checkpoint']}, step {about['step']:,}"]
+    samples: list[Data] = []
+    frames: list[ComparedFrame] = []
     best = Path(about["checkpoint"]).with_name("best.ckpt")
     if best.exists() and (step := read_checkpoint(best)["step"]) != about["step"]:
         lines.append(f"nnet.Calculator opens this folder's best checkpoint, of step {step:,}. -i best reports on it.")
@@ -52,9 +66,14 @@ def write_report(
         samples += own
         frames += _compare(model, name, own)
         lines.append(f"{name}: {len(indices):,} of {source.size:,} frames from {describe(dataset)}")
-    sections = [training, report_errors.parity(frames), report_errors.by_element(frames)]
-    sections += [report_errors.by_config_type(frames), report_errors.worst_frames(frames)]
-    sections += _probe(model, samples, md_steps)
+    sections = [
+        training,
+        errors.parity(frames),
+        errors.by_element(frames),
+        errors.by_config_type(frames),
+        errors.worst_frames(frames),
+        *_probe(model, samples, md_steps),
+    ]
 
     make_folder(folder, "Choose another with --callback_path.")
     with atomic_write(folder / "report.html") as file:
@@ -65,35 +84,49 @@ def write_report(
     log.info("Wrote %s", folder / "report.html")
 
 
-def _compare(model: ForceField, dataset: str, samples: Sequence[Any], batch_size: int = 4) -> Iterator[Compared]:
+def _compare(model: ForceField, dataset: str, samples: Sequence[Data], batch_size: int = 4) -> Iterator[ComparedFrame]:
     references = model.normaliser.references.numpy(force=True)
+    energy_shift = float(model.normaliser.energy_shift)
     with Progress("predicting", len(samples), "frame") as progress:
         for start in range(0, len(samples), 25 * batch_size):
-            some = samples[start : start + 25 * batch_size]
-            for sample, row in zip(some, model.predict(some, batch_size), strict=True):
-                numbers, free = batch.required(sample, "atomic_numbers"), batch.free_atoms(sample)
-                labels = (batch.MASKED, "energy", "forces")
-                energy, forces = (batch.wanted_label(sample, name, labels) for name in labels[1:])
-                stress = batch.stress_of(sample) if "stress" in row else None
-                trivial = references[numbers].sum() + float(model.normaliser.energy_shift)
-                yield Compared(
-                    dataset,
-                    batch.origin_of(sample),
-                    getattr(sample, "config_type", ""),
-                    len(numbers),
-                    numbers[free & (forces is not None)],
-                    np.zeros((2, 0))
-                    if energy is None
-                    else (np.array([energy, [row["energy"]]]) - trivial) / len(numbers),
-                    np.zeros((2, 0, 3)) if forces is None else np.array([forces[free], row["forces"][free]]),
-                    np.zeros((2, 0))
-                    if stress is None
-                    else np.array([stress, voigt_6_to_full_3x3_stress(row["stress"])]).reshape(2, 9),
-                )
-            progress.update(len(some))
+            chunk = samples[start : start + 25 * batch_size]
+            for sample, predicted in zip(chunk, model.predict(chunk, batch_size), strict=True):
+                yield _compare_frame(dataset, sample, predicted, references, energy_shift)
+            progress.update(len(chunk))
 
 
-def _probe(model: ForceField, samples: Sequence[Any], md_steps: int) -> Iterator[Section]:
+def _compare_frame(
+    dataset: str, sample: Data, predicted: Mapping[str, np.ndarray], references: np.ndarray, energy_shift: float
+) -> ComparedFrame:
+    numbers = batch.required(sample, "atomic_numbers")
+    free = batch.free_atoms(sample)
+    labels = (batch.MASKED, "energy", "forces")
+    energy = batch.wanted_label(sample, "energy", labels)
+    forces = batch.wanted_label(sample, "forces", labels)
+    stress = batch.stress_of(sample) if "stress" in predicted else None
+
+    energy_pair, force_pair, stress_pair = np.zeros((2, 0)), np.zeros((2, 0, 3)), np.zeros((2, 0))
+    if energy is not None:
+        baseline = references[numbers].sum() + energy_shift
+        energy_pair = (np.array([energy, [predicted["energy"]]]) - baseline) / len(numbers)
+    if forces is not None:
+        force_pair = np.array([forces[free], predicted["forces"][free]])
+    if stress is not None:
+        stress_pair = np.array([stress, voigt_6_to_full_3x3_stress(predicted["stress"])]).reshape(2, 9)
+    return ComparedFrame(
+        dataset=dataset,
+        origin=batch.origin_of(sample),
+        config_type=getattr(sample, "config_type", ""),
+        atoms=len(numbers),
+        numbers=numbers[:0] if forces is None else numbers[free],
+        energy=energy_pair,
+        forces=force_pair,
+        stress=stress_pair,
+    )
+
+
+def _probe(model: ForceField, samples: Sequence[Data], md_steps: int) -> Iterator[Section]:
+    """Run the physical checks, which need no labels."""
     pairs = Counter(
         pair
         for sample in samples
@@ -107,19 +140,19 @@ def _probe(model: ForceField, samples: Sequence[Any], md_steps: int) -> Iterator
         return
     smallest = min(len(each.pos) for each in movable)
     movable = [each for each in movable if len(each.pos) <= max(smallest, MAX_MD_ATOMS)]
-    structures = [to_atoms(each, {}) for each in movable[:: -(-len(movable) // PROBED)]]
+    structures = [to_atoms(each, {}) for each in movable[:: ceil_div(len(movable), MAX_PROBED_FRAMES)]]
     yield physics.rotation(precise, structures)
     yield physics.gradient(precise, structures)
     if not md_steps:
         yield Section("dynamics", "Energy drift", "skipped", "--md_steps is 0.")
         return
-    # A frame of typical size, and the calmest of those, is the likeliest to stay within what the model has seen.
+    # A frame of typical size, with the smallest forces, is the likeliest to stay within what the model has seen.
     typical = np.median([len(each.pos) for each in movable])
-    start = min((each for each in movable if len(each.pos) >= typical), key=_agitation)
+    start = min((each for each in movable if len(each.pos) >= typical), key=_mean_force)
     as_used = Calculator(model, device=device_of(model))
     yield physics.dynamics(as_used, to_atoms(start, {}), batch.origin_of(start), md_steps)
 
 
-def _agitation(sample: Any) -> float:
+def _mean_force(sample: Data) -> float:
     forces = batch.array_of(sample, "forces")
     return np.inf if forces is None else float(np.abs(forces).mean())

@@ -7,17 +7,26 @@ from typing import Any, NamedTuple
 import numpy as np
 from ase.data import chemical_symbols
 
-from nnet.simulation.report.html import SEVERITY, Section, Verdict, panels
+from nnet.simulation.report.html import SEVERITY, Section, Verdict, grade, panels
 
-GOOD_FORCES, POOR_FORCES = 0.15, 0.3  # of the mean absolute force
-GOOD_ENERGY, GOOD_ENERGY_SHARE = 0.01, 0.1  # eV per atom, or of the error of the references alone
-STILL_FALLING, MIN_STEPS = 0.25, 100
-STANDS_OUT, FAR_OUT = 3, 8  # times the typical error
-WORST_LISTED, MAX_GROUPS, MAX_POINTS = 10, 120, 20_000
+GOOD_FORCES = 0.15  # of the mean absolute force
+POOR_FORCES = 0.3  # of the mean absolute force
+GOOD_ENERGY = 0.01  # eV per atom
+GOOD_RELATIVE_ENERGY = 0.1  # of the error of the per-element references alone
+STILL_FALLING = 0.25  # a validation error that changes by more than this fraction has not levelled off
+MIN_STEPS = 100
+STANDS_OUT = 3  # times the overall error, for an element or a config_type
+FAR_OUT = 8  # times the typical error, for a frame
+WORST_LISTED = 10
+MAX_GROUPS = 120
+MAX_POINTS = 20_000
 
 
-class Compared(NamedTuple):
-    """One frame. Each label is stacked on its prediction; one that is absent has a length of 0 after that axis."""
+class ComparedFrame(NamedTuple):
+    """One frame's labels and predictions. Row 0 of each array is the label, and row 1 the prediction.
+
+    The second axis is empty for a label that the frame lacks.
+    """
 
     dataset: str
     origin: str
@@ -29,7 +38,7 @@ class Compared(NamedTuple):
     stress: np.ndarray  # [2, 9]
 
 
-def _joined(frames: Sequence[Compared], name: str) -> np.ndarray:
+def _joined(frames: Sequence[ComparedFrame], name: str) -> np.ndarray:
     return np.concatenate([getattr(frame, name) for frame in frames], axis=1)
 
 
@@ -37,37 +46,41 @@ def _mae(pairs: np.ndarray) -> float:
     return float(np.abs(pairs[1] - pairs[0]).mean()) if pairs.size else np.nan
 
 
-def _share(pairs: np.ndarray) -> float:
-    """Return the error as a share of that of predicting zero."""
+def _relative_mae(pairs: np.ndarray) -> float:
+    """Return the MAE as a fraction of the MAE of predicting zero."""
     return _mae(pairs) / max(float(np.abs(pairs[0]).mean()), 1e-12) if pairs.size else np.nan
 
 
 def _milli(value: float) -> str:
+    """Format a value in thousandths of its unit. NaN, for no data, gives an empty cell."""
     return "" if np.isnan(value) else f"{1000 * value:.{1 if value > 1e-3 else 2}f}"
 
 
 def curves(records: Sequence[Mapping[str, Any]], step: int, total_steps: int | None) -> Section:
-    """`step` is that of the weights."""
+    """Plot the records of `metrics.jsonl`, and judge whether training had converged at the weights' `step`."""
     split = next((record["split"] for record in records if "samples" in record), None)
     validations = [record for record in records if record["split"] == split and record["step"] <= step]
     if not records or total_steps is None:
         return Section("curves", "Training", "skipped", "There is no log of the training beside this checkpoint.")
     shown = {"loss": ("loss", 1), "forces_mae": ("force MAE, meV/Å", 1000), "energy_mae": ("energy MAE, meV", 1000)}
     shown = {name: each for name, each in shown.items() if any(name in record for record in records)}
-    figure, every = panels(len(shown))
-    for axes, (name, (label, factor)) in zip(every, shown.items(), strict=True):
+    figure, all_axes = panels(len(shown))
+    for axes, (name, (label, factor)) in zip(all_axes, shown.items(), strict=True):
         for colour, each in enumerate(filter(None, (split, "train"))):
-            if points := [(r["step"], factor * r[name]) for r in records if r["split"] == each and r.get(name)]:
+            points = [(r["step"], factor * r[name]) for r in records if r["split"] == each and r.get(name)]
+            if points:
                 means = [group.mean(axis=0) for group in np.array_split(np.array(points), min(len(points), 100))]
-                axes.semilogy(*np.transpose(means), color=f"C{colour}", marker="." * (len(means) < 30), label=each)
+                steps, values = np.transpose(means)
+                axes.semilogy(steps, values, color=f"C{colour}", marker="." if len(means) < 30 else "", label=each)
         axes.set(xlabel="step", ylabel=label)
-    for text in every[0].legend(frameon=False).get_texts():
+    for text in all_axes[0].legend(frameon=False).get_texts():
         text.set_parse_math(False)
 
     judged = "forces_mae" if "forces_mae" in shown else "loss"  # energies jump about until the rate is low
     losses = [record[judged] for record in validations if record.get(judged)]
     verdict: Verdict = "caution"
-    if (last := max(record["step"] for record in records)) < total_steps / 2:
+    last = max(record["step"] for record in records)
+    if last < total_steps / 2:
         finding = f"Undertrained: the run has stopped at step {last:,} of {total_steps:,}. Continue with --load_last."
     elif last < MIN_STEPS:  # a falling rate flattens any curve
         finding = f"Undertrained: {last} steps are too few, however flat the curve. Raise epochs=."
@@ -76,11 +89,11 @@ def curves(records: Sequence[Mapping[str, Any]], step: int, total_steps: int | N
     elif (fall := 1 - losses[-1] / losses[-1 - max(1, len(losses) // 5)]) > STILL_FALLING:
         finding = f"Undertrained: the validation error still fell by {fall:.0%} near the end. Raise epochs=."
     elif losses[-1] > (1 + STILL_FALLING) * min(losses):
-        finding = (
-            f"Overfitted: the validation error ends {losses[-1] / min(losses) - 1:.0%} above its best. Use -i best."
-        )
+        rise = losses[-1] / min(losses) - 1
+        finding = f"Overfitted: the validation error ends {rise:.0%} above its best. Use -i best."
     else:
-        verdict, finding = "pass", f"The validation error has levelled off after {step:,} steps."
+        verdict = "pass"
+        finding = f"The validation error has levelled off after {step:,} steps."
     rule = f"Passes after half the schedule, if the force error changed by under {STILL_FALLING:.0%} in the last fifth."
     return Section("curves", "Training", verdict, finding, rule, figure)
 
@@ -89,55 +102,65 @@ def _thinned(pairs: np.ndarray) -> np.ndarray:
     """Of very many points, keep all of the worst, and ever fewer of the better ones."""
     if pairs.shape[1] <= MAX_POINTS:
         return pairs
-    ranks = np.unique(np.geomspace(1, pairs.shape[1], MAX_POINTS).astype(int)) - 1
-    return pairs[:, np.argsort(-np.abs(pairs[1] - pairs[0]))[ranks]]
+    kept = np.unique(np.geomspace(1, pairs.shape[1], MAX_POINTS).astype(int)) - 1
+    return pairs[:, np.argsort(-np.abs(pairs[1] - pairs[0]))[kept]]
 
 
-def parity(frames: Sequence[Compared]) -> Section:
+def parity(frames: Sequence[ComparedFrame]) -> Section:
+    """Plot the predictions against the labels, and judge the overall errors."""
     units = {"energy": "eV per atom", "forces": "eV/Å", "stress": "eV/Å³"}
-    pairs = {name: each.reshape(2, -1) for name in units if (each := _joined(frames, name)).size}
+    joined = {name: _joined(frames, name) for name in units}
+    pairs = {name: each.reshape(2, -1) for name, each in joined.items() if each.size}
     if not pairs:
         return Section("parity", "Accuracy", "skipped", "These frames have no labels.")
-    figure, every = panels(len(pairs))
+    figure, all_axes = panels(len(pairs))
     rows = [["", "MAE", "RMSE", "largest", "unit", "MAE against the trivial guess"]]
-    for axes, (name, both) in zip(every, pairs.items(), strict=True):
+    for axes, (name, both) in zip(all_axes, pairs.items(), strict=True):
         axes.axline((both[0, 0],) * 2, slope=1, color="0.6", linewidth=0.8)
         axes.plot(*_thinned(both), ".", markersize=3, alpha=0.6)
-        axes.set(title=name + ", less the references" * (name == "energy"), xlabel=f"label, {units[name]}")
+        title = "energy, less the references" if name == "energy" else name
+        axes.set(title=title, xlabel=f"label, {units[name]}")
         axes.locator_params(nbins=5)
         for dataset in dict.fromkeys(frame.dataset for frame in frames):
-            if (own := _joined([frame for frame in frames if frame.dataset == dataset], name)).size:
+            own = _joined([frame for frame in frames if frame.dataset == dataset], name)
+            if own.size:
                 figures = _mae(own), np.sqrt(np.mean((own[1] - own[0]) ** 2)), np.abs(own[1] - own[0]).max()
-                rows.append([f"{name}, {dataset}", *map(_milli, figures), f"m{units[name]}", f"{_share(own):.1%}"])
-    every[0].set_ylabel("prediction")
+                rows.append(
+                    [f"{name}, {dataset}", *map(_milli, figures), f"m{units[name]}", f"{_relative_mae(own):.1%}"]
+                )
+    all_axes[0].set_ylabel("prediction")
 
-    words, verdicts = [], list[Verdict]()
-    if (forces := pairs.get("forces")) is not None:
-        words.append(f"Forces are off by {_milli(_mae(forces))} meV/Å, {_share(forces):.1%} of their size.")
-        verdicts.append(
-            "pass" if _share(forces) < GOOD_FORCES else "caution" if _share(forces) < POOR_FORCES else "fail"
-        )
-    if (energy := pairs.get("energy")) is not None:
-        words.append(f"Energies are off by {_milli(_mae(energy))} meV per atom.")
-        verdicts.append("pass" if _mae(energy) < GOOD_ENERGY or _share(energy) < GOOD_ENERGY_SHARE else "caution")
+    sentences = []
+    verdicts: list[Verdict] = []
+    if "forces" in pairs:
+        relative = _relative_mae(pairs["forces"])
+        sentences.append(f"Forces are off by {_milli(_mae(pairs['forces']))} meV/Å, {relative:.1%} of their size.")
+        verdicts.append(grade(relative, GOOD_FORCES, POOR_FORCES))
+    if "energy" in pairs:
+        energy = pairs["energy"]
+        sentences.append(f"Energies are off by {_milli(_mae(energy))} meV per atom.")
+        is_good = _mae(energy) < GOOD_ENERGY or _relative_mae(energy) < GOOD_RELATIVE_ENERGY
+        verdicts.append("pass" if is_good else "caution")
     verdict: Verdict = max(verdicts, key=SEVERITY.index, default="pass")
-    words += ["Train longer, at a larger size, or on more frames."] * (verdict != "pass")
+    if verdict != "pass":
+        sentences.append("Train longer, at a larger size, or on more frames.")
     rule = (
         f"Passes with forces within {GOOD_FORCES:.0%} (fails beyond {POOR_FORCES:.0%}), and energies within "
-        f"{1000 * GOOD_ENERGY:.0f} meV per atom or {GOOD_ENERGY_SHARE:.0%}. The trivial guess is zero forces, zero "
+        f"{1000 * GOOD_ENERGY:.0f} meV per atom or {GOOD_RELATIVE_ENERGY:.0%}. The trivial guess is zero forces, zero "
         "stress and an energy per element."
     )
-    return Section("parity", "Accuracy", verdict, " ".join(words), rule, figure, rows)
+    return Section("parity", "Accuracy", verdict, " ".join(sentences), rule, figure, rows)
 
 
-def by_element(frames: Sequence[Compared]) -> Section:
-    forces, numbers = _joined(frames, "forces"), np.concatenate([frame.numbers for frame in frames])
+def by_element(frames: Sequence[ComparedFrame]) -> Section:
+    forces = _joined(frames, "forces")
+    numbers = np.concatenate([frame.numbers for frame in frames])
     groups = {chemical_symbols[number]: forces[:, numbers == number] for number in np.unique(numbers)}
-    rows = [[name, f"{x.shape[1]:,}", _milli(_mae(x)), f"{_share(x):.1%}"] for name, x in groups.items()]
+    rows = [[name, f"{x.shape[1]:,}", _milli(_mae(x)), f"{_relative_mae(x):.1%}"] for name, x in groups.items()]
     return _of_groups("elements", "element", groups, [["element", "atoms", "force MAE, meV/Å", "of their size"], *rows])
 
 
-def by_config_type(frames: Sequence[Compared]) -> Section:
+def by_config_type(frames: Sequence[ComparedFrame]) -> Section:
     if not any(frame.config_type for frame in frames):
         return Section("config_types", "Errors by config_type", "skipped", "These frames have no config_type.")
     members = defaultdict(list)
@@ -152,14 +175,14 @@ def by_config_type(frames: Sequence[Compared]) -> Section:
 
 
 def _of_groups(name: str, kind: str, groups: Mapping[str, np.ndarray], rows: Sequence[Sequence[str]]) -> Section:
-    groups, title = {key: forces for key, forces in groups.items() if forces.size}, f"Errors by {kind}"
+    """Judge whether any group's force error stands out from the overall one."""
+    groups = {key: forces for key, forces in groups.items() if forces.size}
+    title = f"Errors by {kind}"
     if not groups:
-        return Section(
-            name, title, "skipped", "These frames have no forces.", table=rows[: len(rows) * (len(rows) > 1)]
-        )
+        return Section(name, title, "skipped", "These frames have no forces.", table=rows if len(rows) > 1 else [])
     worst = max(groups, key=lambda key: _mae(groups[key]))
     overall = _mae(np.concatenate(list(groups.values()), axis=1))
-    weak = [key for key, x in groups.items() if _mae(x) > STANDS_OUT * overall and _share(x) > GOOD_FORCES]
+    weak = [key for key, x in groups.items() if _mae(x) > STANDS_OUT * overall and _relative_mae(x) > GOOD_FORCES]
     finding = f"No {kind} stands out. The largest force error is {worst}'s, at {_milli(_mae(groups[worst]))} meV/Å."
     if weak:
         finding = f"Forces are much worse for {', '.join(weak[:WORST_LISTED])}. Add training frames of that kind."
@@ -167,9 +190,10 @@ def _of_groups(name: str, kind: str, groups: Mapping[str, np.ndarray], rows: Seq
     return Section(name, title, "caution" if weak else "pass", finding, rule, table=rows)
 
 
-def worst_frames(frames: Sequence[Compared]) -> Section:
+def worst_frames(frames: Sequence[ComparedFrame]) -> Section:
     label = "forces" if any(frame.forces.size for frame in frames) else "energy"
-    frames = sorted((each for each in frames if getattr(each, label).size), key=lambda x: -_mae(getattr(x, label)))
+    labelled = [frame for frame in frames if getattr(frame, label).size]
+    frames = sorted(labelled, key=lambda frame: -_mae(getattr(frame, label)))
     if not frames:
         return Section("worst", "Worst frames", "skipped", "These frames have no labels.")
     errors = np.array([_mae(getattr(frame, label)) for frame in frames])
@@ -180,7 +204,8 @@ def worst_frames(frames: Sequence[Compared]) -> Section:
     ]
     typical = max(float(np.quantile(errors, 0.75, method="lower")), 1e-6)
     finding = f"The worst frame has {errors[0] / typical:.1f} times the typical error."
-    if far := int((errors > FAR_OUT * typical).sum()):
+    far = int((errors > FAR_OUT * typical).sum())
+    if far:
         finding += f" {far} lie far out: check those calculations, or train on more like them."
     rule = f"A frame is far out at {FAR_OUT} times the typical error, which is the upper quartile."
     return Section("worst", "Worst frames", "caution" if far else "pass", finding, rule, table=rows)

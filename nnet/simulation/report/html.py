@@ -5,9 +5,12 @@ import io
 from collections.abc import Sequence
 from dataclasses import dataclass
 from html import escape
-from typing import Any, Literal
+from typing import Literal
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+
+from nnet.arithmetic import ceil_div
 
 Verdict = Literal["pass", "caution", "fail", "skipped"]
 SEVERITY: tuple[Verdict, ...] = ("skipped", "pass", "caution", "fail")
@@ -40,15 +43,22 @@ class Section:
     table: Sequence[Sequence[str]] = ()  # the first row is the header
 
 
-def panels(count: int, columns: int = 3) -> tuple[Figure, list[Any]]:
+def panels(count: int, columns: int = 3) -> tuple[Figure, list[Axes]]:
     columns = min(count, columns)
-    rows = -(-count // columns)
+    rows = ceil_div(count, columns)
     figure = Figure(figsize=(3.3 * columns + 0.4, 3 * rows), layout="constrained")
-    every = [figure.add_subplot(rows, columns, number + 1) for number in range(count)]
-    for axes in every:
+    all_axes = [figure.add_subplot(rows, columns, number + 1) for number in range(count)]
+    for axes in all_axes:
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25)
-    return figure, every
+    return figure, all_axes
+
+
+def grade(error: float, good: float, poor: float) -> Verdict:
+    """Pass an error below `good`, and caution below `poor`. Anything else fails, NaN too."""
+    if error < good:
+        return "pass"
+    return "caution" if error < poor else "fail"
 
 
 def overall(sections: Sequence[Section]) -> Verdict:
@@ -85,12 +95,15 @@ def _section(section: Section) -> str:
     if section.figure is not None:
         picture = io.BytesIO()
         section.figure.savefig(picture, format="png", dpi=160, metadata={"Software": None})
-        source, width = base64.b64encode(picture.getvalue()).decode(), round(92 * section.figure.get_figwidth())
+        source = base64.b64encode(picture.getvalue()).decode()
+        width = round(92 * section.figure.get_figwidth())
         parts.append(f'<img alt="{escape(section.title)}" width="{width}" src="data:image/png;base64,{source}">')
     if section.table:
-        cells = (
-            "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row)
-            for tag, row in zip(["th", *["td"] * len(section.table)], section.table, strict=False)
-        )
-        parts.append(f"<table>{''.join(f'<tr>{row}</tr>' for row in cells)}</table>")
+        header, *body = section.table
+        rows = [_row("th", header)] + [_row("td", cells) for cells in body]
+        parts.append(f"<table>{''.join(rows)}</table>")
     return "\n".join(parts)
+
+
+def _row(tag: str, cells: Sequence[str]) -> str:
+    return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"

@@ -7,18 +7,21 @@ import numpy as np
 from ase.calculators.calculator import Calculator
 
 from nnet.simulation.report import probes
-from nnet.simulation.report.html import Section, Verdict, panels
+from nnet.simulation.report.html import Section, Verdict, grade, panels
 
 CONTACT = 0.55  # of the sum of two covalent radii: nothing binds below it
-ROTATION_TOLERANCE, GRADIENT_TOLERANCE = 0.001, 0.01  # of the size of the forces
-GOOD_DRIFT, POOR_DRIFT = 1e-3, 1e-2  # eV per atom
+ROTATION_TOLERANCE = 0.001  # of the size of the forces
+GRADIENT_TOLERANCE = 0.01  # of the size of the forces
+GOOD_DRIFT = 1e-3  # eV per atom
+POOR_DRIFT = 1e-2  # eV per atom
 
 
 def dimers(calculator: Calculator, pairs: Sequence[tuple[int, int]], cutoff: float) -> Section:
+    """Check that each pair of elements repels at close range."""
     curves = [probes.dimer(calculator, pair, cutoff) for pair in pairs]
-    figure, every = panels(len(curves))
+    figure, all_axes = panels(len(curves))
     holes, soft = [], []
-    for axes, curve in zip(every, curves, strict=True):
+    for axes, curve in zip(all_axes, curves, strict=True):
         close = curve.distances < CONTACT * curve.bond
         if not curve.energies[close].min() > curve.energies[~close].min():
             holes.append(curve.name)
@@ -49,19 +52,20 @@ def dimers(calculator: Calculator, pairs: Sequence[tuple[int, int]], cutoff: flo
 
 
 def rotation(calculator: Calculator, structures: Sequence[ase.Atoms]) -> Section:
+    """Check that the forces turn with a structure."""
     energy, forces = probes.rotation_errors(calculator, structures)
-    verdict: Verdict = (
-        "pass" if forces < ROTATION_TOLERANCE else "caution" if forces < 50 * ROTATION_TOLERANCE else "fail"
-    )
+    verdict = grade(forces, ROTATION_TOLERANCE, 50 * ROTATION_TOLERANCE)
     finding = (
         f"A rotation changes forces by {forces:.1e} of their size, and energies by {1000 * energy:.1e} meV per atom."
     )
-    finding += " Results depend on how a structure is oriented." * (verdict != "pass")
+    if verdict != "pass":
+        finding += " Results depend on how a structure is oriented."
     rule = f"Passes below {ROTATION_TOLERANCE:.0e}, over {len(structures)} frames, in float64."
     return Section("rotation", "Rotation", verdict, finding, rule)
 
 
 def gradient(calculator: Calculator, structures: Sequence[ase.Atoms]) -> Section:
+    """Check the forces against finite differences of the energy."""
     forces, slopes = probes.forces_and_slopes(calculator, structures)
     error = probes.relative_error(forces - slopes, forces)
     figure, (axes,) = panels(1)
@@ -77,6 +81,7 @@ def gradient(calculator: Calculator, structures: Sequence[ase.Atoms]) -> Section
 
 
 def dynamics(calculator: Calculator, atoms: ase.Atoms, origin: str, steps: int) -> Section:
+    """Check that molecular dynamics conserves the total energy."""
     run = probes.run_nve(calculator, atoms, steps, probes.time_step(atoms))
     figure, (energy, temperature) = panels(2)
     energy.plot(run.times, 1000 * run.energies, linewidth=0.8)
@@ -85,9 +90,12 @@ def dynamics(calculator: Calculator, atoms: ase.Atoms, origin: str, steps: int) 
     temperature.set(xlabel="time, ps", ylabel="temperature, K")
     drift = abs(run.drift)
     verdict: Verdict = "fail" if run.blew_up or drift > POOR_DRIFT else "caution" if drift > GOOD_DRIFT else "pass"
-    finding = f"The total energy drifts by {1000 * drift:.2g} meV per atom in {run.times[-1]:.3g} ps."
-    finding = f"The run blew up after {run.times[-1]:.3g} ps." if run.blew_up else finding
-    finding += " Do not trust dynamics with this model." * (verdict != "pass")
+    if run.blew_up:
+        finding = f"The run blew up after {run.times[-1]:.3g} ps."
+    else:
+        finding = f"The total energy drifts by {1000 * drift:.2g} meV per atom in {run.times[-1]:.3g} ps."
+    if verdict != "pass":
+        finding += " Do not trust dynamics with this model."
     rule = (
         f"Passes below {1000 * GOOD_DRIFT:.0f} meV per atom. Constant energy, "
         f"in steps of {probes.time_step(atoms)} fs, with velocities for 300 K, from {origin}."

@@ -16,11 +16,11 @@ from nnet.errors import UserError
 
 CLOSEST = 0.3  # of the sum of two covalent radii: where a dimer curve starts
 DIMER_POINTS = 60
-NUDGE = 1e-4  # Å, for finite differences in float64
+FINITE_DIFFERENCE_STEP = 1e-4  # Å, in float64
 BLOWN_UP = 1.0  # eV per atom of total energy gained or lost
 
 
-def _calculated(atoms: ase.Atoms, calculator: Calculator) -> tuple[float, np.ndarray]:
+def _energy_and_forces(atoms: ase.Atoms, calculator: Calculator) -> tuple[float, np.ndarray]:
     return calculator.get_potential_energy(atoms), calculator.get_forces(atoms)
 
 
@@ -43,9 +43,11 @@ def rotation_errors(calculator: Calculator, structures: Sequence[ase.Atoms]) -> 
     """Return the largest change of the energy per atom, and that of the forces as a share of their size."""
     energies, differences, sizes = [], [], []
     for seed, atoms in enumerate(structures):
-        rotation, turned = Rotation.random(random_state=seed).as_matrix(), atoms.copy()
+        rotation = Rotation.random(random_state=seed).as_matrix()
+        turned = atoms.copy()
         turned.positions, turned.cell = atoms.positions @ rotation.T, atoms.cell.array @ rotation.T
-        (energy, forces), (turned_energy, turned_forces) = (_calculated(each, calculator) for each in (atoms, turned))
+        energy, forces = _energy_and_forces(atoms, calculator)
+        turned_energy, turned_forces = _energy_and_forces(turned, calculator)
         energies.append(abs(turned_energy - energy) / len(atoms))
         differences.append(turned_forces - forces @ rotation.T)
         sizes.append(forces)
@@ -53,21 +55,22 @@ def rotation_errors(calculator: Calculator, structures: Sequence[ase.Atoms]) -> 
 
 
 def relative_error(errors: np.ndarray, values: np.ndarray) -> float:
-    """Values count as at least 1 meV/Å, since a relaxed structure has none to speak of."""
+    """Return the RMS error over the RMS value. That counts as at least 1 meV/Å, for relaxed structures."""
     return float(np.sqrt(np.mean(errors**2) / (np.mean(values**2) + 1e-6)))
 
 
-def forces_and_slopes(calculator: Calculator, structures: Sequence[ase.Atoms], each: int = 6) -> np.ndarray:
+def forces_and_slopes(calculator: Calculator, structures: Sequence[ase.Atoms], per_structure: int = 6) -> np.ndarray:
     """Return [2, components]: some predicted force components, and minus the slope of the energy along them."""
-    pairs, generator = [], np.random.default_rng(0)
+    pairs = []
+    generator = np.random.default_rng(0)
     for atoms in structures:
         forces = calculator.get_forces(atoms).ravel()
-        for component in generator.permutation(len(forces))[:each]:
+        for component in generator.permutation(len(forces))[:per_structure]:
             moved = [atoms.copy(), atoms.copy()]
             for copy, sign in zip(moved, (-1, 1), strict=True):
-                copy.positions[divmod(component, 3)] += sign * NUDGE
+                copy.positions[divmod(component, 3)] += sign * FINITE_DIFFERENCE_STEP
             before, after = map(calculator.get_potential_energy, moved)
-            pairs.append((forces[component], (before - after) / (2 * NUDGE)))
+            pairs.append((forces[component], (before - after) / (2 * FINITE_DIFFERENCE_STEP)))
     return np.array(pairs).T
 
 
@@ -85,23 +88,27 @@ class Dynamics(NamedTuple):
 
 
 def time_step(atoms: ase.Atoms) -> float:
-    """In fs."""
+    """Return a time step in fs, which is shorter if there are light atoms such as hydrogen."""
     return 0.5 if atoms.get_masses().min() < 5 else 1.0
 
 
 def run_nve(calculator: Calculator, start: ase.Atoms, steps: int, step: float, temperature: float = 300.0) -> Dynamics:
-    """`step` is in fs."""
-    atoms, masses = start.copy(), start.get_masses()[:, None]
+    """Run dynamics at constant energy, in steps of `step` fs, from random velocities at `temperature` K."""
+    atoms = start.copy()
+    masses = start.get_masses()[:, None]
     momenta = np.random.default_rng(0).standard_normal((len(atoms), 3)) * np.sqrt(masses)
     atoms.set_momenta(momenta - masses * momenta.sum(axis=0) / masses.sum())
     atoms.set_momenta(atoms.get_momenta() * np.sqrt(temperature / atoms.get_temperature()))
-    atoms.calc, rows, blew_up = calculator, [], False
+    atoms.calc = calculator
+    rows = []
+    blew_up = False
     with Progress("dynamics", steps, "step") as progress:
         try:
             for _ in VelocityVerlet(atoms, step * units.fs).irun(steps):
                 rows.append((atoms.get_total_energy() / len(atoms), atoms.get_temperature()))
-                progress.update(len(rows) > 1)
-                if blew_up := not abs(rows[-1][0] - rows[0][0]) < BLOWN_UP:
+                progress.update(1 if len(rows) > 1 else 0)  # the first row is the start, not a step
+                blew_up = not abs(rows[-1][0] - rows[0][0]) < BLOWN_UP  # written so that NaN counts too
+                if blew_up:
                     break
         except UserError:  # two atoms met, or one left for infinity
             blew_up = True

@@ -80,7 +80,7 @@ def test_every_paper_size_has_the_authors_parameters(outside):
     assert len(sizes) == 11
     for size in sizes.values():
         with torch.device("meta"), pytest.MonkeyPatch.context() as patch:
-            patch.setattr(v2.files, "calibrate", lambda *_: None)
+            patch.setattr(v2.authors_files, "calibrate", lambda *_: None)
             if size["model"] == "v2":
                 network = v2.build_network(size["arguments"])
             else:

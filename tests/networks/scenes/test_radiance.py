@@ -95,7 +95,7 @@ def test_voxel_grids_are_implicitrons_before_and_after_upsampling(theirs, kind):
 @pytest.mark.parametrize("kind", ["full", "cp", "vm"])
 def test_a_grids_lookup_has_the_values_and_gradients_of_its_volume(kind):
     grid, points = VoxelGrid(kind, 3).double(), 2.4 * torch.rand(3, 200, dtype=torch.float64) - 1.2
-    grid.draw([4, 7, 5])
+    grid.initialise([4, 7, 5])
     volume = torch.nn.functional.grid_sample(
         grid.summed()[None, None], points.flip(0).T[None, None, None], align_corners=True
     )

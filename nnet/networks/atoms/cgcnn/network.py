@@ -18,7 +18,9 @@ class Convolution(nn.Module):
     def __init__(self, channels: int, basis_size: int) -> None:
         super().__init__()
         self.linear = EdgeLinear(channels, basis_size, 2 * channels)
-        self.edge_norm, self.gate, self.atom_norm = BatchNorm(2 * channels), Gate(), nn.LayerNorm(channels)
+        self.edge_norm = BatchNorm(2 * channels)
+        self.gate = Gate()
+        self.atom_norm = nn.LayerNorm(channels)
 
     def forward(self, x: Tensor, basis: Tensor, graph: AtomGraph) -> Tensor:
         messages = self.gate(self.edge_norm(self.linear(x, basis, graph)))
@@ -26,7 +28,23 @@ class Convolution(nn.Module):
 
 
 class CGCNN(InvariantNetwork):
-    """The defaults are the network for all of S2EF. `element_features` is the path of an `atom_init.json`."""
+    """The crystal graph convolutional network (Xie and Grossman 2018), as the Open Catalyst baseline has it.
+
+    It sees only distances. It averages over atoms, so it is not extensive, and its energy jumps at the cutoff.
+    It has batch norm, so its training depends on the number of processes. Its predictions do not depend on the batch.
+    The defaults are the baseline's sizes for all of S2EF.
+
+    Args:
+        channels: The width of an atom's features.
+        blocks: The number of convolutions.
+        head_channels: The width of the MLP that follows the mean over atoms.
+        head_layers: The number of hidden layers in that MLP.
+        basis_size: The number of Gaussians that encode a distance.
+        cutoff: The radius of the neighbour list, in Å.
+        max_neighbors: How many of its nearest neighbours an atom keeps, or None for all.
+        element_features: Fixed features of the elements: the path of an `atom_init.json`, or a dict from atomic
+            numbers to lists of numbers. Checkpoints hold the table. With None the features are learned.
+    """
 
     NAME = "cgcnn"
     extensive = False
@@ -47,7 +65,8 @@ class CGCNN(InvariantNetwork):
         sizes = {"channels": channels, "blocks": blocks, "head_channels": head_channels, "head_layers": head_layers}
         super().__init__(cutoff, max_neighbors, basis_size, **sizes)
         self.embedding = ElementFeatures(element_features, channels)
-        self.elements, self._spec_arguments["element_features"] = self.embedding.elements, self.embedding.given
+        self.elements = self.embedding.elements
+        self._spec_arguments["element_features"] = self.embedding.given
         self.blocks = nn.ModuleList(Convolution(channels, basis_size) for _ in range(blocks))
         self.energy_head = nn.Sequential()
         for inputs, outputs in pairwise([channels] + [head_channels] * head_layers):
@@ -55,7 +74,8 @@ class CGCNN(InvariantNetwork):
         self.energy_head.append(nn.Linear(head_channels, 1))
 
     def forward(self, graph: AtomGraph) -> AtomOutputs:
-        x, basis = self.embedding(graph.atomic_numbers), self.lengths_and_basis(graph)[1]
+        x = self.embedding(graph.atomic_numbers)
+        _, basis = self.lengths_and_basis(graph)
         for block in self.blocks:
             x = block(x, basis, graph)
         with full_precision(x):

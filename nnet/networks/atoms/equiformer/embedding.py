@@ -24,8 +24,9 @@ class Table(nn.Module):
 
 
 class DegreeEmbedding(nn.Module):
-    """The sum over an atom's edges of Linear(tensor product(a learned constant, harmonics; radial weights)).
+    """The paper's edge-degree embedding, which tells an atom about the edges around it.
 
+    It is the sum over an atom's edges of Linear(tensor product(a learned constant, harmonics; radial weights)).
     The constant is a scalar, so only paths from scalars act. The weights of the other paths are kept,
     because the authors' networks and parameter counts have them.
     """
@@ -52,7 +53,6 @@ class DegreeEmbedding(nn.Module):
             if path.input == SCALAR:
                 order_zero = edges.wigner[path.harmonic][:, degree(path.output)]
                 harmonics = edges.to_table(order_zero * components(path.output) ** 0.5)
-                x[path.output] = x[path.output] + harmonics.mT @ hidden @ (
-                    (radial * constant) @ self.weights[path.name]
-                )
+                summed = harmonics.mT @ hidden
+                x[path.output] = x[path.output] + summed @ ((radial * constant) @ self.weights[path.name])
         return x

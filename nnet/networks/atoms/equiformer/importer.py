@@ -80,7 +80,11 @@ class Family:
     mean_atoms: float
 
 
-OC20 = Family({"cutoff": 6.0, "max_neighbors": 50, "nonlinear_messages": False}, 23.395238876342773, 77.81317)
+OC20 = Family(
+    {"cutoff": 6.0, "max_neighbors": 50, "nonlinear_messages": False},
+    mean_degree=23.395238876342773,
+    mean_atoms=77.81317,
+)
 _MOLECULES = {
     "features": "128x0e+64x1e+32x2e",
     "harmonics": "1x0e+1x1e+1x2e",
@@ -91,7 +95,7 @@ _MOLECULES = {
     "max_neighbors": None,
     "tags": False,
 }
-MD17 = Family(_MOLECULES | {"elements": range(64)}, 15.57930850982666, 18.03065905448718)
+MD17 = Family(_MOLECULES | {"elements": range(64)}, mean_degree=15.57930850982666, mean_atoms=18.03065905448718)
 QM9 = Family(_MOLECULES | {"elements": (1, 6, 7, 8, 9)}, MD17.mean_degree, MD17.mean_atoms)
 
 
@@ -108,16 +112,17 @@ def build_network(family: Family, arguments: Mapping[str, Any]) -> Equiformer:
             known = [*_OUR_NAMES, *_FIXED, *_NORMALISERS]
             raise UserError(f"'{name}' is not one of the authors' arguments.{suggestion(name, known)}")
     if "harmonics" in ours and ours["harmonics"] is None:
-        highest = max(map(degree, parse_irreps(ours.get("features", "1x0e+1x1e"))))
-        ours["harmonics"] = "+".join(f"1x{n}{'eo'[n % 2]}" for n in range(highest + 1))
+        l_max = max(map(degree, parse_irreps(ours.get("features", "1x0e+1x1e"))))
+        ours["harmonics"] = "+".join(f"1x{n}{'eo'[n % 2]}" for n in range(l_max + 1))
     network = Equiformer(**ours)
-    if network.wigner.max_degree > 4:
+    if network.wigner.l_max > 4:
         raise UserError("weights of degree above 4 cannot be imported: the signs of their couplings are unchecked.")
     network.calibrate(family.mean_degree, family.mean_atoms)
     return network
 
 
 def import_equiformer(path: Path, arguments: Mapping[str, Any]) -> ImportedNetwork:
+    """Read a checkpoint. `arguments` have the authors' names, and replace those in the file."""
     content = read_weights_file(path)
     weights = {
         re.sub(r"^(module\.|_orig_mod\.)+", "", str(name)): value
@@ -146,6 +151,7 @@ def import_equiformer(path: Path, arguments: Mapping[str, Any]) -> ImportedNetwo
 
 
 def _family(weights: Mapping[str, Tensor]) -> Family:
+    """Tell from the embeddings which data set's class wrote the weights."""
     if "tag_embed.atom_type_lin.tp.weight" in weights:
         return OC20
     channels = weights.get("atom_embed.atom_type_lin.bias.0", torch.ones(1)).numel()
@@ -154,8 +160,9 @@ def _family(weights: Mapping[str, Tensor]) -> Family:
 
 def _translate(network: Equiformer, weights: dict[str, Tensor], ema: Mapping[str, Any] | None) -> dict[str, Tensor]:
     translation = Translation(network, weights)
-    if left := [name for name in weights if name not in translation.used and not _CONSTANT.search(name)]:
-        raise UserError(f"its '{left[0]}' has no place in the network")
+    unused = [name for name in weights if name not in translation.used and not _CONSTANT.search(name)]
+    if unused:
+        raise UserError(f"its '{unused[0]}' has no place in the network")
     if not ema:
         return translation.parameters
     # The averaged weights have no names: they are listed in the order of the parameters.
@@ -179,5 +186,11 @@ def _with_normalisers(
         mean, std, unit = 0.0, 1.0, 1.0
     displacement_std = torch.as_tensor(stored.get("positions", {}).get("std", 1.0)).flatten()[0]
     forces: Literal["gradient"] | None = "gradient" if family is MD17 else None
-    scales = float(mean) * unit, float(std) * unit, float(displacement_std)
-    return ImportedNetwork(network, forces, *scales, relaxed=family is OC20)
+    return ImportedNetwork(
+        network,
+        forces,
+        energy_shift=float(mean) * unit,
+        energy_scale=float(std) * unit,
+        vector_scale=float(displacement_std),
+        relaxed=family is OC20,
+    )

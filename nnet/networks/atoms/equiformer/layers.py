@@ -72,9 +72,10 @@ class Gate(nn.Module):
     def forward(self, x: Features) -> Features:
         y = {}
         for kind, scalars in zip(self.outputs, x[SCALAR].split(list(self.outputs.values()), dim=2), strict=True):
-            y[kind] = (
-                SILU_GAIN * functional.silu(scalars) if kind == SCALAR else x[kind] * (SIGMOID_GAIN * scalars.sigmoid())
-            )
+            if kind == SCALAR:
+                y[kind] = SILU_GAIN * functional.silu(scalars)
+            else:
+                y[kind] = x[kind] * (SIGMOID_GAIN * scalars.sigmoid())
         return y
 
 

@@ -29,7 +29,8 @@ class RadialConvolution(nn.Module):
 
     def __init__(self, paths: Sequence[Path], outputs: Irreps, radial_widths: Sequence[int]) -> None:
         super().__init__()
-        self.paths, self.outputs = list(paths), outputs
+        self.paths = list(paths)
+        self.outputs = outputs
         self.radial = RadialNetwork(radial_widths, sum(path.channels for path in paths))
         self.weights = path_weights(paths, outputs)
         self.bias = nn.Parameter(torch.zeros(outputs[SCALAR]))
@@ -87,7 +88,8 @@ class CoupledSum(nn.Module):
 
     def __init__(self, paths: Sequence[Path], outputs: Irreps, heads: int) -> None:
         super().__init__()
-        self.paths, self.heads = list(paths), heads
+        self.paths = list(paths)
+        self.heads = heads
         self.scales = nn.ParameterDict([(path.name, normal_weight(path.channels, 1, fan_in=1)) for path in paths])
         self.weights = path_weights(paths, outputs)
         self.bias = nn.Parameter(torch.zeros(outputs[SCALAR]))

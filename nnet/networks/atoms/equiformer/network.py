@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from nnet.errors import UserError
-from nnet.geometry.graph import AtomGraph
+from nnet.geometry.graph import AtomGraph, edge_slots
 from nnet.geometry.rotations import Wigner, edge_frames
 from nnet.networks.atoms.base import ELEMENTS, AtomisticNetwork, AtomOutputs
 from nnet.networks.atoms.equiformer.attention import Attention, AttentionShape, EdgeAttention
@@ -35,8 +35,8 @@ class Block(nn.Module):
     def forward(self, x: Features, graph: AtomGraph, edges: Edges, couplings: dict[str, Tensor]) -> Features:
         x = add(x, self._drop(self.attention(self.attention_norm(x), edges, couplings), graph))
         with full_precision(graph.vectors):
-            kept = self.shortcut(x)
-        return add(kept, self._drop(self.feed_forward(self.feed_forward_norm(x)), graph))
+            shortcut = self.shortcut(x)
+        return add(shortcut, self._drop(self.feed_forward(self.feed_forward_norm(x)), graph))
 
     def _drop(self, branch: Features, graph: AtomGraph) -> Features:
         """Stochastic depth: remove the branch for whole structures."""
@@ -47,7 +47,45 @@ class Block(nn.Module):
 
 
 class Equiformer(AtomisticNetwork):
-    """Equiformer V1. The defaults are the authors' OC20 network; docs/equiformer.md explains each argument."""
+    """Equiformer (Liao and Smidt 2023), an equivariant graph attention transformer.
+
+    It computes the function of the authors' code. The defaults are their OC20 network, without dropout, and their
+    names for the arguments stand in brackets. Its energy jumps when an edge crosses the cutoff or the neighbour limit.
+
+    Features are given as irreps, in e3nn's notation: `"256x0e+128x1e"` is 256 scalar and 128 vector channels. List
+    the types by degree, with `e` (even) before `o` (odd). If every type is `e`, the outputs follow rotations but not
+    reflections.
+
+    Args:
+        blocks: The number of transformer blocks (`num_layers`).
+        features: The irreps of an atom (`irreps_node_embedding`).
+        message_features: The irreps of an edge's message (`irreps_pre_attn`). None takes those of the layer's input.
+        head_features: The irreps of one attention head (`irreps_head`).
+        heads: The number of attention heads (`num_heads`).
+        hidden_features: The irreps inside the feed-forward layers (`irreps_mlp_mid`).
+        output_features: The irreps after the last block (`irreps_feature`). A force head needs vectors here.
+        harmonics: The spherical harmonics of an edge's direction (`irreps_sh`).
+        nonlinear_messages: Whether messages pass a gate and a second tensor product (`nonlinear_message`).
+        cutoff: The radius of the neighbour list, in Å (`max_radius`).
+        max_neighbors: How many of its nearest neighbours an atom keeps, or None for all.
+        basis: The radial basis: `"gaussian"`, `"exp"` or `"bessel"` (`basis_type`).
+        basis_size: The number of radial basis functions (`number_of_basis`).
+        radial_widths: The hidden widths of the radial MLP (`fc_neurons`).
+        elements: The atomic numbers that get weights.
+        tags: Whether to embed OC20's tags 0, 1 and 2.
+        force_head: Whether to add an attention layer that gives a vector per atom, for direct forces or
+            displacements (`use_auxiliary_task`).
+        attention_dropout: The dropout rate of the attention weights (`alpha_drop`).
+        drop_path: The rate of stochastic depth, which drops a branch for a whole structure (`drop_path_rate`).
+
+    Example:
+        ```python
+        import nnet
+
+        network = nnet.networks.Equiformer(blocks=2, output_features="128x0e+32x1e", force_head=True)
+        model = nnet.models.ForceField(network, forces="direct")
+        ```
+    """
 
     NAME = "equiformer"
     mean_degree: Tensor
@@ -102,8 +140,11 @@ class Equiformer(AtomisticNetwork):
             raise UserError(f"basis='{basis}' is unknown. Choose from {', '.join(BASES)}.")
         if min(blocks, heads, basis_size, cutoff, 1 if max_neighbors is None else max_neighbors) <= 0:
             raise UserError("blocks, heads, basis_size, cutoff and max_neighbors must all be positive.")
-        self.cutoff, self.max_neighbors = cutoff, max_neighbors
-        self.elements, self.uses_tags, self.has_force_head = self._spec_arguments["elements"], tags, force_head
+        self.cutoff = cutoff
+        self.max_neighbors = max_neighbors
+        self.elements = self._spec_arguments["elements"]
+        self.uses_tags = tags
+        self.has_force_head = force_head
 
         node, hidden, output = map(parse_irreps, (features, hidden_features, output_features))
         shape = AttentionShape(
@@ -115,7 +156,8 @@ class Equiformer(AtomisticNetwork):
             radial_widths=[basis_size, *radial_widths],
             dropout=attention_dropout,
         )
-        if unreachable := shape.head.keys() - {path.output for path in shape.paths_to(shape.head)}:
+        unreachable = shape.head.keys() - {path.output for path in shape.paths_to(shape.head)}
+        if unreachable:
             raise UserError(f"head_features has {min(unreachable)}, which these features and harmonics cannot form.")
 
         # The authors' OC20 values, until `calibrate` replaces them.
@@ -139,12 +181,12 @@ class Equiformer(AtomisticNetwork):
         self.energy_head = FeedForward(scalars, scalars, {SCALAR: 1})
         self.force_head: Attention | None = None
         if force_head:
-            vector = "1o" if "1o" in output else "1e"
-            if vector not in output or vector not in shape.head:
+            vector_kind = "1o" if "1o" in output else "1e"
+            if vector_kind not in output or vector_kind not in shape.head:
                 raise UserError("a force head needs vectors in output_features and head_features: add '+16x1e', say.")
             shape = replace(shape, messages=parse_irreps(message_features or output_features))
             self.force_couplings = Couplings(shape.coupled_paths)
-            self.force_head = Attention(output, {vector: 1}, shape)
+            self.force_head = Attention(output, {vector_kind: 1}, shape)
 
     def forward(self, graph: AtomGraph) -> AtomOutputs:
         with full_precision(graph.vectors):
@@ -163,13 +205,12 @@ class Equiformer(AtomisticNetwork):
         if self.force_couplings.paths != self.couplings.paths:
             with full_precision(graph.vectors):
                 couplings = self.force_couplings(edges)
-        (vectors,) = self.force_head(x, edges, couplings).values()
-        return AtomOutputs(energy, vectors.squeeze(2))
+        (atom_vectors,) = self.force_head(x, edges, couplings).values()
+        return AtomOutputs(energy, atom_vectors.squeeze(2))
 
     def _edges(self, graph: AtomGraph) -> Edges:
         lengths = graph.vectors.square().sum(dim=1, keepdim=True).sqrt()
-        width = max(graph.max_degree, 2)  # compiled code treats sizes 0 and 1 as special cases
-        slot = graph.target * width + graph.rank
+        slot, width = edge_slots(graph)
         filled = lengths.new_zeros(graph.atoms * width).index_fill_(0, slot, 1.0).view(graph.atoms, width)
         wigner = self.wigner(edge_frames(graph.vectors / lengths))
         return Edges(graph.source, graph.target, slot, filled, self.basis(lengths), wigner)

@@ -38,7 +38,8 @@ class ExponentialBasis(nn.Module):
 
     def __init__(self, size: int, cutoff: float) -> None:
         super().__init__()
-        self.size, self.cutoff = size, cutoff
+        self.size = size
+        self.cutoff = cutoff
 
     def forward(self, lengths: Tensor) -> Tensor:
         start = math.exp(-self.cutoff)

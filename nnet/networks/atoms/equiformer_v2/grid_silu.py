@@ -14,22 +14,25 @@ from torch.nn import functional
 from nnet.networks.precision import full_precision
 
 # Grid values at a time: few enough for a CPU's cache, and enough to keep a GPU busy.
-PIECE = {"cpu": 2**18}
-LARGEST_PIECE = 2**24
+CHUNK_SIZES = {"cpu": 2**18}
+DEFAULT_CHUNK_SIZE = 2**24
 
 
 @torch.library.custom_op("nnet::grid_silu", mutates_args=())
 def grid_silu(x: Tensor, factors: list[Tensor], matrices: list[Tensor]) -> Tensor:
     """`x`, each factor and the result are [components, columns]. Each matrix is [points, components]."""
     forth, back, *others = matrices
-    result, columns = x.new_empty(x.shape), max(PIECE.get(x.device.type, LARGEST_PIECE) // len(forth), 1)
+    result = x.new_empty(x.shape)
+    columns = max(CHUNK_SIZES.get(x.device.type, DEFAULT_CHUNK_SIZE) // len(forth), 1)
     with full_precision(x):  # the caller has chosen the type
-        for out, piece, *pieces in zip(*(each.split(columns, dim=1) for each in (result, x, *factors)), strict=True):
-            out.copy_(back.T @ _derivative(forth @ piece, *map(torch.mm, others, pieces)))
+        chunks = [each.split(columns, dim=1) for each in (result, x, *factors)]
+        for out, chunk, *factor_chunks in zip(*chunks, strict=True):
+            out.copy_(back.T @ _derivative(forth @ chunk, *map(torch.mm, others, factor_chunks)))
     return result
 
 
 def _derivative(x: Tensor, *factors: Tensor) -> Tensor:
+    """Return the k-th derivative of SiLU at `x` times the k factors, for k up to 2. It may overwrite its inputs."""
     if not factors:
         return functional.silu(x, inplace=True)
     if len(factors) == 1:
@@ -39,13 +42,14 @@ def _derivative(x: Tensor, *factors: Tensor) -> Tensor:
     return first.mul_(second).mul_(s * (1 - s)).mul_(2 + x * (1 - 2 * s))
 
 
-def _keep_inputs(ctx: Any, inputs: tuple[Tensor, list[Tensor], list[Tensor]], output: Tensor) -> None:
+def _setup_context(ctx: Any, inputs: tuple[Tensor, list[Tensor], list[Tensor]], output: Tensor) -> None:
     x, factors, ctx.matrices = inputs
     ctx.save_for_backward(x, *factors)
 
 
-def _backward(context: Any, gradient: Tensor) -> tuple[Tensor, list[Tensor], list[None]]:
-    (x, *factors), (forth, back, *others) = context.saved_tensors, context.matrices
+def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, list[Tensor], list[None]]:
+    x, *factors = ctx.saved_tensors
+    forth, back, *others = ctx.matrices
     of_factors = [
         grid_silu(x, [*factors[:i], gradient, *factors[i + 1 :]], [forth, own, *others[:i], back, *others[i + 1 :]])
         for i, own in enumerate(others)
@@ -54,4 +58,4 @@ def _backward(context: Any, gradient: Tensor) -> tuple[Tensor, list[Tensor], lis
 
 
 grid_silu.register_fake(lambda x, factors, matrices: x.new_empty(x.shape))
-grid_silu.register_autograd(_backward, setup_context=_keep_inputs)
+grid_silu.register_autograd(_backward, setup_context=_setup_context)

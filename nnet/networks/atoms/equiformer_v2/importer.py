@@ -7,11 +7,11 @@ from typing import Any
 from nnet.errors import UserError
 from nnet.networks.atoms.base import ImportedNetwork
 from nnet.networks.atoms.equiformer_v2.network import EquiformerV2
-from nnet.networks.atoms.so2 import authors_files as files
+from nnet.networks.atoms.so2 import authors_files
 from nnet.safe_load import read_weights_file
 
 RENAMES = (
-    *files.SHARED_RENAMES,
+    *authors_files.SHARED_RENAMES,
     (r"(ga|force_block)\.rad_func", r"\1.first.rad_func"),
     (r"\.first\.", ".so2_conv_1."),
     (r"\.second\.", ".so2_conv_2."),
@@ -22,10 +22,10 @@ RENAMES = (
     (r"on_grid\.1", "grid_mlp.2"),
     (r"on_grid\.0", "grid_mlp.0"),
 )
-_VOCABULARY = files.Vocabulary(
-    files.SHARED_ARGUMENTS
+_ARGUMENTS = authors_files.ArgumentTable(
+    ours=authors_files.SHARED_ARGUMENTS
     | {"sphere_channels": "channels", "grid_resolution": "grid_size", "alpha_drop": "attention_dropout"},
-    {
+    fixed={
         "norm_type": ["layer_norm_sh"],
         "use_atom_edge_embedding": [True],
         "share_atom_edge_embedding": [False],
@@ -39,17 +39,31 @@ _VOCABULARY = files.Vocabulary(
         "proj_drop": [0.0],
         "enforce_max_neighbors_strictly": [True],
     },
-    (
-        *("lmax_list", "mmax_list", "max_num_elements", "regress_forces", "avg_degree", "avg_num_nodes"),
-        *("use_pbc", "otf_graph", "weight_init", "num_sphere_samples", "num_distance_basis", "attn_activation"),
-        *("ffn_activation", "num_atoms", "bond_feat_dim", "num_targets", "element_references"),
+    handled=(
+        "lmax_list",
+        "mmax_list",
+        "max_num_elements",
+        "regress_forces",
+        "avg_degree",
+        "avg_num_nodes",
+        "use_pbc",
+        "otf_graph",
+        "weight_init",
+        "num_sphere_samples",
+        "num_distance_basis",
+        "attn_activation",
+        "ffn_activation",
+        "num_atoms",
+        "bond_feat_dim",
+        "num_targets",
+        "element_references",
     ),
 )
 
 
 def build_network(arguments: Mapping[str, Any]) -> EquiformerV2:
     """Build the network from arguments under the authors' names. Those left out are the 31M network's."""
-    ours = _VOCABULARY.translate(arguments)
+    ours = _ARGUMENTS.translate(arguments)
     degrees, orders = arguments.get("lmax_list", [4]), arguments.get("mmax_list", [2])
     if len(degrees) != 1 or len(orders) != 1 or ours.get("grid_size", 18) is None:
         raise UserError("only one entry in lmax_list and mmax_list, and a number as grid_resolution, are supported.")
@@ -60,28 +74,28 @@ def build_network(arguments: Mapping[str, Any]) -> EquiformerV2:
         elements=range(arguments.get("max_num_elements", 90)),
         force_head=arguments.get("regress_forces", True),
     )
-    files.calibrate(network, arguments)
+    authors_files.calibrate(network, arguments)
     return network
 
 
 def import_equiformer_v2(path: Path, arguments: Mapping[str, Any]) -> ImportedNetwork:
     content = read_weights_file(path)
-    if "blocks.0.ga.so2_conv_1.fc_m0.weight" not in files.stored_weights(content):
+    if "blocks.0.ga.so2_conv_1.fc_m0.weight" not in authors_files.stored_weights(content):
         raise UserError(
             f"{path} is not a checkpoint of the authors' EquiformerV2. "
             "Name its architecture, or open nnet's own checkpoints with nnet.load."
         )
-    arguments = files.merged_arguments((content.get("config") or {}).get("model_attributes"), arguments, path)
+    arguments = authors_files.merged_arguments((content.get("config") or {}).get("model_attributes"), arguments, path)
     try:
         network = build_network(arguments)
     except UserError as error:
         raise UserError(f"{path}: {error}") from None
-    files.load_weights(network, content, RENAMES, path)
-    shift, scale = files.mean_and_spread(content, "target", path)
-    references = arguments.get("element_references")  # the published models learnt adsorption energies, with none
-    imported = ImportedNetwork(network, None, shift, scale, 1.0)
+    authors_files.load_weights(network, content, RENAMES, path)
+    shift, scale = authors_files.mean_and_std(content, "target", path)
+    references = arguments.get("element_references")  # the published models learned adsorption energies, with none
+    imported = ImportedNetwork(network, forces=None, energy_shift=shift, energy_scale=scale, vector_scale=1.0)
     if references is not None:
-        imported = imported._replace(references=files.checked_references(references))
+        imported = imported._replace(references=authors_files.checked_references(references))
     if not network.has_force_head:
         return imported
-    return imported._replace(forces="direct", vector_scale=files.mean_and_spread(content, "grad_target", path)[1])
+    return imported._replace(forces="direct", vector_scale=authors_files.mean_and_std(content, "grad_target", path)[1])

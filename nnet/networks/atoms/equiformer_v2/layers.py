@@ -18,7 +18,7 @@ class SeparableNorm(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.scalars = nn.LayerNorm(shape.channels)
-        self.gain = nn.Parameter(torch.ones(shape.max_degree * shape.channels))  # flat, so that it does not decay
+        self.gain = nn.Parameter(torch.ones(shape.l_max * shape.channels))  # flat, so that it does not decay
 
     def forward(self, x: Tensor) -> Tensor:
         scalars, *others = by_degree(x)
@@ -33,7 +33,8 @@ class SeparableS2(Activation):
     def __init__(self, shape: Shape, points: SphereGrid) -> None:
         super().__init__()
         self.inputs = self.scalars = shape.attention_channels
-        self.grid, self.sizes = Grid(shape, points, on_edges=True, keeps_scalars=False), shape.degrees_per_order
+        self.grid = Grid(shape, points, on_edges=True, keeps_scalars=False)
+        self.sizes = shape.degrees_per_order
 
     def forward(self, x: Orders, scalars: Tensor) -> Orders:
         stacked = stack_orders(x)
@@ -48,10 +49,10 @@ class FeedForward(nn.Module):
     def __init__(self, shape: Shape, points: SphereGrid, outputs: int) -> None:
         super().__init__()
         hidden = shape.feed_forward_channels
-        self.first = DegreeLinear(shape.max_degree, shape.channels, hidden)
+        self.first = DegreeLinear(shape.l_max, shape.channels, hidden)
         self.scalar = dense(shape.channels, hidden)
         self.on_grid = nn.ModuleList(dense(hidden, hidden, bias=False) for _ in range(3))
-        self.last = DegreeLinear(shape.max_degree, hidden, outputs)
+        self.last = DegreeLinear(shape.l_max, hidden, outputs)
         self.grid = Grid(shape, points, on_edges=False, keeps_scalars=False)
 
     def forward(self, x: Tensor) -> Tensor:

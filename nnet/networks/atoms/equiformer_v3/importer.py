@@ -11,13 +11,13 @@ from torch import Tensor
 from nnet.errors import UserError
 from nnet.networks.atoms.base import ImportedNetwork
 from nnet.networks.atoms.equiformer_v3.network import EquiformerV3
-from nnet.networks.atoms.so2 import authors_files as files
+from nnet.networks.atoms.so2 import authors_files
 from nnet.safe_load import read_weights_file
 
 log = logging.getLogger(__name__)
 
 RENAMES = (
-    *files.SHARED_RENAMES,
+    *authors_files.SHARED_RENAMES,
     (r"^denoising_head", "dens_block"),
     (r"\.first\.", ".so2_linear_1."),
     (r"\.second\.", ".so2_linear_2."),
@@ -32,25 +32,45 @@ RENAMES = (
     (r"energy_block\.2", "energy_block.linear_2"),
 )
 _SWIGLU = ["sep-merge_gates2_swiglu", "sep-merge_gates2_swiglu_mem"]
-_VOCABULARY = files.Vocabulary(
-    files.SHARED_ARGUMENTS
+_ARGUMENTS = authors_files.ArgumentTable(
+    ours=authors_files.SHARED_ARGUMENTS
     | {"num_channels": "channels", "lmax": "max_degree", "mmax": "max_order", "num_radial_basis": "basis_size"}
     | {"attn_eps": "attention_epsilon", "attn_weights_drop": "attention_dropout"},
-    {
+    fixed={
         "norm_type": ["merge_layer_norm"],
         "attn_activation": _SWIGLU,
         "ffn_activation": _SWIGLU,
-        **dict.fromkeys(("use_atom_edge_embedding", "use_envelope", "use_attn_renorm", "use_grid_mlp"), (True,)),
-        **dict.fromkeys(("use_rad_l_parametrization", "enforce_max_neighbors_strictly"), (True,)),
-        **dict.fromkeys(("use_add_merge", "use_head_reg"), (False,)),
-        **dict.fromkeys(("alpha_drop", "attn_mask_rate", "value_drop", "proj_drop", "ffn_drop"), (0.0,)),
+        "use_atom_edge_embedding": [True],
+        "use_envelope": [True],
+        "use_attn_renorm": [True],
+        "use_grid_mlp": [True],
+        "use_rad_l_parametrization": [True],
+        "enforce_max_neighbors_strictly": [True],
+        "use_add_merge": [False],
+        "use_head_reg": [False],
+        "alpha_drop": [0.0],
+        "attn_mask_rate": [0.0],
+        "value_drop": [0.0],
+        "proj_drop": [0.0],
+        "ffn_drop": [0.0],
         "softcap": [None],
     },
-    (
-        *("name", "max_num_elements", "regress_forces", "regress_stress", "direct_prediction"),
-        *("use_gate_force_head", "avg_degree", "avg_num_nodes", "attn_grid_resolution_list"),
-        *("ffn_grid_resolution_list", "use_pbc", "use_pbc_single", "otf_graph"),
-        *("gradient_checkpointing_block_list", "element_references"),
+    handled=(
+        "name",
+        "max_num_elements",
+        "regress_forces",
+        "regress_stress",
+        "direct_prediction",
+        "use_gate_force_head",
+        "avg_degree",
+        "avg_num_nodes",
+        "attn_grid_resolution_list",
+        "ffn_grid_resolution_list",
+        "use_pbc",
+        "use_pbc_single",
+        "otf_graph",
+        "gradient_checkpointing_block_list",
+        "element_references",
     ),
 )
 
@@ -59,7 +79,7 @@ def build_network(arguments: Mapping[str, Any], denoising: bool) -> EquiformerV3
     """Build the network from arguments under the authors' names. Those left out are the OC20 network's."""
     direct = arguments.get("direct_prediction", True)
     network = EquiformerV3(
-        **_VOCABULARY.translate(arguments),
+        **_ARGUMENTS.translate(arguments),
         elements=range(arguments.get("max_num_elements", 128)),
         force_head=direct and arguments.get("regress_forces", True),
         stress_head=direct and arguments.get("regress_stress", False),
@@ -67,45 +87,50 @@ def build_network(arguments: Mapping[str, Any], denoising: bool) -> EquiformerV3
     )
     if network.has_force_head and not arguments.get("use_gate_force_head", True):
         raise UserError("use_gate_force_head=False is supported only with direct_prediction=False.")
-    degree, order = network.shape.max_degree, network.shape.max_order
-    for name, highest in {"attn_grid_resolution_list": order, "ffn_grid_resolution_list": degree}.items():
-        smallest = [3 * degree + 1, 3 * highest + 1]
+    l_max, m_max = network.shape.l_max, network.shape.m_max
+    for name, highest_order in {"attn_grid_resolution_list": m_max, "ffn_grid_resolution_list": l_max}.items():
+        smallest = [3 * l_max + 1, 3 * highest_order + 1]
         if any(size < least for size, least in zip(arguments.get(name, smallest), smallest, strict=True)):
             raise UserError(f"{name}={arguments[name]} is not supported: only grids from {smallest} up are exact.")
-    files.calibrate(network, arguments)
+    authors_files.calibrate(network, arguments)
     return network
 
 
 def import_equiformer_v3(path: Path, arguments: Mapping[str, Any]) -> ImportedNetwork:
     content = read_weights_file(path)
-    weights, stored = files.stored_weights(content), (content.get("config") or {}).get("model")
+    weights = authors_files.stored_weights(content)
+    stored = (content.get("config") or {}).get("model")
     if "blocks.0.ga.so2_linear_1.fc_m0.weight" not in weights:
         raise UserError(
             f"{path} is not a checkpoint of the authors' EquiformerV3. "
             "Name its architecture, or open nnet's own checkpoints with nnet.load."
         )
-    arguments = files.merged_arguments(stored, arguments, path)
+    arguments = authors_files.merged_arguments(stored, arguments, path)
+    denoising = "dens_block.alpha_dot" in weights
     try:
-        network = as_saved = build_network(arguments, denoising="dens_block.alpha_dot" in weights)
+        network = as_saved = build_network(arguments, denoising)
         if "force_block.alpha_dot" in weights and not network.has_force_head:
             heads = {"regress_forces": True, "regress_stress": any(name.startswith("stress_block") for name in weights)}
-            as_saved = build_network(arguments | heads | {"direct_prediction": True}, "dens_block.alpha_dot" in weights)
+            as_saved = build_network(arguments | heads | {"direct_prediction": True}, denoising)
     except UserError as error:
         raise UserError(f"{path}: {error}") from None
-    files.load_weights(as_saved, content, RENAMES, path)
+    authors_files.load_weights(as_saved, content, RENAMES, path)
     if as_saved is not network:
         log.info("Leaving out the direct heads of %s.", path)
         network.load_state_dict(as_saved.state_dict(), strict=False)
-    shift, scale = files.mean_and_spread(content, "energy", path)
-    imported = ImportedNetwork(network, None, shift, scale, 1.0, references=_references(content, arguments, path))
+    shift, scale = authors_files.mean_and_std(content, "energy", path)
+    references = _references(content, arguments, path)
+    imported = ImportedNetwork(
+        network, forces=None, energy_shift=shift, energy_scale=scale, vector_scale=1.0, references=references
+    )
     if not arguments.get("regress_forces", True):
         return imported
-    vector_scale = files.mean_and_spread(content, "forces", path)[1]
+    vector_scale = authors_files.mean_and_std(content, "forces", path)[1]
     if not network.has_force_head:
         if as_saved is network and not math.isclose(vector_scale, scale, rel_tol=1e-6):
             log.warning("%s scales forces unlike energies. nnet's forces are the gradient of its energy.", path)
         return imported._replace(forces="gradient")
-    stress_scale = files.mean_and_spread(content, "stress", path)[1] if network.stress_head else 1.0
+    stress_scale = authors_files.mean_and_std(content, "stress", path)[1] if network.stress_head else 1.0
     return imported._replace(forces="direct", vector_scale=vector_scale, stress_scale=stress_scale)
 
 
@@ -119,4 +144,4 @@ def _references(content: Mapping[str, Any], arguments: Mapping[str, Any], path: 
             path,
         )
         return None
-    return files.checked_references(references)
+    return authors_files.checked_references(references)

@@ -30,7 +30,7 @@ class MergedNorm(nn.Module):
 
     def __init__(self, shape: Shape) -> None:
         super().__init__()
-        self.gain = nn.Parameter(torch.ones((shape.max_degree + 1) * shape.channels))  # flat, so that it does not decay
+        self.gain = nn.Parameter(torch.ones((shape.l_max + 1) * shape.channels))  # flat, so that it does not decay
         self.bias = nn.Parameter(torch.zeros(shape.channels))
 
     def forward(self, x: Tensor) -> Tensor:
@@ -45,8 +45,9 @@ class MergedNorm(nn.Module):
 class SphereSwiGLU(Activation):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
-        self.inputs, self.scalars = 2 * shape.attention_channels, 3 * shape.attention_channels
-        self.grid = Grid(shape, SphereGrid.exact(3 * shape.max_degree, 3 * shape.max_order), on_edges=True)
+        self.inputs = 2 * shape.attention_channels
+        self.scalars = 3 * shape.attention_channels
+        self.grid = Grid(shape, SphereGrid.exact(3 * shape.l_max, 3 * shape.m_max), on_edges=True)
         self.sizes = shape.degrees_per_order
 
     def forward(self, x: Orders, scalars: Tensor) -> Orders:
@@ -62,7 +63,8 @@ class Gate(Activation):
 
     def __init__(self, shape: Shape) -> None:
         super().__init__()
-        self.inputs, self.scalars = shape.attention_channels, shape.max_degree * shape.attention_channels
+        self.inputs = shape.attention_channels
+        self.scalars = shape.l_max * shape.attention_channels
 
     def forward(self, x: Orders, scalars: Tensor) -> Orders:
         gates = scalars.unflatten(1, (-1, self.inputs)).sigmoid()
@@ -73,12 +75,15 @@ class Gate(Activation):
 class FeedForward(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
-        channels, hidden = shape.channels, shape.feed_forward_channels
-        self.first = DegreeLinear(shape.max_degree, channels, hidden)
-        self.scalar, self.gate = dense(channels, 2 * hidden), dense(channels, hidden)
-        self.before_grid, self.after_grid = dense(hidden, 2 * hidden, bias=False), dense(hidden, hidden, bias=False)
-        self.last = DegreeLinear(shape.max_degree, hidden, channels)
-        self.grid = Grid(shape, SphereGrid.exact(3 * shape.max_degree, 3 * shape.max_degree), on_edges=False)
+        channels = shape.channels
+        hidden = shape.feed_forward_channels
+        self.first = DegreeLinear(shape.l_max, channels, hidden)
+        self.scalar = dense(channels, 2 * hidden)
+        self.gate = dense(channels, hidden)
+        self.before_grid = dense(hidden, 2 * hidden, bias=False)
+        self.after_grid = dense(hidden, hidden, bias=False)
+        self.last = DegreeLinear(shape.l_max, hidden, channels)
+        self.grid = Grid(shape, SphereGrid.exact(3 * shape.l_max, 3 * shape.l_max), on_edges=False)
         with torch.no_grad():  # degree 0 is the sum of two paths
             self.last.weight[0] *= 0.5**0.5
 
@@ -95,15 +100,16 @@ class StressHead(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         hidden = shape.feed_forward_channels
-        self.first = DegreeLinear(shape.max_degree, shape.channels, hidden)
-        self.gate = dense(shape.channels, shape.max_degree * hidden)
-        self.last = DegreeLinear(shape.max_degree, hidden, 1)
+        self.first = DegreeLinear(shape.l_max, shape.channels, hidden)
+        self.gate = dense(shape.channels, shape.l_max * hidden)
+        self.last = DegreeLinear(shape.l_max, hidden, 1)
 
     def forward(self, x: Tensor) -> Tensor:
         scalars, _, tensors, *_ = by_degree(x)
         gates = self.gate(x[0]).unflatten(1, (-1, len(self.first.bias)))[:, 1].sigmoid()
         trace = functional.silu(scalars[0] @ self.first.weight[0].T + self.first.bias) @ self.last.weight[0, 0]
         xz, xy, axial, yz, planar = (tensors @ self.first.weight[2].T * gates) @ self.last.weight[2, 0] / 2**0.5
-        mean, axial = (trace + self.last.bias) / 3**0.5, axial / 3**0.5
+        mean = (trace + self.last.bias) / 3**0.5
+        axial = axial / 3**0.5
         xx, yy, zz = mean - axial - planar, mean + 2 * axial, mean - axial + planar
         return torch.stack([xx, xy, xz, xy, yy, yz, xz, yz, zz], dim=1).unflatten(1, (3, 3))

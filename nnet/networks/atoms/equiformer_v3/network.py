@@ -17,7 +17,43 @@ from nnet.networks.precision import full_precision
 
 
 class EquiformerV3(Transformer):
-    """The defaults are the authors' OC20 network; docs/equiformer-v2-v3.md explains each argument."""
+    """EquiformerV3 (arXiv:2604.09130), which is exactly equivariant and smooth at the cutoff.
+
+    The defaults are the authors' OC20 network, without dropout or a force head, and their names for the arguments
+    stand in brackets. It always takes the smallest grid on the sphere that is exact. Its energy jumps when an edge
+    crosses the neighbour limit, so pass `max_neighbors=None` for a smooth potential.
+
+    Args:
+        blocks: The number of transformer blocks (`num_layers`).
+        max_degree: The highest degree of the spherical harmonics, l_max (`lmax`).
+        max_order: The highest order that edges keep, m_max (`mmax`). It cannot exceed `max_degree`.
+        channels: The width of an atom's features, at each degree (`num_channels`).
+        attention_channels: The width of a message between its two SO(2) convolutions (`attn_hidden_channels`).
+        heads: The number of attention heads (`num_heads`).
+        logit_channels: The scalars per head from which an attention logit is computed (`attn_alpha_channels`).
+        value_channels: The width of a head's values (`attn_value_channels`).
+        feed_forward_channels: The hidden width of the feed-forward layers (`ffn_hidden_channels`).
+        edge_channels: The width of the radial MLP and of its element embeddings.
+        basis_size: The number of Gaussians that encode a distance (`num_radial_basis`).
+        attention_epsilon: What the attention's softmax adds to its denominator (`attn_eps`).
+        cutoff: The radius of the neighbour list, in Å (`max_radius`).
+        max_neighbors: How many of its nearest neighbours an atom keeps, or None for all.
+        elements: The atomic numbers that get weights (`range(max_num_elements)`).
+        force_head: Whether to add a head that gives a vector per atom, for direct forces or displacements.
+        stress_head: Whether to add a head for direct stress. It needs `force_head`, and a `max_degree` of 2 or more.
+            Its output means nothing unless it is imported, or trained with a `stress_weight`.
+        denoising_head: Whether to add the head and the force embedding that `DeNS` needs. It needs `force_head`.
+        attention_dropout: The dropout rate of the attention weights (`attn_weights_drop`).
+        drop_path: The rate of stochastic depth, which drops a branch for a whole structure (`drop_path_rate`).
+
+    Example:
+        ```python
+        import nnet
+
+        network = nnet.networks.EquiformerV3(blocks=2, max_degree=2, force_head=True, denoising_head=True)
+        model = nnet.models.ForceField(network, forces="direct", denoising=nnet.models.DeNS())
+        ```
+    """
 
     NAME = "equiformer_v3"
 
@@ -45,12 +81,32 @@ class EquiformerV3(Transformer):
         attention_dropout: float = 0.0,
         drop_path: float = 0.0,
     ) -> None:
-        arguments = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
-        settings = {name: arguments.pop(name) for name in ("attention_dropout", "drop_path")}
+        arguments = {
+            "blocks": blocks,
+            "max_degree": max_degree,
+            "max_order": max_order,
+            "channels": channels,
+            "attention_channels": attention_channels,
+            "heads": heads,
+            "logit_channels": logit_channels,
+            "value_channels": value_channels,
+            "feed_forward_channels": feed_forward_channels,
+            "edge_channels": edge_channels,
+            "basis_size": basis_size,
+            "attention_epsilon": attention_epsilon,
+            "cutoff": cutoff,
+            "max_neighbors": max_neighbors,
+            "elements": elements,
+            "force_head": force_head,
+            "stress_head": stress_head,
+            "denoising_head": denoising_head,
+        }
+        settings = {"attention_dropout": attention_dropout, "drop_path": drop_path}
         super().__init__(arguments, settings, tables_decay=False, has_envelope=True)
         if stress_head and (max_degree < 2 or not force_head):
             raise UserError("a stress head needs force_head=True, and max_degree=2 or more.")
-        shape, norm = self.shape, partial(MergedNorm, self.shape)
+        shape = self.shape
+        norm = partial(MergedNorm, self.shape)
         attention = partial(Attention, shape, radial_per_order=False, epsilon=attention_epsilon)
 
         for _ in range(blocks):
@@ -67,10 +123,10 @@ class EquiformerV3(Transformer):
         self.stress_head = StressHead(shape) if stress_head else None
 
     def forward(self, graph: AtomGraph) -> AtomOutputs:
-        x, vectors = self.features_and_vectors(graph)
+        x, atom_vectors = self.features_and_atom_vectors(graph)
         with full_precision(x):
             energy = self.total_energy(self.energy_head(x[0]), graph)
             if self.stress_head is None:
-                return AtomOutputs(energy, vectors)
+                return AtomOutputs(energy, atom_vectors)
             atoms = graph.sum_per_structure(x.new_ones(graph.atoms, 1, 1))
-            return AtomOutputs(energy, vectors, graph.sum_per_structure(self.stress_head(x)) / atoms)
+            return AtomOutputs(energy, atom_vectors, graph.sum_per_structure(self.stress_head(x)) / atoms)

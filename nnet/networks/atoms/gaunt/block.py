@@ -12,10 +12,10 @@ from nnet.networks.atoms.gaunt.edges import EdgeTable
 class DegreeLinear(nn.Module):
     """Mixes channels, with a matrix per degree."""
 
-    def __init__(self, max_degree: int, inputs: int, outputs: int, gain: float = 1.0) -> None:
+    def __init__(self, l_max: int, inputs: int, outputs: int, gain: float = 1.0) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.randn(max_degree + 1, inputs, outputs) * gain / inputs**0.5)
-        degrees = torch.tensor([degree for degree in range(max_degree + 1) for _ in range(2 * degree + 1)])
+        self.weight = nn.Parameter(torch.randn(l_max + 1, inputs, outputs) * gain / inputs**0.5)
+        degrees = torch.tensor([degree for degree in range(l_max + 1) for _ in range(2 * degree + 1)])
         self.register_buffer("degrees", degrees, persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -28,19 +28,21 @@ def bounded(x: Tensor) -> Tensor:
 
 
 def _padded(x: Tensor, components: int) -> Tensor:
+    """Append zeros for the higher degrees that `x` lacks."""
     return x if len(x) == components else functional.pad(x, (0, 0, 0, 0, 0, components - len(x)))
 
 
 class Messages(nn.Module):
     """An edge reads both its atoms' features in its own direction, and sends their product along that direction."""
 
-    def __init__(self, max_degree: int, channels: int, edge_channels: int, radial_channels: int, first: bool) -> None:
+    def __init__(self, l_max: int, channels: int, edge_channels: int, radial_channels: int, first: bool) -> None:
         super().__init__()
-        self.first, degree = first, 0 if first else max_degree
-        self.ends = DegreeLinear(degree, channels, 2 * edge_channels, gain=1 / (degree + 1))
+        self.first = first
+        input_l_max = 0 if first else l_max
+        self.ends = DegreeLinear(input_l_max, channels, 2 * edge_channels, gain=1 / (input_l_max + 1))
         self.radial = nn.Linear(radial_channels, edge_channels, bias=False)
         nn.init.normal_(self.radial.weight, std=radial_channels**-0.5)
-        self.mix = DegreeLinear(max_degree, edge_channels, channels)
+        self.mix = DegreeLinear(l_max, edge_channels, channels)
 
     def forward(self, x: Tensor, edges: EdgeTable) -> Tensor:
         target, source = self.ends(x if self.first else bounded(x)).transpose(0, 1).chunk(2, dim=2)
@@ -57,21 +59,22 @@ class Messages(nn.Module):
 class Products(nn.Module):
     """Multiplies pairs of an atom's features as functions on the sphere: a Gaunt product (Luo et al. 2024)."""
 
-    def __init__(self, max_degree: int, channels: int, product_channels: int, scalars_only: bool) -> None:
+    def __init__(self, l_max: int, channels: int, product_channels: int, scalars_only: bool) -> None:
         super().__init__()
-        self.scalars_only, self.degrees, self.widths = scalars_only, max_degree + 1, [product_channels, channels]
-        self.factors = DegreeLinear(max_degree, channels, 2 * product_channels)
+        self.scalars_only = scalars_only
+        self.degrees = l_max + 1
+        self.widths = [product_channels, channels]
+        self.factors = DegreeLinear(l_max, channels, 2 * product_channels)
         self.scalars = nn.Sequential(
             nn.Linear(channels, 2 * channels), nn.SiLU(), nn.Linear(2 * channels, product_channels + channels)
         )
-        self.mix = DegreeLinear(0 if scalars_only else max_degree, product_channels, channels, gain=0.5)
-        grid = SphereGrid.exact(3 * max_degree, 3 * max_degree)
+        self.mix = DegreeLinear(0 if scalars_only else l_max, product_channels, channels, gain=0.5)
+        grid = SphereGrid.exact(3 * l_max, 3 * l_max)
         components = [(degree, order) for degree in range(self.degrees) for order in range(-degree, degree + 1)]
-        values = np.stack([grid.harmonic(*component) for component in components], axis=1)
+        values = np.stack([grid.harmonic(degree, order) for degree, order in components], axis=1)
         self.register_buffer("to_grid", torch.tensor(values / self.degrees), persistent=False)
-        self.register_buffer(
-            "from_grid", torch.tensor(values.T * grid.point_weights() * self.degrees), persistent=False
-        )
+        from_grid = values.T * grid.point_weights() * self.degrees
+        self.register_buffer("from_grid", torch.tensor(from_grid), persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
         normalised = bounded(x)
@@ -87,7 +90,8 @@ class Products(nn.Module):
 class Block(nn.Module):
     def __init__(self, messages: Messages, products: Products) -> None:
         super().__init__()
-        self.messages, self.products = messages, products
+        self.messages = messages
+        self.products = products
 
     def forward(self, x: Tensor, edges: EdgeTable) -> Tensor:
         received = self.messages(x, edges)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from nnet.geometry.coupling import coupling
-from nnet.geometry.graph import AtomGraph, envelope
+from nnet.geometry.graph import AtomGraph, edge_slots, envelope
 
 
 class EdgeTable(NamedTuple):
@@ -22,12 +22,13 @@ class EdgeTable(NamedTuple):
 
 
 class EdgeEncoder(nn.Module):
-    def __init__(self, cutoff: float, max_degree: int, basis_size: int, radial_channels: int) -> None:
+    def __init__(self, cutoff: float, l_max: int, basis_size: int, radial_channels: int) -> None:
         super().__init__()
-        self.cutoff, self.max_degree = cutoff, max_degree
+        self.cutoff = cutoff
+        self.l_max = l_max
         self.radial = nn.Linear(basis_size, radial_channels)
         nn.init.normal_(self.radial.weight, std=2 * basis_size**-0.5)
-        for degree in range(2, max_degree + 1):
+        for degree in range(2, l_max + 1):
             # Y_l is the highest part of Y_(l-1) times Y_1. On the polar axis each is √(2l + 1) at m = 0.
             product = coupling(degree - 1, 1, degree)
             on_axis = product[degree - 1, 1, degree] * math.sqrt(3 * (2 * degree - 1))
@@ -35,33 +36,34 @@ class EdgeEncoder(nn.Module):
             self.register_buffer(f"recursion_{degree}", recursion, persistent=False)
 
     def forward(self, graph: AtomGraph, mean_degree: Tensor) -> EdgeTable:
-        size = graph.atoms, max(graph.max_degree, 2)  # compiled code treats sizes 0 and 1 as special cases
-        slots, slot = size[0] * size[1], graph.target * size[1] + graph.rank
-        vectors = graph.vectors.new_full((slots, 3), self.cutoff).index_copy(0, slot, graph.vectors)
-        lengths = vectors.square().sum(dim=1, keepdim=True).sqrt()
-        harmonics = self._harmonics(vectors / lengths)
-        reach = lengths / self.cutoff
+        slot, width = edge_slots(graph)
+        size = graph.atoms, width
+        slots = graph.atoms * width
+        edge_vectors = graph.vectors.new_full((slots, 3), self.cutoff).index_copy(0, slot, graph.vectors)
+        lengths = edge_vectors.square().sum(dim=1, keepdim=True).sqrt()
+        harmonics = self._harmonics(edge_vectors / lengths)
+        scaled_lengths = lengths / self.cutoff
         # Cosines of exp(-2 r / cutoff) resolve bonds more finely than the far field.
-        frequencies = math.pi * torch.arange(1, self.radial.in_features + 1, device=slot.device, dtype=reach.dtype)
-        radial = nn.functional.silu(self.radial(torch.cos(torch.exp(-2 * reach) * frequencies)))
+        frequencies = math.pi * torch.arange(1, self.radial.in_features + 1, device=slot.device, dtype=lengths.dtype)
+        radial = nn.functional.silu(self.radial(torch.cos(torch.exp(-2 * scaled_lengths) * frequencies)))
 
         # Without a neighbour limit an atom is the source of as many edges as it is the target of. So in the order of
         # their sources, the edges fill the same slots.
         slot_by_source = torch.empty_like(slot).index_copy(0, graph.source.argsort(stable=True), slot)
         empty = slot.new_zeros(slots)
         return EdgeTable(
-            harmonics.unflatten(0, size),
-            (harmonics * (envelope(reach) * mean_degree.rsqrt())).unflatten(0, size).mT,
-            harmonics.index_select(0, empty.index_copy(0, slot_by_source, slot)).unflatten(0, size),
-            empty.index_copy(0, slot, slot_by_source),
-            empty.index_copy(0, slot, graph.source),
-            radial.unflatten(0, size),
+            harmonics=harmonics.unflatten(0, size),
+            weighted=(harmonics * (envelope(scaled_lengths) * mean_degree.rsqrt())).unflatten(0, size).mT,
+            by_source=harmonics.index_select(0, empty.index_copy(0, slot_by_source, slot)).unflatten(0, size),
+            place_by_source=empty.index_copy(0, slot, slot_by_source),
+            source=empty.index_copy(0, slot, graph.source),
+            radial=radial.unflatten(0, size),
         )
 
     def _harmonics(self, directions: Tensor) -> Tensor:
         """Map unit vectors [edges, 3] to [edges, components], each with a mean square of 1 over the sphere."""
         degrees = [torch.ones_like(directions[:, :1]), math.sqrt(3) * directions]
-        for degree in range(2, self.max_degree + 1):
+        for degree in range(2, self.l_max + 1):
             product = (degrees[-1][:, :, None] * degrees[1][:, None]).flatten(1)
             degrees.append(product @ self.get_buffer(f"recursion_{degree}").to(product.dtype))
         return torch.cat(degrees, dim=1)

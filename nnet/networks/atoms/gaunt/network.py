@@ -14,7 +14,34 @@ from nnet.networks.precision import full_precision
 
 
 class GauntNet(AtomisticNetwork):
-    """Invariant under rotations and reflections. An atom with no neighbour has an energy of exactly zero."""
+    """nnet's own interatomic potential: a smooth many-body network whose edges carry only scalars.
+
+    In each block, an edge reads the features of its two atoms along its own direction, and their product is summed
+    into the target's spherical harmonics. Each atom then multiplies pairs of its features as functions on the sphere
+    (the Gaunt product of Luo et al. 2024), which raises the body order.
+
+    The energy is exactly invariant under rotations and reflections. An atom's energy is bounded, and exactly zero if
+    it has no neighbour. An atom sees as far as `blocks * cutoff`, and there is no limit on its neighbours.
+
+    Args:
+        blocks: The number of rounds of message passing.
+        channels: The width of an atom's features, at each degree.
+        max_degree: The highest degree of the spherical harmonics, l_max.
+        edge_channels: The number of scalars in a message.
+        product_channels: The number of Gaunt products per atom and block.
+        radial_channels: The width of the learned function of the distance.
+        basis_size: The number of radial basis functions.
+        cutoff: The radius of the neighbour list, in Å.
+        force_head: Whether to add a head that gives a vector per atom, for direct forces or displacements.
+
+    Example:
+        ```python
+        import nnet
+
+        network = nnet.networks.GauntNet(blocks=2, channels=32, cutoff=4.5)
+        model = nnet.models.ForceField(network, forces="gradient")
+        ```
+    """
 
     NAME = "gaunt"
     mean_degree: Tensor
@@ -33,14 +60,22 @@ class GauntNet(AtomisticNetwork):
         force_head: bool = False,
     ) -> None:
         super().__init__()
-        sizes = {"blocks": blocks, "channels": channels, "max_degree": max_degree, "edge_channels": edge_channels}
-        sizes |= {"product_channels": product_channels, "radial_channels": radial_channels, "basis_size": basis_size}
+        sizes = {
+            "blocks": blocks,
+            "channels": channels,
+            "max_degree": max_degree,
+            "edge_channels": edge_channels,
+            "product_channels": product_channels,
+            "radial_channels": radial_channels,
+            "basis_size": basis_size,
+        }
         for name, size in sizes.items():
             if not isinstance(size, Integral) or size < 1:
                 raise UserError(f"{name} is {size!r}. Give a positive whole number.")
         if not isinstance(cutoff, int | float) or cutoff <= 0:
             raise UserError(f"cutoff must be a positive length in Å, not {cutoff!r}.")
-        self.cutoff, self.has_force_head = float(cutoff), bool(force_head)
+        self.cutoff = float(cutoff)
+        self.has_force_head = bool(force_head)
         self._spec_arguments = {name: int(size) for name, size in sizes.items()}
         self._spec_arguments |= {"cutoff": self.cutoff, "force_head": self.has_force_head}
         self.register_buffer("mean_degree", torch.tensor(1.0))
@@ -66,11 +101,12 @@ class GauntNet(AtomisticNetwork):
         for block in self.blocks:
             x = block(x, edges)
         with full_precision(x):
-            x, bonded = x.to(graph.vectors.dtype), 1 - graph.solitude(self.cutoff)
-            # The bound on the last features is one on each atom's energy.
+            x = x.to(graph.vectors.dtype)
+            bonded = 1 - graph.solitude(self.cutoff)
+            # Bounding the last features bounds each atom's energy.
             energies = self.energy_head(4 * bounded(x[:1] / 4)).flatten() * bonded
-            vectors = None if self.force_head is None else (self.force_head(x[1:4])[..., 0] * bonded).T
-            return AtomOutputs(graph.sum_per_structure(energies.double()), vectors)
+            atom_vectors = None if self.force_head is None else (self.force_head(x[1:4])[..., 0] * bonded).T
+            return AtomOutputs(graph.sum_per_structure(energies.double()), atom_vectors)
 
     def hot_blocks(self) -> list[nn.Module]:
         return list(self.blocks)

@@ -1,1 +1,1 @@
-"""What the networks share that see only distances."""
+"""What SchNet, CGCNN and DOGSS share. These networks see only distances."""

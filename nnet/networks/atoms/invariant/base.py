@@ -1,4 +1,4 @@
-"""A network on the lengths of edges."""
+"""The base class of the networks that see only the lengths of edges."""
 
 from numbers import Integral, Real
 
@@ -15,13 +15,18 @@ class InvariantNetwork(AtomisticNetwork):
 
     def __init__(self, cutoff: float, max_neighbors: int | None, basis_size: int, **sizes: int) -> None:
         super().__init__()
-        sizes |= {"basis_size": basis_size} | ({} if max_neighbors is None else {"max_neighbors": max_neighbors})
+        sizes["basis_size"] = basis_size
+        if max_neighbors is not None:
+            sizes["max_neighbors"] = max_neighbors
         for name, size in sizes.items():
-            if not isinstance(size, Integral) or size < 1 + (name in ("basis_size", "channels")):
+            minimum = 2 if name in ("basis_size", "channels") else 1
+            if not isinstance(size, Integral) or size < minimum:
                 raise UserError(f"{name} is {size!r}. Give a positive whole number; a width needs at least 2.")
         if not isinstance(cutoff, Real) or cutoff <= 0:
             raise UserError(f"cutoff must be a positive length in Å, not {cutoff!r}.")
-        self.cutoff, self.max_neighbors, self.basis_size = float(cutoff), max_neighbors, basis_size
+        self.cutoff = float(cutoff)
+        self.max_neighbors = max_neighbors
+        self.basis_size = basis_size
         self._spec_arguments = {"cutoff": self.cutoff, "max_neighbors": None}
         self._spec_arguments |= {name: int(size) for name, size in sizes.items()}
 

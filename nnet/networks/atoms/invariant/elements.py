@@ -16,11 +16,13 @@ Features = str | Path | Mapping[Any, Sequence[float]] | None
 
 
 class ElementFeatures(nn.Module):
+    """Maps atomic numbers [atoms] to [atoms, channels]."""
+
     table: Tensor
 
     def __init__(self, features: Features, channels: int) -> None:
         super().__init__()
-        self.given = None if features is None else _checked(features)  # a checkpoint holds this, not the path
+        self.given = None if features is None else _read_table(features)  # a checkpoint holds this, not the path
         self.elements: Sequence[int] = range(ELEMENTS) if self.given is None else sorted(self.given)
         table = torch.eye(ELEMENTS)
         if self.given is not None:
@@ -35,7 +37,8 @@ class ElementFeatures(nn.Module):
         return self.linear(self.table).to(self.table.dtype).index_select(0, numbers)
 
 
-def _checked(features: Features) -> dict[int, list[float]]:
+def _read_table(features: Features) -> dict[int, list[float]]:
+    """Read the table if it is a path, and check that its rows are finite and of one length."""
     place = "element_features" if isinstance(features, Mapping) else str(features)
     cure = 'Give a list of numbers per atomic number, all of one length, as in {"1": [0, 1], "2": [1, 0]}.'
     try:

@@ -12,7 +12,7 @@ MOMENTUM = 0.1  # of batch norm's running statistics
 
 
 class EdgeLinear(nn.Linear):
-    """A linear map of the target's, the source's and the edge's features. The atoms' share runs once per atom."""
+    """A linear map of the target's, the source's and the edge's features. The atoms' part runs once per atom."""
 
     def __init__(self, atom_channels: int, edge_channels: int, outputs: int) -> None:
         super().__init__(2 * atom_channels + edge_channels, outputs)
@@ -28,31 +28,35 @@ class _HiddenFromForces(torch.autograd.Function):
     """The identity, except that a backward pass which will be differentiated again takes it for a constant."""
 
     @staticmethod
-    def forward(_: Any, x: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor) -> Tensor:
         return x.view_as(x)
 
     @staticmethod
-    def backward(_: Any, gradient: Tensor) -> Tensor | None:
+    def backward(ctx: Any, gradient: Tensor) -> Tensor | None:
         return None if torch.is_grad_enabled() else gradient
 
 
 class BatchNorm(nn.Module):
-    """Forces do not reach through the batch's statistics, so that training fits those that evaluation gives."""
+    """A batch norm whose statistics count as constants in the forces, as they do in evaluation."""
 
     mean: Tensor
     variance: Tensor
 
     def __init__(self, channels: int) -> None:
         super().__init__()
-        self.weight, self.bias = nn.Parameter(torch.ones(channels)), nn.Parameter(torch.zeros(channels))
+        self.weight = nn.Parameter(torch.ones(channels))
+        self.bias = nn.Parameter(torch.zeros(channels))
         self.register_buffer("mean", torch.zeros(channels))
         self.register_buffer("variance", torch.ones(channels))
 
     def forward(self, x: Tensor) -> Tensor:
-        x, mean, variance = x.to(self.weight.dtype), self.mean.clone(), self.variance.clone()
+        x = x.to(self.weight.dtype)
+        mean = self.mean.clone()
+        variance = self.variance.clone()
         if self.training and len(x) > 1:  # a lone atom gives fewer rows
             mean = x.mean(dim=0)
-            mean, variance = map(_HiddenFromForces.apply, (mean, (x - mean).square().mean(dim=0)))
+            variance = (x - mean).square().mean(dim=0)
+            mean, variance = _HiddenFromForces.apply(mean), _HiddenFromForces.apply(variance)
             self.mean.lerp_(mean.detach(), MOMENTUM)
             self.variance.lerp_(variance.detach(), MOMENTUM)
         return torch.addcmul(self.bias, x - mean, self.weight * (variance + 1e-5).rsqrt())

@@ -34,7 +34,19 @@ class Interaction(nn.Module):
 
 
 class SchNet(InvariantNetwork):
-    """The defaults are the network for S2EF-2M and larger sets."""
+    """SchNet (Schütt et al. 2017), as the Open Catalyst baseline has it.
+
+    It applies continuous-filter convolutions to distances, and sums atomic energies. It has weights for atomic
+    numbers below 100, and no force head. The defaults are the baseline's sizes for S2EF-2M and larger sets.
+
+    Args:
+        channels: The width of an atom's features.
+        filters: The width of the continuous filters, and so of a message.
+        blocks: The number of interaction blocks.
+        basis_size: The number of Gaussians that encode a distance.
+        cutoff: The radius of the neighbour list, in Å.
+        max_neighbors: How many of its nearest neighbours an atom keeps, or None for all.
+    """
 
     NAME = "schnet"
     elements = range(100)

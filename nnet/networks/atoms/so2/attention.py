@@ -27,9 +27,15 @@ class Attention(nn.Module):
     ) -> None:
         """A head gives one vector per atom, [atoms, 3], and computes only what that depends on."""
         super().__init__()
-        self.shape, self.epsilon, self.is_head, self.radial_per_order = shape, epsilon, is_head, radial_per_order
-        self.sizes = shape.degrees_per_order[: 3 if is_head and not activation.mixes_orders else None]
-        self.radial_sizes = shape.degrees_per_order[:: 2 if radial_per_order else len(shape.orders)]
+        self.shape = shape
+        self.epsilon = epsilon
+        self.is_head = is_head
+        self.radial_per_order = radial_per_order
+        degrees = shape.degrees_per_order
+        # A vector has only the orders 0 and ±1, so a head needs no others unless its activation mixes them in.
+        self.sizes = degrees[:3] if is_head and not activation.mixes_orders else degrees
+        # Either each |m| has radial weights of its own, or all orders share one set per degree.
+        self.radial_sizes = degrees[::2] if radial_per_order else degrees[:1]
         self.scalar_sizes = [shape.heads * shape.logit_channels, activation.scalars]
         values = shape.heads * shape.value_channels
         self.radial = Radial(shape, sum(self.radial_sizes) * 2 * shape.channels)
@@ -39,14 +45,15 @@ class Attention(nn.Module):
         self.logit_norm = nn.LayerNorm(shape.logit_channels)
         self.logit_weight = uniform(shape.heads, shape.logit_channels)
         self.dropout = nn.Dropout(0.0 if is_head else shape.attention_dropout)
-        self.projection = DegreeLinear(shape.max_degree, values, 1 if is_head else shape.channels)
+        self.projection = DegreeLinear(shape.l_max, values, 1 if is_head else shape.channels)
 
     def forward(self, x: Tensor, edges: Edges) -> Tensor:
         messages = edges.gather(x, self.shape, sum(self.sizes)).split(self.sizes, dim=1)
         weighted = [order * weight for order, weight in zip(messages, self._radial_weights(edges), strict=False)]
         extras, hidden = self.first(weighted)
         scores, scalars = extras.split(self.scalar_sizes, dim=1)
-        hidden, attention = self.activation(hidden, scalars), self._attention(scores, edges)
+        hidden = self.activation(hidden, scalars)
+        attention = self._attention(scores, edges)
         values = self.second.degree_1(hidden) if self.is_head else torch.cat(self.second(hidden)[1], dim=1)
         values = (values.unflatten(2, (self.shape.heads, -1)) * attention[:, None, :, None]).flatten(2)
         if not self.is_head:

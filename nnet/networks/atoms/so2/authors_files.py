@@ -54,29 +54,30 @@ SHARED_RENAMES: Renames = (
 
 
 @dataclass(frozen=True)
-class Vocabulary:
-    """The authors' constructor arguments."""
+class ArgumentTable:
+    """How the authors' constructor arguments map to ours."""
 
-    ours: Mapping[str, str]
+    ours: Mapping[str, str]  # our name for each of theirs
     fixed: Mapping[str, Sequence[Any]]  # options that we have only at the published values
     handled: Collection[str]  # by the importer itself, or without effect
 
     def translate(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        known = [*self.ours, *self.fixed, *self.handled]
         for name, value in arguments.items():
             if name in self.fixed and value not in self.fixed[name]:
                 raise UserError(f"{name}={value!r} is not supported; only {name}={self.fixed[name][0]!r} is.")
-            if name not in (known := [*self.ours, *self.fixed, *self.handled]):
+            if name not in known:
                 raise UserError(f"'{name}' is not one of the authors' arguments.{suggestion(name, known)}")
         return {self.ours[name]: value for name, value in arguments.items() if name in self.ours}
 
 
 def merged_arguments(stored: Any, given: Mapping[str, Any], path: Path) -> dict[str, Any]:
+    """Return the arguments stored in the file, overridden by those that the user gave."""
     if isinstance(stored, Mapping) and stored:
         return {**stored, **given}
     # These change the function but no weight's shape, so a wrong one would go unnoticed.
-    if assumed := [
-        name for name in ("max_radius", "max_neighbors", "avg_num_nodes", "avg_degree") if name not in given
-    ]:
+    assumed = [name for name in ("max_radius", "max_neighbors", "avg_num_nodes", "avg_degree") if name not in given]
+    if assumed:
         log.warning("%s has no config, so %s are taken to be OC20's. Pass any that differ.", path, ", ".join(assumed))
     return dict(given)
 
@@ -104,21 +105,19 @@ def stored_weights(content: Mapping[str, Any]) -> dict[str, Tensor]:
 
 def load_weights(network: nn.Module, content: Mapping[str, Any], renames: Renames, path: Path) -> None:
     """Load the averaged weights if the file has them. Its other tensors are constants, which we rebuild."""
-    stored, cure = (
-        stored_weights(content),
-        "Pass the constructor arguments it was trained with, under the authors' names.",
-    )
+    stored = stored_weights(content)
+    cure = "Pass the constructor arguments it was trained with, under the authors' names."
     ours = {authors_name(name, renames): parameter for name, parameter in network.named_parameters()}
     for name, parameter in ours.items():
         if name not in stored or stored[name].numel() != parameter.numel():
             found = f"{stored[name].numel():,} values in '{name}'" if name in stored else f"no '{name}'"
             raise UserError(f"{path} has {found}, where the network has {parameter.numel():,}. {cure}")
-    if left := [
-        name for name in stored if name not in ours and name.endswith(("weight", "bias")) and "balance" not in name
-    ]:
-        raise UserError(f"{path} has '{left[0]}', which has no place in the network. {cure}")
-    if content.get("ema"):  # they have no names, and are listed in the order of the parameters
-        names, averages = [name for name in stored if name in ours], content["ema"].get("shadow_params", [])
+    for name in stored:
+        if name not in ours and name.endswith(("weight", "bias")) and "balance" not in name:
+            raise UserError(f"{path} has '{name}', which has no place in the network. {cure}")
+    if content.get("ema"):  # the averaged weights have no names, and are listed in the order of the parameters
+        names = [name for name in stored if name in ours]
+        averages = content["ema"].get("shadow_params", [])
         if [stored[name].shape for name in names] != [average.shape for average in averages]:
             raise UserError(f"{path}: its averaged weights do not line up with its parameters. Delete its 'ema' entry.")
         stored = dict(zip(names, averages, strict=True))
@@ -126,7 +125,7 @@ def load_weights(network: nn.Module, content: Mapping[str, Any], renames: Rename
         parameter.detach().copy_(stored[name].reshape(parameter.shape))
 
 
-def mean_and_spread(content: Mapping[str, Any], name: str, path: Path) -> tuple[float, float]:
+def mean_and_std(content: Mapping[str, Any], name: str, path: Path) -> tuple[float, float]:
     stored = (content.get("normalizers") or {}).get(name)
     if stored is None:
         log.warning("%s has no normaliser '%s', so those predictions are raw network outputs.", path, name)

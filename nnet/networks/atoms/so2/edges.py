@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from nnet.geometry.graph import AtomGraph
+from nnet.geometry.graph import AtomGraph, edge_slots
 from nnet.geometry.rotations import Wigner, edge_frames
 from nnet.networks.atoms.so2.shape import Shape
 from nnet.networks.precision import full_precision
@@ -31,7 +31,7 @@ class Edges(NamedTuple):
             both = both.view(-1, 2, x.shape[0], x.shape[2]).transpose(1, 2).flatten(2)
         else:
             # Compiled kernels would take these sizes for variables, and divide by them in their inner loops.
-            torch._check(x.shape[0] == (shape.max_degree + 1) ** 2)
+            torch._check(x.shape[0] == (shape.l_max + 1) ** 2)
             torch._check(x.shape[2] == shape.channels)
             torch._check(self.ends.shape[2] == 2)
             both = functional.embedding(self.ends, x.flatten(0, 1)).flatten(2)
@@ -64,8 +64,10 @@ def _to_table(values: Tensor, slot: Tensor, size: tuple[int, ...], fill: float =
 class EdgeGeometry(nn.Module):
     def __init__(self, shape: Shape, cutoff: float, has_envelope: bool) -> None:
         super().__init__()
-        self.shape, self.cutoff, self.has_envelope = shape, cutoff, has_envelope
-        self.wigner = Wigner(shape.max_degree)
+        self.shape = shape
+        self.cutoff = cutoff
+        self.has_envelope = has_envelope
+        self.wigner = Wigner(shape.l_max)
         rows = [shape.atom_components.index(component) for component in shape.edge_components]
         gains = [[shape.truncation_gain(degree)] for degree, _ in shape.edge_components]
         self.register_buffer("rows", torch.tensor(rows), persistent=False)
@@ -73,8 +75,9 @@ class EdgeGeometry(nn.Module):
 
     def forward(self, graph: AtomGraph, elements: Tensor) -> Edges:
         lengths = graph.vectors.square().sum(dim=1, keepdim=True).sqrt()
-        size = graph.atoms, max(graph.max_degree, 2)  # compiled code treats sizes 0 and 1 as special cases
-        slot, frames = graph.target * size[1] + graph.rank, self.frames(graph.vectors / lengths)
+        slot, width = edge_slots(graph)
+        size = graph.atoms, width
+        frames = self.frames(graph.vectors / lengths)
         components = len(self.shape.atom_components)
         blocks = [
             functional.pad(matrix, (degree**2, components - (degree + 1) ** 2))
@@ -83,13 +86,13 @@ class EdgeGeometry(nn.Module):
         rotations = torch.cat(blocks, dim=1).index_select(1, self.get_buffer("rows"))
         firsts = graph.atoms * torch.arange(components, device=slot.device)[:, None]
         return Edges(
-            torch.stack([graph.source, graph.target], dim=1)[:, None] + firsts,
-            slot,
-            (self._basis(lengths), elements[graph.source], elements[graph.target]),
-            _to_table(self._envelope(lengths / self.cutoff), slot, size),
-            _to_table(frames, slot, size),
-            rotations,
-            _to_table(rotations * self.get_buffer("gains").to(rotations.dtype), slot, size),
+            ends=torch.stack([graph.source, graph.target], dim=1)[:, None] + firsts,
+            slot=slot,
+            radial=(self._basis(lengths), elements[graph.source], elements[graph.target]),
+            envelope=_to_table(self._envelope(lengths / self.cutoff), slot, size),
+            frames=_to_table(frames, slot, size),
+            into_frames=rotations,
+            out_of_frames=_to_table(rotations * self.get_buffer("gains").to(rotations.dtype), slot, size),
         )
 
     def frames(self, directions: Tensor) -> Tensor:

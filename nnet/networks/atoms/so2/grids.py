@@ -1,4 +1,4 @@
-"""Between components and values on a sphere."""
+"""Transforms between the components of spherical harmonics and values at the points of a grid on the sphere."""
 
 from collections.abc import Sequence
 
@@ -19,9 +19,9 @@ class Grid(nn.Module):
         super().__init__()
         components = shape.edge_components if on_edges else shape.atom_components
         degrees = np.array([degree for degree, _ in components])
-        values = np.stack([points.harmonic(*component) for component in components], axis=1)
+        values = np.stack([points.harmonic(degree, order) for degree, order in components], axis=1)
         values *= [shape.truncation_gain(degree) if on_edges else 1 for degree in degrees]
-        sizes = np.sqrt((2 * degrees + 1) * (shape.max_degree + 1))
+        sizes = np.sqrt((2 * degrees + 1) * (shape.l_max + 1))
         back = values * sizes * points.point_weights()[:, None] * (keeps_scalars | (degrees > 0))
         # In float64, and cast at each use, so that `double()` finds them exact.
         self.register_buffer("forth", torch.tensor(values / sizes), persistent=False)

@@ -27,7 +27,7 @@ def add_to_scalars(x: Tensor, scalars: Tensor) -> Tensor:
 
 
 class Table(nn.Module):
-    """A vector per element. It is kept flat if it takes no weight decay, which only matrices do."""
+    """An embedding with a vector per element. Only matrices take weight decay, so without `decays` it is kept flat."""
 
     def __init__(self, values: Tensor, decays: bool) -> None:
         super().__init__()
@@ -41,13 +41,16 @@ class Table(nn.Module):
 class DegreeLinear(nn.Module):
     """One matrix per degree, and a bias on degree 0."""
 
-    def __init__(self, max_degree: int, inputs: int, outputs: int) -> None:
+    def __init__(self, l_max: int, inputs: int, outputs: int) -> None:
         super().__init__()
-        self.weight = uniform(max_degree + 1, outputs, inputs)
+        self.weight = uniform(l_max + 1, outputs, inputs)
         self.bias = nn.Parameter(torch.zeros(outputs))
 
     def forward(self, x: Tensor, before: Tensor | None = None, after: Tensor | None = None) -> Tensor:
-        """`before` and `after` are matrices for all degrees. Multiplying them into the weights is the cheaper order."""
+        """Apply the layer, between two optional matrices that act alike on all degrees.
+
+        `before` and `after` are multiplied into the weights, which is cheaper than applying them to `x`.
+        """
         weight: Tensor = self.weight
         bias: Tensor = self.bias
         if before is not None:
@@ -63,12 +66,14 @@ class SO2Linear(nn.Module):
 
     def __init__(self, shape: Shape, inputs: int, outputs: int, extras: int = 0) -> None:
         super().__init__()
-        degrees, self.outputs, self.extras = shape.max_degree + 1, outputs, extras
+        degrees = shape.l_max + 1
+        self.outputs = outputs
+        self.extras = extras
         self.order_0 = dense(degrees * inputs, extras + degrees * outputs)
         # For each m > 0, the real part above the imaginary part.
         self.orders = nn.ParameterList(
             uniform(2 * (degrees - m) * outputs, (degrees - m) * inputs, gain=0.5**0.5)
-            for m in range(1, shape.max_order + 1)
+            for m in range(1, shape.m_max + 1)
         )
 
     def forward(self, x: Orders) -> tuple[Tensor, Orders]:
@@ -102,9 +107,8 @@ class Radial(nn.Module):
     def __init__(self, shape: Shape, outputs: int) -> None:
         super().__init__()
         width = shape.edge_channels
-        self.source, self.target = (
-            Table(torch.empty(shape.elements, width).uniform_(-0.001, 0.001), shape.tables_decay) for _ in range(2)
-        )
+        self.source = Table(torch.empty(shape.elements, width).uniform_(-0.001, 0.001), shape.tables_decay)
+        self.target = Table(torch.empty(shape.elements, width).uniform_(-0.001, 0.001), shape.tables_decay)
         self.first = dense(shape.basis_size + 2 * width, width)
         self.hidden = nn.Sequential(nn.LayerNorm(width), nn.SiLU(), dense(width, width), nn.LayerNorm(width), nn.SiLU())
         self.last = dense(width, outputs)

@@ -14,8 +14,10 @@ Component = tuple[int, int]  # degree, order
 
 @dataclass(frozen=True)
 class Shape:
-    max_degree: int
-    max_order: int
+    """The sizes that all layers of a network share. `l_max` is L, and `m_max` is M."""
+
+    l_max: int
+    m_max: int
     channels: int
     attention_channels: int
     heads: int
@@ -30,24 +32,25 @@ class Shape:
 
     @property
     def orders(self) -> list[int]:
-        return [0, *(sign * m for m in range(1, self.max_order + 1) for sign in (1, -1))]
+        return [0, *(sign * m for m in range(1, self.m_max + 1) for sign in (1, -1))]
 
     @property
     def degrees_per_order(self) -> list[int]:
-        return [self.max_degree + 1 - abs(m) for m in self.orders]
+        return [self.l_max + 1 - abs(m) for m in self.orders]
 
     @property
     def edge_components(self) -> list[Component]:
-        return [(degree, m) for m in self.orders for degree in range(abs(m), self.max_degree + 1)]
+        return [(degree, m) for m in self.orders for degree in range(abs(m), self.l_max + 1)]
 
     @property
     def atom_components(self) -> list[Component]:
-        return [(degree, m) for degree in range(self.max_degree + 1) for m in range(-degree, degree + 1)]
+        return [(degree, m) for degree in range(self.l_max + 1) for m in range(-degree, degree + 1)]
 
     def truncation_gain(self, degree: int) -> float:
-        """Makes up for the orders beyond M, which edges drop."""
-        return max((2 * degree + 1) / (2 * self.max_order + 1), 1) ** 0.5
+        """Return the factor that makes up for the orders beyond M, which edges drop."""
+        return max((2 * degree + 1) / (2 * self.m_max + 1), 1) ** 0.5
 
 
 def by_degree(x: Tensor) -> tuple[Tensor, ...]:
+    """Split an atom's components into one tensor per degree."""
     return x.split([2 * degree + 1 for degree in range(round(x.shape[0] ** 0.5))])

@@ -16,14 +16,16 @@ from nnet.networks.atoms.so2.layers import DegreeLinear, Radial, Table, add_to_s
 from nnet.networks.atoms.so2.shape import Shape
 from nnet.networks.precision import full_precision
 
-Make = Callable[[], nn.Module]
+ModuleFactory = Callable[[], nn.Module]
 
 
 class Block(nn.Module):
-    def __init__(self, norm: Make, attention: Attention, feed_forward: nn.Module) -> None:
+    def __init__(self, norm: ModuleFactory, attention: Attention, feed_forward: nn.Module) -> None:
         super().__init__()
-        self.attention_norm, self.attention = norm(), attention
-        self.feed_forward_norm, self.feed_forward = norm(), feed_forward
+        self.attention_norm = norm()
+        self.attention = attention
+        self.feed_forward_norm = norm()
+        self.feed_forward = feed_forward
 
     def forward(self, x: Tensor, edges: Edges, kept: Tensor) -> Tensor:
         """`kept` [2, atoms, 1] weighs the two branches, for stochastic depth."""
@@ -32,24 +34,44 @@ class Block(nn.Module):
 
 
 class Transformer(AtomisticNetwork):
+    """The base class of EquiformerV2 and V3."""
+
     norm: nn.Module
     mean_degree: Tensor
     mean_atoms: Tensor
     element_row: Tensor
 
-    def __init__(self, arguments: Mapping[str, Any], settings: Mapping[str, float], **fixed: Any) -> None:
-        """`fixed` holds the fields of `Shape` that are not among the version's arguments."""
+    def __init__(
+        self, arguments: Mapping[str, Any], settings: Mapping[str, float], tables_decay: bool, has_envelope: bool
+    ) -> None:
+        """`arguments` and `settings` are the version's constructor arguments, as a checkpoint stores them."""
         super().__init__()
-        self._spec_arguments, self._spec_settings = dict(arguments), {name: float(x) for name, x in settings.items()}
+        self._spec_arguments = dict(arguments)
+        self._spec_settings = {name: float(x) for name, x in settings.items()}
         _check(arguments, settings)
         self.elements: Sequence[int] = [int(number) for number in arguments["elements"]]
         self._spec_arguments |= {"elements": self.elements, "cutoff": float(arguments["cutoff"])}
-        given = {**arguments, **settings, **fixed, "elements": len(self.elements)}
-        self.shape = shape = Shape(**{name: given[name] for name in Shape.__dataclass_fields__})
-        if shape.max_order > shape.max_degree:
-            raise UserError(f"max_order is {shape.max_order}. It cannot exceed max_degree, {shape.max_degree}.")
-        self.cutoff, self.max_neighbors = arguments["cutoff"], arguments["max_neighbors"]
-        self.has_force_head, self.has_denoising_head = arguments["force_head"], arguments["denoising_head"]
+        self.shape = shape = Shape(
+            l_max=arguments["max_degree"],
+            m_max=arguments["max_order"],
+            channels=arguments["channels"],
+            attention_channels=arguments["attention_channels"],
+            heads=arguments["heads"],
+            logit_channels=arguments["logit_channels"],
+            value_channels=arguments["value_channels"],
+            feed_forward_channels=arguments["feed_forward_channels"],
+            edge_channels=arguments["edge_channels"],
+            basis_size=arguments["basis_size"],
+            elements=len(self.elements),
+            attention_dropout=settings["attention_dropout"],
+            tables_decay=tables_decay,
+        )
+        if shape.m_max > shape.l_max:
+            raise UserError(f"max_order is {shape.m_max}. It cannot exceed max_degree, {shape.l_max}.")
+        self.cutoff = arguments["cutoff"]
+        self.max_neighbors = arguments["max_neighbors"]
+        self.has_force_head = arguments["force_head"]
+        self.has_denoising_head = arguments["denoising_head"]
         if self.has_denoising_head and not self.has_force_head:
             raise UserError("denoising goes with direct forces. Add force_head=True.")
 
@@ -60,30 +82,33 @@ class Transformer(AtomisticNetwork):
         element_row[self.elements] = torch.arange(shape.elements)
         self.register_buffer("element_row", element_row, persistent=False)
 
-        self.geometry = EdgeGeometry(shape, self.cutoff, has_envelope=fixed["has_envelope"])
+        self.geometry = EdgeGeometry(shape, self.cutoff, has_envelope)
         self.element_embedding = Table(torch.randn(shape.elements, shape.channels), shape.tables_decay)
-        self.degree_embedding = Radial(shape, (shape.max_degree + 1) * shape.channels)
+        self.degree_embedding = Radial(shape, (shape.l_max + 1) * shape.channels)
         self.blocks = nn.ModuleList()
 
-    def add_vector_heads(self, head: Make) -> None:
+    def add_vector_heads(self, head: ModuleFactory) -> None:
         self.force_head = head() if self.has_force_head else None
         self.denoising_head = head() if self.has_denoising_head else None
         if self.has_denoising_head:
-            self.force_embedding = DegreeLinear(self.shape.max_degree, 1, self.shape.channels)
+            self.force_embedding = DegreeLinear(self.shape.l_max, 1, self.shape.channels)
 
-    def features_and_vectors(self, graph: AtomGraph) -> tuple[Tensor, Tensor | None]:
-        (x, edges), noised = self._embed(graph), graph.noised
+    def features_and_atom_vectors(self, graph: AtomGraph) -> tuple[Tensor, Tensor | None]:
+        """Return the final features, [components, atoms, channels], and the vector heads' output, [atoms, 3]."""
+        x, edges = self._embed(graph)
+        noised = graph.noised
         if noised is not None:
             x = x + self._embed_forces(noised.forces.to(x.dtype)) * noised.atoms[:, None]
         x = self.norm(self._transform(x, graph, edges))
         if self.force_head is None:
             return x, None
-        vectors = self.force_head(x, edges)
+        atom_vectors = self.force_head(x, edges)
         if noised is not None and self.denoising_head is not None:
-            vectors = torch.where(noised.atoms[:, None], self.denoising_head(x, edges), vectors)
-        return x, vectors
+            atom_vectors = torch.where(noised.atoms[:, None], self.denoising_head(x, edges), atom_vectors)
+        return x, atom_vectors
 
     def _embed_forces(self, forces: Tensor) -> Tensor:
+        """Encode the forces that denoising is conditioned on, as harmonics of their direction times their size."""
         with full_precision(forces):
             sizes = forces.norm(dim=1, keepdim=True)
             directions = torch.where(sizes > 0, forces / sizes, 3**-0.5)
@@ -91,7 +116,8 @@ class Transformer(AtomisticNetwork):
 
     def _embed(self, graph: AtomGraph) -> tuple[Tensor, Edges]:
         with full_precision(graph.vectors):
-            elements, degrees = self.element_row[graph.atomic_numbers], self.shape.max_degree + 1
+            elements = self.element_row[graph.atomic_numbers]
+            degrees = self.shape.l_max + 1
             edges = self.geometry(graph, elements)
             values = self.degree_embedding(*edges.radial).unflatten(1, (degrees, -1))  # of order 0, in the edge's frame
             rotations = edges.out_of_frames[:, :, :degrees] * (edges.envelope[..., None] / self.mean_degree)
@@ -101,8 +127,8 @@ class Transformer(AtomisticNetwork):
         # Stochastic depth removes a branch for whole structures.
         kept = x.new_ones(len(self.blocks), 2, graph.structures, 1)
         kept = nn.functional.dropout(kept, self._spec_settings["drop_path"], self.training)[:, :, graph.structure]
-        for block, its_own in zip(self.blocks, kept, strict=True):
-            x = block(x, edges, its_own)
+        for block, block_kept in zip(self.blocks, kept, strict=True):
+            x = block(x, edges, block_kept)
         return x
 
     def total_energy(self, atom_energies: Tensor, graph: AtomGraph) -> Tensor:
@@ -125,7 +151,8 @@ def _check(arguments: Mapping[str, Any], rates: Mapping[str, float]) -> None:
             raise UserError(f"{name} must be positive, not {value}.")
         if isinstance(value, float) and name not in ("cutoff", "attention_epsilon"):
             raise UserError(f"{name} must be a whole number, not {value}.")
-    if not (len(elements := arguments["elements"]) and all(isinstance(each, Integral) for each in elements)):
+    elements = arguments["elements"]
+    if not (len(elements) and all(isinstance(each, Integral) for each in elements)):
         raise UserError(f"elements must be a list of atomic numbers, not {elements!r}.")
     for name, rate in rates.items():
         if not 0 <= rate < 1:

@@ -13,7 +13,7 @@ from nnet.safe_load import read_weights_file
 
 class ImportedEncoder(NamedTuple):
     network: ProteinNetwork
-    head: dict[str, Tensor]  # the weights of a classifier's MLP, if it is one
+    head: dict[str, Tensor]  # the weights of a classifier's MLP, or nothing if the file holds no classifier
     multi_label: bool
 
 
@@ -36,8 +36,10 @@ def import_gearnet(path: Path, arguments: Mapping[str, Any]) -> ImportedEncoder:
             network = GearNet(**found, **arguments)
     except TypeError as error:
         raise UserError(f"{path}: {first_line(error)}. Pass only readout and the graph's settings.") from None
-    shapes = [{name: getattr(x, "shape", None) for name, x in each.items()} for each in (encoder, network.state_dict())]
-    if misfits := sorted(name for name in {*shapes[0], *shapes[1]} if shapes[0].get(name) != shapes[1].get(name)):
+    theirs = {name: getattr(value, "shape", None) for name, value in encoder.items()}
+    ours = {name: getattr(value, "shape", None) for name, value in network.state_dict().items()}
+    misfits = sorted(name for name in theirs.keys() | ours.keys() if theirs.get(name) != ours.get(name))
+    if misfits:
         raise UserError(
             f"{path} is not one of the published variants: '{misfits[0]}' does not fit. Those have layers of one "
             "width, batch norm, 21 residue types, 7 relations and 8 angle bins."

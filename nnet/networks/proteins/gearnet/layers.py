@@ -8,29 +8,29 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from nnet.geometry.residue_graph import ANGLE_BINS, RELATIONS, TYPES, LineGraph, ProteinGraph, Sums
+from nnet.geometry.residue_graph import ANGLE_BINS, RELATIONS, TYPES, LineGraph, ProteinGraph, SparseSum
 
-FARTHEST_COUNTED = 10  # along the sequence, in an edge's features
-EDGE_FEATURES = 2 * TYPES + RELATIONS + FARTHEST_COUNTED + 2
+MAX_SEQUENCE_DISTANCE = 10  # an edge's features do not tell greater distances apart
+EDGE_FEATURES = 2 * TYPES + RELATIONS + MAX_SEQUENCE_DISTANCE + 2
 
 
-class _Summed(torch.autograd.Function):
+class _SparseSumFunction(torch.autograd.Function):
     """Adds rows without gathering them, which for a line graph would take twenty times their memory."""
 
     @staticmethod
-    def forward(context: Any, x: Tensor, sums: Sums) -> Tensor:
-        context.sums = sums
+    def forward(ctx: Any, x: Tensor, sums: SparseSum) -> Tensor:
+        ctx.sums = sums
         return functional.embedding_bag(sums.columns, x.detach(), sums.starts, mode="sum")
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        sums = context.sums
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        sums = ctx.sums
         return functional.embedding_bag(sums.rows, gradient.contiguous(), sums.transposed_starts, mode="sum"), None
 
 
 def sum_of_sources(x: Tensor, graph: ProteinGraph) -> Tensor:
     """Map [residues, channels] to [residues, relations * channels]."""
-    return _Summed.apply(x, graph.of_sources).view(len(x), -1)
+    return _SparseSumFunction.apply(x, graph.of_sources).view(len(x), -1)
 
 
 def sum_of_edges(messages: Tensor, graph: ProteinGraph) -> Tensor:
@@ -40,16 +40,17 @@ def sum_of_edges(messages: Tensor, graph: ProteinGraph) -> Tensor:
 
 
 def edge_features(graph: ProteinGraph, like: Tensor) -> Tensor:
+    """Return [edges, EDGE_FEATURES]: both residues' types, the relation, the sequence distance and the length."""
     types = graph.types * (graph.types < TYPES)  # here the authors take any other residue, or a masked one, for glycine
     classes = [(types[graph.source], TYPES), (types[graph.target], TYPES), (graph.relation, RELATIONS)]
     apart = graph.places[graph.source] - graph.places[graph.target]
-    classes.append((apart.abs().clamp(max=FARTHEST_COUNTED), FARTHEST_COUNTED + 1))
+    classes.append((apart.abs().clamp(max=MAX_SEQUENCE_DISTANCE), MAX_SEQUENCE_DISTANCE + 1))
     lengths = (graph.positions[graph.source] - graph.positions[graph.target]).norm(dim=1, keepdim=True)
-    return torch.cat([*(functional.one_hot(*each) for each in classes), lengths], dim=1).to(like.dtype)
+    return torch.cat([*(functional.one_hot(values, count) for values, count in classes), lengths], dim=1).to(like.dtype)
 
 
 class BatchNorm(nn.BatchNorm1d):
-    """Takes a lone row too, as the last batch of an epoch may be. That equals its mean, so only the bias is left."""
+    """A batch norm that also trains on a single row, as an epoch's last batch may be. It then gives its bias."""
 
     def forward(self, input: Tensor) -> Tensor:
         return 0 * input + self.bias if self.training and len(input) < 2 else super().forward(input)
@@ -72,14 +73,14 @@ class EdgeConvolution(Convolution):
         super().__init__(inputs, outputs, ANGLE_BINS, self_loop)
 
     def forward(self, messages: Tensor, lines: LineGraph) -> Tensor:  # type: ignore[override]
-        per_pair = self.linear(_Summed.apply(messages, lines.sums).view(-1, self.linear.in_features))
+        per_pair = self.linear(_SparseSumFunction.apply(messages, lines.sums).view(-1, self.linear.in_features))
         return super().forward(per_pair.index_select(0, lines.pair), messages)
 
 
 class MLP(nn.Module):
     def __init__(self, widths: Sequence[int], batch_norm: bool = False, dropout: float = 0.0) -> None:
         super().__init__()
-        self.layers = nn.ModuleList(nn.Linear(*pair) for pair in pairwise(widths))
+        self.layers = nn.ModuleList(nn.Linear(inputs, outputs) for inputs, outputs in pairwise(widths))
         self.batch_norms = nn.ModuleList(BatchNorm(width) if batch_norm else nn.Identity() for width in widths[1:-1])
         self.dropout = nn.Dropout(dropout)
 

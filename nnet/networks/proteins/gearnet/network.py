@@ -22,14 +22,16 @@ class Embeddings(NamedTuple):
 
 
 class ProteinNetwork(HasArchitectureSpec, nn.Module):
-    """Owns the settings of its graph, so that the two cannot disagree."""
+    """The base class of the encoders. Each holds the settings of its graph, so that the two cannot disagree."""
 
     def __init__(self, blocks: int, channels: int, edge_messages: bool, readout: str, graph: dict[str, Any]) -> None:
         super().__init__()
         if not all(isinstance(size, Integral) and size > 0 for size in (blocks, channels)):
             raise UserError(f"blocks is {blocks!r} and channels {channels!r}. Give positive whole numbers.")
         one_of("readout", readout, ("sum", "mean"))
-        self.graph_settings, self.edge_messages, self.readout = GraphSettings(**graph), bool(edge_messages), readout
+        self.graph_settings = GraphSettings(**graph)
+        self.edge_messages = bool(edge_messages)
+        self.readout = readout
         self.width = blocks * channels
         self._spec_arguments = {"blocks": int(blocks), "channels": int(channels)}
         self._spec_arguments |= {"edge_messages": self.edge_messages, "readout": readout, **asdict(self.graph_settings)}
@@ -51,7 +53,31 @@ class ProteinNetwork(HasArchitectureSpec, nn.Module):
 
 
 class GearNet(ProteinNetwork):
-    """With `edge_messages` it is GearNet-Edge. Further arguments are `GraphSettings`."""
+    """GearNet (Zhang et al. 2023), a relational graph network that encodes a protein's structure.
+
+    It gives an embedding for each residue and for each protein: the features of all layers, side by side. It has
+    batch norm, so its training depends on the number of processes.
+
+    Args:
+        blocks: The number of relational convolutions.
+        channels: The width of each layer.
+        edge_messages: Whether edges pass messages to each other too, on the line graph. This is GearNet-Edge.
+        readout: How residues are pooled into a protein's embedding: `"sum"` or `"mean"`.
+        **graph: The settings of the spatial edges between residues. `radius` (10.0) is the cutoff of the radius
+            graph, in Å, and `most_in_radius` (32) caps a residue's neighbours in it. `nearest` (10) is the k of the
+            k-nearest-neighbour graph. `least_apart` (5) is the smallest sequence distance that either joins.
+
+    Attributes:
+        width: The width of an embedding, `blocks * channels`.
+
+    Example:
+        ```python
+        import nnet
+
+        network = nnet.networks.GearNet(blocks=3, channels=128, edge_messages=True, radius=8.0)
+        model = nnet.models.MultiviewContrast(network)
+        ```
+    """
 
     NAME = "gearnet"
 
@@ -67,13 +93,14 @@ class GearNet(ProteinNetwork):
         super().__init__(blocks, channels, edge_messages, readout, graph)
         widths = [EDGE_FEATURES, TYPES + 1, *[channels] * blocks]  # edges lag one layer behind residues
         self.layers = nn.ModuleList(Convolution(width, channels, RELATIONS, self_loop=True) for width in widths[1:-1])
-        self.edge_layers = nn.ModuleList(
-            EdgeConvolution(widths[n], widths[n + 1], self_loop=True) for n in range(blocks * self.edge_messages)
-        )
+        self.edge_layers = nn.ModuleList()
+        if self.edge_messages:
+            self.edge_layers.extend(EdgeConvolution(widths[n], widths[n + 1], self_loop=True) for n in range(blocks))
         self.batch_norms = nn.ModuleList(BatchNorm(channels) for _ in range(blocks))
 
     def forward(self, graph: ProteinGraph) -> Embeddings:
-        x, hidden = self._one_hot(graph), []
+        x = self._one_hot(graph)
+        hidden = []
         messages = layers.edge_features(graph, x) if self.edge_messages else x
         for number, layer in enumerate(self.layers):
             assert isinstance(layer, Convolution)
@@ -82,12 +109,30 @@ class GearNet(ProteinNetwork):
             if self.edge_messages:
                 messages = self.edge_layers[number](messages, graph.lines)
                 y = y + layer.linear(layers.sum_of_edges(messages, graph)).relu()
-            hidden.append(x := self.batch_norms[number](y))
+            x = self.batch_norms[number](y)
+            hidden.append(x)
         return self._read_out(hidden, graph)
 
 
 class GearNetIEConv(ProteinNetwork):
-    """The encoder of the fold recipes, with or without `ieconv`. With it, outputs depend on the orientation."""
+    """GearNet-Edge-IEConv (Zhang et al. 2023), the encoder of the authors' recipes for fold classification.
+
+    Unlike `GearNet`, it embeds the residue types first, and has layer norm and dropout. It has batch norm too, so its
+    training depends on the number of processes.
+
+    Args:
+        blocks: The number of relational convolutions.
+        channels: The width of each layer.
+        edge_messages: Whether edges pass messages to each other too, on the line graph.
+        ieconv: Whether each layer adds an intrinsic-extrinsic convolution (Hermosilla et al. 2021). With it, the
+            outputs depend on a protein's orientation.
+        dropout: The dropout rate in each layer.
+        readout: How residues are pooled into a protein's embedding: `"sum"` or `"mean"`.
+        **graph: `radius`, `most_in_radius`, `nearest` and `least_apart`, as for `GearNet`.
+
+    Attributes:
+        width: The width of an embedding, `blocks * channels`.
+    """
 
     NAME = "gearnet_ieconv"
 
@@ -103,24 +148,32 @@ class GearNetIEConv(ProteinNetwork):
         **graph: Any,
     ) -> None:
         super().__init__(blocks, channels, edge_messages, readout, graph)
-        self._spec_arguments["ieconv"], self._spec_settings["dropout"] = bool(ieconv), float(dropout)
-        self.linear, self.embedding_batch_norm = nn.Linear(TYPES + 1, channels), BatchNorm(channels)
+        self._spec_arguments["ieconv"] = bool(ieconv)
+        self._spec_settings["dropout"] = float(dropout)
+        self.linear = nn.Linear(TYPES + 1, channels)
+        self.embedding_batch_norm = BatchNorm(channels)
         self.layers = nn.ModuleList(Convolution(channels, channels, RELATIONS, self_loop=False) for _ in range(blocks))
-        self.ieconvs = nn.ModuleList(IEConv(channels, channels, dropout) for _ in range(blocks * bool(ieconv)))
-        self.edge_layers = nn.ModuleList(
-            EdgeConvolution(channels if number else EDGE_FEATURES, channels, self_loop=False)
-            for number in range(blocks * self.edge_messages)
-        )
+        self.ieconvs = nn.ModuleList()
+        if ieconv:
+            self.ieconvs.extend(IEConv(channels, channels, dropout) for _ in range(blocks))
+        self.edge_layers = nn.ModuleList()
+        if self.edge_messages:
+            self.edge_layers.extend(
+                EdgeConvolution(channels if number else EDGE_FEATURES, channels, self_loop=False)
+                for number in range(blocks)
+            )
         self.layer_norms = nn.ModuleList(nn.LayerNorm(channels) for _ in range(blocks))
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, graph: ProteinGraph) -> Embeddings:
         types = self._one_hot(graph)
-        x, hidden = self.embedding_batch_norm(self.linear(types)), []
+        x = self.embedding_batch_norm(self.linear(types))
+        hidden = []
         messages = layers.edge_features(graph, types) if self.edge_messages else x
         if self.ieconvs:
-            rank = torch.arange(len(graph.target), device=x.device) - torch.searchsorted(graph.target, graph.target)
-            geometry, slots = kernel_inputs(graph, types), graph.target * graph.max_degree + rank
+            column = torch.arange(len(graph.target), device=x.device) - torch.searchsorted(graph.target, graph.target)
+            geometry = kernel_inputs(graph, types)
+            slots = graph.target * graph.max_in_edges + column
         for number, layer in enumerate(self.layers):
             assert isinstance(layer, Convolution)
             received = layers.sum_of_sources(x, graph)
@@ -130,5 +183,6 @@ class GearNetIEConv(ProteinNetwork):
             y = layer(layer.linear(received), x)
             if self.ieconvs:
                 y = y + self.ieconvs[number](x, geometry, graph, slots)
-            hidden.append(x := self.layer_norms[number](self.dropout(y) + x))
+            x = self.layer_norms[number](self.dropout(y) + x)
+            hidden.append(x)
         return self._read_out(hidden, graph)
