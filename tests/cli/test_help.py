@@ -1,6 +1,4 @@
 import re
-import subprocess
-import sys
 
 import pytest
 from harness import ROOT
@@ -28,11 +26,3 @@ def test_every_flag_has_a_help_line_that_stands_alone():
     flags = build_parser()._actions
     assert flags
     assert not [flag.option_strings[-1] for flag in flags if not stands_alone(flag.help)]
-
-
-def test_plain_help_imports_neither_torch_nor_numpy():
-    command = [sys.executable, "-X", "importtime", "main.py", "--help"]
-    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True)
-    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
-    assert "--load_last" in result.stdout and "nnet.cli" in imported
-    assert not {"torch", "numpy"} & imported

@@ -272,7 +272,12 @@ class AtomModel(Model):
     # Predicting.
 
     def predict(self, inputs: Iterable[Any], batch_size: int = DEFAULT_BATCH_SIZE) -> list[dict[str, Any]]:
-        """Return a dict of the model's outputs per `ase.Atoms` or sample."""
+        """Return one dict of the task's outputs per structure, as NumPy values in eV and Å.
+
+        Args:
+            inputs: `ase.Atoms`, or samples of a dataset.
+            batch_size: The number of inputs that go through the model at once.
+        """
         structures = [inputs] if isinstance(inputs, ase.Atoms) else inputs
         samples = [as_sample(each, f"input {number}") for number, each in enumerate(structures)]
         return super().predict([sample for _, sample in self.checking_tags(enumerate(samples))], batch_size)

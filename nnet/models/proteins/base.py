@@ -82,7 +82,12 @@ class ProteinModel(Model):
     # Predicting.
 
     def predict(self, inputs: Iterable[Any], batch_size: int = DEFAULT_BATCH_SIZE) -> list[dict[str, Any]]:
-        """Return `embedding`, `residue_embeddings` and the task's outputs, per path or sample."""
+        """Return one dict per protein, with `embedding`, `residue_embeddings` and the task's outputs.
+
+        Args:
+            inputs: Paths of PDB or mmCIF files, or what `read_protein` returns.
+            batch_size: The number of inputs that go through the model at once.
+        """
         return super().predict([inputs] if isinstance(inputs, str | Path) else inputs, batch_size)
 
     def predictions(self, inputs: list[Any]) -> list[dict[str, Any]]:
