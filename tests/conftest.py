@@ -11,7 +11,8 @@ os.environ["OMP_NUM_THREADS"] = "1"  # before torch is imported: the tests run t
 import ase.io
 import pytest
 import torch
-from harness import CONTEXT, PARTS, Command, extend, run_ranks
+from harness import CONTEXT, PARTS, ROOT, Command, extend, run_ranks
+from reference import Case
 from structures import labelled_slabs, relaxations, write_lmdb
 
 
@@ -47,6 +48,19 @@ def outside():
     if not os.environ.get("NNET_TEST_DATA"):
         pytest.skip("NNET_TEST_DATA is not set, so there are no real data or reference files")
     return Path(os.environ["NNET_TEST_DATA"]).absolute()
+
+
+@pytest.fixture
+def recorded(request):
+    """Open a recorded Equiformer case by name. Only the cases that the project does not ship need the outside data."""
+
+    def open_case(name):
+        shipped = ROOT / "tests/networks/atoms/recorded" / name
+        if shipped.exists():
+            return Case(shipped)
+        return Case(request.getfixturevalue("outside") / "reference/equiformer" / name)
+
+    return open_case
 
 
 @pytest.fixture(scope="session")

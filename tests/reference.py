@@ -12,9 +12,8 @@ from nnet.geometry.neighbours import find_neighbours
 
 
 class Case:
-    def __init__(self, outside, name):
-        folder = outside / "reference/equiformer" / name
-        self.architecture = "equiformer" + {"v1": "", "v2": "_v2", "v3": "_v3"}[name[:2]]
+    def __init__(self, folder):
+        self.architecture = "equiformer" + {"v1": "", "v2": "_v2", "v3": "_v3"}[folder.name[:2]]
         self.checkpoint = folder / "checkpoint.pt"
         self.config = json.loads((folder / "config.json").read_text())
         self.arrays = arrays = np.load(folder / "case.npz")

@@ -222,10 +222,13 @@ def test_a_resume_does_not_prepare_again(tmp_path):
 
 
 def test_sums_over_several_threads_repeat_bit_for_bit():
+    deterministic = []
+
     class Lookup(Line):
         def forward(self, batch):
-            rows = torch.randint(2, (100_000,))
-            return super().forward(batch) * (self.layer.weight[0][rows] * torch.rand(len(rows))).mean()
+            looked_up = self.layer.weight[0][torch.randint(2, (100_000,))]
+            looked_up.register_hook(lambda _: deterministic.append(torch.are_deterministic_algorithms_enabled()))
+            return super().forward(batch) * (looked_up * torch.rand(len(looked_up))).mean()
 
     gradients = set()
     torch.set_num_threads(2)
@@ -238,6 +241,8 @@ def test_sums_over_several_threads_repeat_bit_for_bit():
     finally:
         torch.set_num_threads(1)
     assert len(gradients) == 1 and not torch.are_deterministic_algorithms_enabled()
+    # Threads may keep the same order by luck, so each of the ten backward passes must also have ruled out any other.
+    assert deterministic == [True] * 10
 
 
 def test_summary_counts_the_parameters():

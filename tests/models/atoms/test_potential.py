@@ -9,9 +9,9 @@ import ase.io
 import numpy as np
 import pytest
 import torch
-from force_fields import GAUNT, perturbed
+from device_reads import reads_of_a_training_step
+from force_fields import GAUNT, assert_compiles_once_and_equals_eager, batches_of_mixed_sizes, perturbed
 from harness import assert_close_logs, assert_same_run, run_ranks
-from reference import Case
 from structures import rattled_crystals, with_labels
 
 import nnet
@@ -28,6 +28,26 @@ def tiny(**arguments):
 def saved(path, structures):
     ase.io.write(path, structures)
     return Structures(path)
+
+
+@pytest.fixture
+def default_potential(tmp_path):
+    """The config's model with no option set, prepared on crystals that have energies, forces and stresses."""
+    model = load_model(POTENTIAL[1])
+    assert isinstance(model.network, nnet.networks.GauntNet) and model.forces == "gradient"
+    model.prepare(saved(tmp_path / "crystals.xyz", rattled_crystals(6, symbols="CuPtOH")))
+    return model
+
+
+@pytest.mark.slow
+def test_the_default_potentials_generated_kernels_give_the_eager_losses_and_gradients(default_potential):
+    perturbed(default_potential.network)
+    assert_compiles_once_and_equals_eager(default_potential, batches_of_mixed_sizes(default_potential))
+
+
+def test_a_step_of_the_default_potential_reads_only_its_loss_and_gradient_norm(default_potential, tmp_path):
+    crystals = saved(tmp_path / "two.xyz", rattled_crystals(2, symbols="CuPtOH"))
+    assert reads_of_a_training_step(default_potential, [crystals[0], crystals[1]]) == [("tolist", (2,))]
 
 
 def test_the_repulsion_is_that_of_ziegler_biersack_and_littmark_and_ends_at_the_bond_length():
@@ -165,8 +185,8 @@ def test_fine_tuning_adds_elements_keeps_the_old_and_resumes_without_its_source(
 
 
 @pytest.mark.parametrize("name", ["v2_oc20", "v3_gradient_stress"])
-def test_the_authors_checkpoint_is_recognised_and_predicts_as_before(outside, tmp_path, name):
-    case = Case(outside, name)
+def test_the_authors_checkpoint_is_recognised_and_predicts_as_before(recorded, tmp_path, name):
+    case = recorded(name)
     model = load_model(POTENTIAL[1], pretrained=case.checkpoint, refit=False)
     model.prepare(saved(tmp_path / "a.xyz", rattled_crystals(3)))
     np.testing.assert_equal(

@@ -6,7 +6,7 @@ import ase
 import numpy as np
 import pytest
 import torch
-from reference import Case, assert_matches
+from reference import assert_matches
 from structures import tiny_equiformer
 
 import nnet
@@ -19,8 +19,8 @@ CASES = ["oc20", "oc20_aux", "oc20_linear", "oc20_e3", "md17", "md17_l3", "qm9",
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-9), (torch.float32, 1e-4)])
 @pytest.mark.parametrize("name", CASES)
-def test_outputs_and_gradient_norms_are_the_authors(outside, name, dtype, tolerance):
-    case = Case(outside, f"v1_{name}")
+def test_outputs_and_gradient_norms_are_the_authors(recorded, name, dtype, tolerance):
+    case = recorded(f"v1_{name}")
     network = case.model().network.to(dtype)
     graph = case.graph(network)
     assert len(graph.source) == case.config["edges"]
@@ -63,8 +63,8 @@ def test_the_paper_config_is_the_authors_oc20_network_with_its_vector_head():
     assert sum(parameter.numel() for parameter in model.parameters()) == 10_130_819
 
 
-def test_an_oc20_file_needs_no_arguments_and_predicts_in_ev(outside):
-    case = Case(outside, "v1_oc20_aux")
+def test_an_oc20_file_needs_no_arguments_and_predicts_in_ev(recorded):
+    case = recorded("v1_oc20_aux")
     results = nnet.import_checkpoint(case.checkpoint, "equiformer").predict(case.structures)
     energies = case.arrays["energy_f64"] * 2.279365062713623 - 1.525913953781128
     assert_matches([result["energy"] for result in results], energies, 1e-5)
@@ -72,8 +72,8 @@ def test_an_oc20_file_needs_no_arguments_and_predicts_in_ev(outside):
     assert_matches(displacements, case.arrays["aux_f64"] * 0.8771552443504333, 1e-4)
 
 
-def test_an_md17_file_converts_kcal_per_mol_and_survives_our_checkpoint(outside, tmp_path):
-    case, unit = Case(outside, "v1_md17"), ase.units.kcal / ase.units.mol
+def test_an_md17_file_converts_kcal_per_mol_and_survives_our_checkpoint(recorded, tmp_path):
+    case, unit = recorded("v1_md17"), ase.units.kcal / ase.units.mol
     case.model(task_mean=-406737.3, task_std=6.0).save(tmp_path / "ours.ckpt")
     results = nnet.load(tmp_path / "ours.ckpt").predict(case.structures)
     energies = (case.arrays["energy_f64"] * 6.0 - 406737.3) * unit
@@ -81,8 +81,8 @@ def test_an_md17_file_converts_kcal_per_mol_and_survives_our_checkpoint(outside,
     assert_matches(np.concatenate([r["forces"] for r in results]), case.arrays["forces_f64"] * 6.0 * unit, 1e-4)
 
 
-def test_averaged_weights_are_preferred_under_any_prefix(outside, tmp_path):
-    case = Case(outside, "v1_oc20")
+def test_averaged_weights_are_preferred_under_any_prefix(recorded, tmp_path):
+    case = recorded("v1_oc20")
     content = torch.load(case.checkpoint)
     weights = {key.replace("module.", ""): value for key, value in content["state_dict"].items()}
     content["ema"] = {"shadow_params": [weights[name] for name in case.arrays["param_names"]]}
@@ -93,8 +93,8 @@ def test_averaged_weights_are_preferred_under_any_prefix(outside, tmp_path):
     assert results == case.model().predict(case.structures)
 
 
-def test_an_imported_model_trains_with_its_own_normalisers(outside, slabs):
-    model = Case(outside, "v1_oc20").model()
+def test_an_imported_model_trains_with_its_own_normalisers(recorded, slabs):
+    model = recorded("v1_oc20").model()
     normalisers = {name: value.clone() for name, value in model.named_buffers()}
     dataset = nnet.datasets.Structures(slabs / "train")
     before = model.evaluate(dataset)["energy_mae"]
@@ -112,9 +112,9 @@ def test_an_imported_model_trains_with_its_own_normalisers(outside, slabs):
         ({"task_mean": 1.0}, "both task_mean and task_std"),
     ],
 )
-def test_wrong_import_arguments_are_named(outside, arguments, message):
+def test_wrong_import_arguments_are_named(recorded, arguments, message):
     with pytest.raises(nnet.UserError, match=message):
-        Case(outside, "v1_md17").model(**arguments)
+        recorded("v1_md17").model(**arguments)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from reference import Case, assert_matches
+from reference import assert_matches
 
 import nnet
 from nnet.geometry.graph import Noised
@@ -52,8 +52,8 @@ def assert_outputs_and_gradients(case, network, outputs, tolerance, prefix=""):
 
 @pytest.mark.parametrize(("dtype", "tolerance"), PRECISIONS)
 @pytest.mark.parametrize("name", CASES)
-def test_outputs_and_gradient_norms_are_the_authors(outside, name, dtype, tolerance):
-    case = Case(outside, name)
+def test_outputs_and_gradient_norms_are_the_authors(recorded, name, dtype, tolerance):
+    case = recorded(name)
     network = case.model().network.to(dtype)
     graph = case.graph(network)
     assert len(graph.source) == case.config["edges"]
@@ -64,8 +64,8 @@ def test_outputs_and_gradient_norms_are_the_authors(outside, name, dtype, tolera
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), PRECISIONS)
-def test_a_denoising_pass_is_the_authors(outside, dtype, tolerance):
-    case = Case(outside, "v3_dens_direct_stress")
+def test_a_denoising_pass_is_the_authors(recorded, dtype, tolerance):
+    case = recorded("v3_dens_direct_stress")
     network = case.model().network.to(dtype)
     graph = case.graph(network)
     noised = Noised(torch.tensor(case.arrays["dens_noise_mask"]), torch.tensor(case.arrays["dens_forces"]))
@@ -89,8 +89,8 @@ def test_every_paper_size_has_the_authors_parameters(outside):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_a_file_needs_no_arguments_predicts_in_ev_and_survives_our_checkpoint(outside, tmp_path, name):
-    case = Case(outside, name)
+def test_a_file_needs_no_arguments_predicts_in_ev_and_survives_our_checkpoint(recorded, tmp_path, name):
+    case = recorded(name)
     nnet.import_checkpoint(case.checkpoint, case.architecture).save(tmp_path / "ours.ckpt")
     results = nnet.load(tmp_path / "ours.ckpt").predict(case.structures)
     content = torch.load(case.checkpoint)
@@ -108,8 +108,8 @@ def test_a_file_needs_no_arguments_predicts_in_ev_and_survives_our_checkpoint(ou
 
 
 @pytest.mark.parametrize("name", ["v2_oc20", "v3_dens_direct_stress"])
-def test_averaged_weights_are_preferred_under_any_prefix(outside, tmp_path, name):
-    case = Case(outside, name)
+def test_averaged_weights_are_preferred_under_any_prefix(recorded, tmp_path, name):
+    case = recorded(name)
     content = torch.load(case.checkpoint)
     weights = {key.split("module.")[-1]: value for key, value in content["state_dict"].items()}
     content["ema"] = {"shadow_params": [weights[name] for name in case.arrays["param_names"]]}
@@ -120,8 +120,8 @@ def test_averaged_weights_are_preferred_under_any_prefix(outside, tmp_path, name
 
 
 @pytest.mark.parametrize("name", ["v2_oc20", "v3_oc20"])
-def test_missing_element_references_are_warned_of_and_can_be_given(outside, messages, name):
-    case = Case(outside, name)
+def test_missing_element_references_are_warned_of_and_can_be_given(recorded, messages, name):
+    case = recorded(name)
     without = case.model().predict(case.structures)
     assert ("no element references" in messages.text) == (name == "v3_oc20")
     with pytest.raises(nnet.UserError, match="was not seen"):
@@ -147,13 +147,13 @@ def test_missing_element_references_are_warned_of_and_can_be_given(outside, mess
         ("v3_oc20", {"element_references": {"H": 1.0}}, "indexed by atomic number"),
     ],
 )
-def test_wrong_import_arguments_are_named(outside, name, arguments, message):
+def test_wrong_import_arguments_are_named(recorded, name, arguments, message):
     with pytest.raises(nnet.UserError, match=message):
-        Case(outside, name).model(**arguments)
+        recorded(name).model(**arguments)
 
 
-def test_a_direct_model_imports_for_gradient_forces_and_can_then_learn_stress(outside):
-    case = Case(outside, "v3_dens_direct_stress")
+def test_a_direct_model_imports_for_gradient_forces_and_can_then_learn_stress(recorded):
+    case = recorded("v3_dens_direct_stress")
     model, (direct, *_) = case.model(direct_prediction=False), case.model().predict(case.structures)
     (result, *_) = model.predict(case.structures)
     assert model.forces == "gradient" and result["energy"] == pytest.approx(direct["energy"], abs=1e-6)
@@ -163,8 +163,8 @@ def test_a_direct_model_imports_for_gradient_forces_and_can_then_learn_stress(ou
     assert model.evaluate([sample])["stress_mae"] == pytest.approx(0.5, abs=1e-4)
 
 
-def test_what_is_assumed_for_a_file_without_a_config_is_named(outside, tmp_path, messages):
-    case = Case(outside, "v3_gradient_stress")
+def test_what_is_assumed_for_a_file_without_a_config_is_named(recorded, tmp_path, messages):
+    case = recorded("v3_gradient_stress")
     content = torch.load(case.checkpoint)
     arguments = {name: value for name, value in content.pop("config")["model"].items() if name != "max_radius"}
     torch.save(content, tmp_path / "bare.pt")
@@ -172,6 +172,6 @@ def test_what_is_assumed_for_a_file_without_a_config_is_named(outside, tmp_path,
     assert "has no config, so max_radius" in messages.text
 
 
-def test_a_file_of_another_version_is_refused(outside):
+def test_a_file_of_another_version_is_refused(recorded):
     with pytest.raises(nnet.UserError, match="not a checkpoint of the authors' EquiformerV3"):
-        nnet.import_checkpoint(Case(outside, "v2_oc20").checkpoint, "equiformer_v3")
+        nnet.import_checkpoint(recorded("v2_oc20").checkpoint, "equiformer_v3")

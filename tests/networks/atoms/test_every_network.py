@@ -5,6 +5,7 @@ import ase.build
 import numpy as np
 import pytest
 import torch
+from device_reads import reads_of_a_training_step
 from force_fields import (
     BUILDERS,
     DISTANCES,
@@ -12,13 +13,10 @@ from force_fields import (
     assert_compiles_once_and_equals_eager,
     batches_of_mixed_sizes,
     force_field,
-    losses_and_gradient,
     perturbed,
 )
 from scipy.spatial.transform import Rotation
 from structures import labelled_slabs
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 import nnet
 from nnet.datasets.atoms.frame import frame_from_atoms
@@ -181,6 +179,7 @@ def test_stress_matches_finite_differences_and_a_molecule_has_none(build):
     assert "stress" not in finite
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("forces", ["direct", "gradient"])
 @pytest.mark.parametrize("name", NETWORKS)
 def test_compiled_losses_and_gradients_are_the_eager_ones_for_batches_of_any_size(name, forces, request):
@@ -197,20 +196,6 @@ def test_traced_training_on_gradient_forces_is_the_eager_one_for_batches_of_any_
     assert_compiles_once_and_equals_eager(model, batches_of_mixed_sizes(model), tolerance=1e-10)
 
 
-def test_a_step_never_waits_to_read_a_value(model):
-    """On a GPU, each such read would empty the queue of kernels."""
-
-    class Reads(TorchDispatchMode):
-        def __torch_dispatch__(self, operation, types, arguments=(), named=None):
-            by_mask = "index" in str(operation) and any(
-                getattr(each, "dtype", None) == torch.bool for each in tree_leaves(arguments[1:])
-            )
-            waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operation.tags)
-            assert not by_mask and (not waits or operation is torch.ops.aten.index.Tensor), operation
-            return operation(*arguments, **named or {})
-
-    batch = batches_of_mixed_sizes(model)[0]
-    with Reads():
-        losses_and_gradient(model, batch)
-        with pytest.raises(AssertionError):
-            batch.forces[batch.free]
+def test_a_step_never_waits_to_read_a_value_except_once_for_its_loss_and_gradient_norm(model):
+    samples = [to_sample(frame_from_atoms(atoms, LabelKeys()), "a slab") for atoms in labelled_slabs(2)]
+    assert reads_of_a_training_step(model, samples) == [("tolist", (2,))]
