@@ -89,7 +89,7 @@ def _wait_until_gone(process: Any) -> int:
     while process.poll() is None:
         time.sleep(0.05)
     deadline = time.monotonic() + SECONDS_TO_END
-    while live_processes(process.pid):
+    while _live_processes(process.pid):
         if time.monotonic() > deadline:
             os.killpg(process.pid, signal.SIGKILL)
             raise RuntimeError(f"a process outlived its run by {SECONDS_TO_END} s")
@@ -97,7 +97,7 @@ def _wait_until_gone(process: Any) -> int:
     return process.poll()
 
 
-def live_processes(group: int) -> list[int]:
+def _live_processes(group: int) -> list[int]:
     rows = map(str.split, subprocess.check_output(["/bin/ps", "-e", "-o", "pid=,pgid=,stat="], text=True).splitlines())
     return [int(pid) for pid, its_group, state in rows if int(its_group) == group and "Z" not in state]
 

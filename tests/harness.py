@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 import os
+import subprocess
 import sys
 import tempfile
 import textwrap
@@ -13,7 +14,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from chaos import live_processes
 
 import nnet.cli
 from nnet.training.checkpointing.run_folder import find_last_checkpoint
@@ -89,7 +89,9 @@ class Command:
 
     def live_processes(self):
         """List the command's own process and all that it started."""
-        return live_processes(self.pid)
+        listing = subprocess.check_output(["/bin/ps", "-e", "-o", "pid=,pgid=,stat="], text=True)
+        rows = map(str.split, listing.splitlines())
+        return [int(pid) for pid, group, state in rows if int(group) == self.pid and "Z" not in state]
 
 
 def run_ranks(count, *words, cwd):

@@ -4,12 +4,12 @@ from functools import partial
 from itertools import product
 
 import ase.io
-import chaos
 import pytest
 from harness import Command, assert_same_run, contents, last_checkpoint, metrics
 from structures import labelled_slabs
 
 import nnet
+from benchmarks import chaos
 
 
 def test_equiformer_stopped_mid_epoch_resumes_bit_for_bit_with_dropout_and_workers(oc20_cli, cli, tmp_path):
