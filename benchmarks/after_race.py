@@ -21,7 +21,8 @@ from nnet.models.atoms.writer import record_of
 from nnet.simulation.calculator import Calculator
 from nnet.simulation.report.probes import run_nve
 
-TEMPERATURE, PICOSECONDS = 300, 20
+TEMPERATURE = 300  # K
+PICOSECONDS = 20
 SILICON = 5.47  # Å, of the data's functional
 
 
@@ -53,8 +54,9 @@ def show(row: list[str]) -> None:
 
 
 def fine_tuning(folder: Path) -> None:
-    """The source learnt rMD17. The new frames are from the original MD17, whose energies are of another code."""
-    frames, own = Structures(outside_data("data/atoms/md/md17_ethanol")), folder / "fine_tuning"
+    """Fine-tune the model of rMD17 on frames of the original MD17, whose energies come from another DFT code."""
+    frames = Structures(outside_data("data/atoms/md/md17_ethanol"))
+    own = folder / "fine_tuning"
     own.mkdir(exist_ok=True)
     for name, numbers in {"train": range(0, 1500, 30), "val": range(1600, 2000, 4)}.items():
         (own / f"{name}.xyz").write_text("".join(record_of(frames[number], {}, ())["text"] for number in numbers))

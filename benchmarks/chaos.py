@@ -35,35 +35,40 @@ class Kill(NamedTuple):
     left_half_a_file: bool
 
 
-Start = Callable[..., Any]  # starts nnet with the words it is given, in a new process group. Like `subprocess.Popen`
+# Starts nnet with the given arguments in a new process group, and returns something like a `subprocess.Popen`.
+Start = Callable[..., Any]
 
 
-def torment(start: Start, folder: Path, kills: int, seed: int, flags: Sequence[str] = ()) -> list[Kill]:
-    """Train `folder`/whole in peace, and `folder`/killed with so many kills."""
+def train_with_kills(start: Start, folder: Path, kills: int, seed: int, flags: Sequence[str] = ()) -> list[Kill]:
+    """Train `folder`/whole without interruption, and `folder`/killed with `kills` kills and resumes."""
     frames = [generate(system, {})[0] for system in range(23)]
     ase.io.write(folder / "train.extxyz", frames)
     ase.io.write(folder / "val.extxyz", frames[:10])
     words = "-c", str(CONFIG), f"epochs={2 * kills}", "--load_last", *flags, "--callback_path"
-    phases, chance, done = folder / "phases.txt", random.Random(seed), []
+    phases = folder / "phases.txt"
+    rng = random.Random(seed)
+    done = []
 
     _finish(start(*words, "whole", "--max_steps", "4"))  # fills the caches, so that the next start is a typical one
     (folder / "whole").rename(folder / "warm-up")
     phases.write_text("")
-    began, process = time.monotonic(), start(*words, "whole")
+    began = time.monotonic()
+    process = start(*words, "whole")
     _wait_for(process, phases, "step", 1)
     start_up = time.monotonic() - began
     _finish(process)
 
     plan = [(list(PHASES)[number % len(PHASES)], SIGNALS[number // len(PHASES) % 2]) for number in range(kills)]
-    for phase, number in chance.sample(plan, kills):
+    for phase, number in rng.sample(plan, kills):
         phases.write_text("")
-        half_written, process = set((folder / "killed").glob(".*.partial")), start(*words, "killed")
+        half_written = set((folder / "killed").glob(".*.partial"))
+        process = start(*words, "killed")
         if phase == "start-up":
-            _wait_for(process, phases, "step", 1, seconds=chance.uniform(0.02, start_up))
+            _wait_for(process, phases, "step", 1, seconds=rng.uniform(0.02, start_up))
         else:
-            _wait_for(process, phases, phase, chance.randint(1, 3))
-            time.sleep(chance.uniform(0, PHASES[phase] or 0))
-        chance.choice([os.kill, os.killpg])(process.pid, number)  # a scheduler may signal one process, or all
+            _wait_for(process, phases, phase, rng.randint(1, 3))
+            time.sleep(rng.uniform(0, PHASES[phase] or 0))
+        rng.choice([os.kill, os.killpg])(process.pid, number)  # a scheduler may signal one process, or all
         status = _wait_until_gone(process)
         if status not in (-number, 128 + number):
             raise RuntimeError(f"{number.name} in the phase '{phase}' gave the exit status {status}")
@@ -135,13 +140,14 @@ def main() -> int:
     parser.add_argument("--compile", nargs="+", default=["off", "on"])
     parser.add_argument("--network", choices=["equiformer", "pairs"], help="default: pairs when compiled, for speed")
     arguments = parser.parse_args()
-    rows, passed = [], True
+    rows = []
+    passed = True
     for compiled, processes in product(arguments.compile, arguments.processes):
         folder = Path(tempfile.mkdtemp(prefix="nnet-chaos-"))
         print(f"--world_size {processes} --compile {compiled}: the runs and their output are in {folder}", flush=True)
         network = arguments.network or ("pairs" if compiled == "on" else "equiformer")
         flags = "--cpu", "--world_size", processes, "--compile", compiled, f"network={network}"
-        kills = torment(partial(_start, folder), folder, arguments.kills, arguments.seed, flags)
+        kills = train_with_kills(partial(_start, folder), folder, arguments.kills, arguments.seed, flags)
         same = same_ends([folder / "whole", folder / "killed"])
         counts = Counter(name for kill in kills for name in (kill.phase, kill.signal.name))
         row: dict[str, Any] = {"network": network, "processes": processes, "compile": compiled}

@@ -38,7 +38,8 @@ class NotingForceField(nnet.models.ForceField):
 class Pairs(AtomisticNetwork):
     """An energy and a central force per edge. It compiles in seconds, which every start has to do."""
 
-    cutoff, has_force_head = 4.0, True
+    cutoff = 4.0
+    has_force_head = True
 
     def __init__(self) -> None:
         super().__init__()
@@ -78,7 +79,9 @@ sys.addaudithook(note_saves)
 
 epochs = nnet.option("epochs", 1)
 ema_tau = 0.99
-step_log_period, saving_period_step, eval_period_step = 1, 3, 4
+step_log_period = 1
+saving_period_step = 3
+eval_period_step = 4
 training_dataset = nnet.datasets.Structures("train.extxyz", batch_size=5, num_workers=2)
 evaluation_dataset = nnet.datasets.Structures("val.extxyz", batch_size=3, num_workers=1)
 

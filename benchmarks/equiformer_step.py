@@ -72,7 +72,8 @@ def training_step(name: str, device: str) -> tuple[Any, Callable[[], None]]:
     structures = ase.io.read(reference / SIZES[name].structures, ":")
     samples = [to_sample(frame_from_atoms(atoms, LabelKeys()), name) for atoms in structures]
     for sample in samples:
-        sample.energy, sample.forces = torch.zeros(1), torch.zeros_like(sample.pos)
+        sample.energy = torch.zeros(1)
+        sample.forces = torch.zeros_like(sample.pos)
 
     def step() -> None:
         optimizer.zero_grad()
@@ -100,11 +101,12 @@ def measure(name: str, is_compiled: bool, rounds: int, device: str) -> Result | 
         step()
         # The two alternate, because a shared machine's speed drifts.
         times = [(seconds(step), seconds(lambda: (matrix @ matrix)[0, 0].item())) for _ in range(rounds)]
-    speed = first, median(time for time, _ in times), 2 * MATRIX**3 / min(time for _, time in times) / 1e9
+    typical = median(time for time, _ in times)
+    rate = 2 * MATRIX**3 / min(time for _, time in times) / 1e9
     if device == "cuda":
-        return Result(*speed, torch.cuda.max_memory_allocated() / 2**20, torch.cuda.get_device_name())
+        return Result(first, typical, rate, torch.cuda.max_memory_allocated() / 2**20, torch.cuda.get_device_name())
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
-    return Result(*speed, peak, torch.backends.cpu.get_cpu_capability())
+    return Result(first, typical, rate, peak, torch.backends.cpu.get_cpu_capability())
 
 
 def main() -> None:
@@ -118,17 +120,22 @@ def main() -> None:
     rows = [["", "compiled", "first step, s", "step, s", "GFLOP/s", "speed-up", "step / floor", "MiB", "of theirs"]]
     for name in arguments.sizes:
         for choice in arguments.compile:
-            # A process of its own gives each row its own peak memory. That starts at this one's, so torch stays out.
+            # Each row has a process of its own. It inherits this one's peak memory, so this one imports no torch.
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
                 result = pool.submit(measure, name, choice == "on", arguments.rounds, arguments.device).result()
             if result is None:
                 print("Skipped: torch sees no GPU.")
                 return
             costs = json.loads(outside_data("reference/equiformer/authors_cost.json").read_text())
-            cost, theirs = result.step * result.rate, costs.get(result.device)
+            cost = result.step * result.rate
+            theirs = costs.get(result.device)
             rows.append(
                 [
-                    *(name, choice, f"{result.first_step:.1f}", f"{result.step:.3g}", f"{result.rate:.0f}"),
+                    name,
+                    choice,
+                    f"{result.first_step:.1f}",
+                    f"{result.step:.3g}",
+                    f"{result.rate:.0f}",
                     f"{theirs[name] / cost:.1f}" if theirs else "",
                     f"{cost / SIZES[name].floor:.1f}",
                     f"{result.memory:,.0f}",

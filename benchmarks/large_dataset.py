@@ -15,7 +15,8 @@ from nnet.datasets.atoms.oc20.generated import generate
 from nnet.training.checkpointing.run_folder import RunFolder
 
 SIZES = (100, 1_000_000)
-BATCH_SIZE, REPEATS = 4, 3
+BATCH_SIZE = 4
+REPEATS = 3
 
 
 def record(system: int) -> bytes:
@@ -47,9 +48,11 @@ def resume_in_the_middle(folder: RunFolder, checkpoint: dict[str, object], size:
 
 
 def main(scratch: Path) -> None:
-    records, medians = [record(system) for system in range(SIZES[0])], []
+    records = [record(system) for system in range(SIZES[0])]
+    medians = []
     for size in SIZES:
-        folder, path = RunFolder(scratch / str(size)), scratch / f"{size}.lmdb"
+        folder = RunFolder(scratch / str(size))
+        path = scratch / f"{size}.lmdb"
         write(path, size, records)
         data = f"train={path}", f"val={scratch / f'{SIZES[0]}.lmdb'}"
         run_oc20(folder.path, *data, "size=small", f"batch_size={BATCH_SIZE}", "--max_steps", 1)

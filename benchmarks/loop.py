@@ -19,17 +19,17 @@ from nnet.training.callback import Callback
 from nnet.training.checkpointing.run_folder import RunFolder
 
 CONFIG = "configs/oc20/equiformer.py"
-STEPS, WARM_UP = 400, 10
-STEPS_BY_BATCH_SIZE, REPEATS = {16: 30, 80: 10}, 3  # sizes that divide the sample's 800 structures
+STEPS = 400
+WARM_UP = 10
+STEPS_BY_BATCH_SIZE = {16: 30, 80: 10}  # sizes that divide the sample's 800 structures
+REPEATS = 3
 
 
 def bare_loop(model: Any, dataset: Any) -> Iterator[None]:
     """Take a step at each `next`, with the same network, losses, optimiser, clipping and moving average."""
     parameters = list(model.parameters())
-    optimizer, average = (
-        model.optimizer.build(model.named_parameters(), {}),
-        [each.detach().clone() for each in parameters],
-    )
+    optimizer = model.optimizer.build(model.named_parameters(), {})
+    average = [each.detach().clone() for each in parameters]
     loader = torch.utils.data.DataLoader(
         dataset, dataset.batch_size, collate_fn=lambda samples: model.collate([*map(model.preprocess, samples)], None)
     )
@@ -48,14 +48,16 @@ def bare_loop(model: Any, dataset: Any) -> Iterator[None]:
 
 
 class Alternate(Callback):
-    """Follows each of our steps with the bare loop's on the same batch, so that both meet the same machine."""
+    """Follows each of our steps with the bare loop's on the same batch, so that both see the same load."""
 
     def __init__(self, steps: Iterator[None]) -> None:
-        self.steps, self.times = steps, list[tuple[float, float]]()
+        self.steps = steps
+        self.times: list[tuple[float, float]] = []
         self.last = time.perf_counter()
 
     def after_step(self, run: Any) -> None:
-        middle, repeatable = time.perf_counter(), torch.are_deterministic_algorithms_enabled()
+        middle = time.perf_counter()
+        repeatable = torch.are_deterministic_algorithms_enabled()
         torch.use_deterministic_algorithms(False)
         next(self.steps)
         torch.use_deterministic_algorithms(repeatable, warn_only=True)
@@ -96,7 +98,7 @@ def scaling(folder: Path) -> None:
     rows = [["batch_size", "one process, ms", "two, ms", "speed-up", "that of two unconnected runs"]]
     for batch_size, steps in STEPS_BY_BATCH_SIZE.items():
         times = [three_ways(folder, batch_size, steps) for _ in range(REPEATS)]
-        one, two, apart = (1000 * min(column) for column in zip(*times, strict=True))  # neighbours only slow a run
+        one, two, apart = (1000 * min(column) for column in zip(*times, strict=True))  # other load only slows a run
         rows.append([str(batch_size), f"{one:.0f}", f"{two:.0f}", f"{one / two:.2f}", f"{one / apart:.2f}"])
     print(f"\nA step on one thread per process: the median of a run, and the best of {REPEATS} alternating runs")
     print(table(rows))

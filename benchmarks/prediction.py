@@ -15,12 +15,13 @@ ROUNDS = 3
 
 
 def measure(config: str, cells: tuple[int, int, int]) -> tuple[int, float, float]:
-    """Return the atoms, the seconds, and the bytes that the peak memory exceeds that of a tiny prediction by."""
+    """Return the number of atoms, the seconds, and the growth of peak memory, in bytes, over a tiny prediction's."""
     import ase.build
 
     from nnet.experiments.loading import load_model
 
-    model, cell = load_model(f"configs/oc20/{config}.py"), ase.build.bulk("Cu", cubic=True)
+    model = load_model(f"configs/oc20/{config}.py")
+    cell = ase.build.bulk("Cu", cubic=True)
     atoms = cell.repeat(cells)
     atoms.rattle(0.1, seed=0)
     model.predict([cell])

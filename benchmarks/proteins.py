@@ -22,14 +22,17 @@ from nnet.training.collate import to_device
 from nnet.training.compile.blocks import compiled
 from nnet.training.seeding import repeatable_sums
 
-AUTHORS_RATE, AUTHORS_CHAINS = 72, 9.2  # GFLOP/s, and chains a second
+AUTHORS_RATE = 72  # GFLOP/s
+AUTHORS_CHAINS = 9.2  # read in a second
 AUTHORS_STEP = {"GearNet": 1.22, "GearNet-Edge": 15.3}  # seconds
 CHAINS = {"PDB": "3eiy_stripped_no_ele.pdb", "mmCIF": "1GBT.cif.gz"}
-COPIES, MATRIX = 1000, 2048
+COPIES = 1000
+MATRIX = 2048
 
 
 def reading() -> list[list[str]]:
-    rows, cores = [["format", "residues", "kB", "chains/s", "times theirs"]], os.sched_getaffinity(0)
+    rows = [["format", "residues", "kB", "chains/s", "times theirs"]]
+    cores = os.sched_getaffinity(0)
     os.sched_setaffinity(0, [min(cores)])
     for kind, name in CHAINS.items():
         content = outside_data(f"data/proteins/awkward/{name}").read_bytes()
@@ -40,8 +43,9 @@ def reading() -> list[list[str]]:
                     Path(folder, str(number)).write_bytes(saved)
                 proteins = ProteinSet.at(folder, 1)
                 speed = COPIES / seconds(proteins.__len__)
-                sizes = len(proteins[0].pos), len(content) // 1000
-                rows.append([title, *map(str, sizes), f"{speed:.0f}", f"{speed / AUTHORS_CHAINS:.0f}"])
+                residues = len(proteins[0].pos)
+                kilobytes = len(content) // 1000
+                rows.append([title, str(residues), str(kilobytes), f"{speed:.0f}", f"{speed / AUTHORS_CHAINS:.0f}"])
     os.sched_setaffinity(0, cores)
     return rows
 
@@ -49,7 +53,8 @@ def reading() -> list[list[str]]:
 def stepping(name: str, device: torch.device, is_compiled: bool, rounds: int) -> list[str]:
     network = nnet.networks.GearNet(edge_messages=name == "GearNet-Edge")
     model = nnet.models.ProteinClassifier(network, 538, multi_label=True).to(device)
-    optimizer, matrix = model.optimizer.build(model.named_parameters(), {}), torch.randn(MATRIX, MATRIX, device=device)
+    optimizer = model.optimizer.build(model.named_parameters(), {})
+    matrix = torch.randn(MATRIX, MATRIX, device=device)
     samples = [
         nnet.datasets.read_protein(outside_data(f"data/proteins/ec/structures/{x}.pdb.gz"))
         for x in ("1A53-A", "1A81-A")
@@ -69,7 +74,8 @@ def stepping(name: str, device: torch.device, is_compiled: bool, rounds: int) ->
         step()
         # The two alternate, because a shared machine's speed drifts.
         times = [(seconds(step), seconds(lambda: (matrix @ matrix)[0, 0].item())) for _ in range(rounds)]
-    ours, rate = median(time for time, _ in times), 2 * MATRIX**3 / min(time for _, time in times) / 1e9
+    ours = median(time for time, _ in times)
+    rate = 2 * MATRIX**3 / min(time for _, time in times) / 1e9
     theirs = AUTHORS_STEP[name] * AUTHORS_RATE / rate
     compared = [f"{theirs:.3g}", f"{theirs / ours:.2f}"] if device.type == "cpu" else ["", ""]
     return [name, f"{ours:.3g}", f"{rate:.0f}", *compared]

@@ -38,7 +38,8 @@ def write_split(name: str, folder: Path) -> None:
     for source, frames, destination in (("train", ":", "train"), ("test", f":{HELD_OUT}", "val")):
         structures = ase.io.read(outside_data(f"data/atoms/{DATA[name]}/{source}.xyz"), frames)
         for atoms in structures:
-            labels, atoms.calc = atoms.calc.results, None
+            labels = atoms.calc.results
+            atoms.calc = None
             atoms.arrays["REF_forces"] = labels.pop("forces")
             atoms.info |= {f"REF_{key}": value for key, value in labels.items()}
         ase.io.write(folder / f"{destination}.xyz", structures)
@@ -49,7 +50,8 @@ def watch(
 ) -> list[Point]:
     """Run a command for at most `limit` seconds, and note when each validation appears in its log of JSON lines."""
     points: list[Point] = []
-    start, seen = time.monotonic(), 0
+    start = time.monotonic()
+    seen = 0
     with (folder / "output.txt").open("w") as output:
         process = subprocess.Popen(command, cwd=folder, env=os.environ | ENVIRONMENT, stdout=output, stderr=output)
         while time.monotonic() - start < limit:
@@ -90,7 +92,7 @@ def run_nnet(folder: Path, limit: float) -> list[Point]:
 
 
 def summary(data: str, curves: dict[str, list[Point]], limit: float) -> list[list[str]]:
-    """MACE stands at its best validation. We arrive at the first that is as good in both forces and energy."""
+    """List each run's best validation, and nnet's first one that is as good as MACE's best in forces and energy."""
     best = {name: min(points, key=lambda point: point.forces) for name, points in curves.items()}
     rows = [[data, name, *(f"{value:.1f}" for value in point), ""] for name, point in best.items()]
     goal = min((best[name] for name in MACE_SIZES), key=lambda point: point.forces)
@@ -125,7 +127,8 @@ def main() -> None:
     parser.add_argument("--runners", nargs="+", choices=[*MACE_SIZES, NNET], default=[*MACE_SIZES, NNET])
     parser.add_argument("--data", nargs="+", choices=list(DATA), default=list(DATA))
     arguments = parser.parse_args()
-    limit, results = 60 * arguments.minutes, {data: dict[str, list[Point]]() for data in arguments.data}
+    limit = 60 * arguments.minutes
+    results: dict[str, dict[str, list[Point]]] = {data: {} for data in arguments.data}
     for runner in arguments.runners:
         for data in arguments.data:
             folder = arguments.folder / data / runner.replace(" ", "_")

@@ -1,6 +1,7 @@
 """32 generated slabs relaxed in a batch, beside ASE's L-BFGS on one after another, with the same small network."""
 
 import argparse
+from functools import partial
 
 import ase
 import numpy as np
@@ -14,7 +15,9 @@ from nnet.simulation.calculator import Calculator
 from nnet.simulation.relaxation.lbfgs import MEMORY
 from nnet.simulation.relaxation.relax import RelaxationSettings, relax
 
-CONFIG, COUNT, ROUNDS = "configs/oc20/equiformer.py", 32, 2
+CONFIG = "configs/oc20/equiformer.py"
+COUNT = 32
+ROUNDS = 2
 
 
 def through_ase(calculator: Calculator, initial: ase.Atoms) -> ase.Atoms:
@@ -42,7 +45,11 @@ def main() -> None:
         "nnet": lambda: relax(model, unseen),
     }
     results: dict[str, list[ase.Atoms]] = {}
-    times = [[seconds(lambda: results.update({name: way()})) for name, way in ways.items()] for _ in range(ROUNDS)]  # noqa: B023
+
+    def keep_result(name: str) -> None:
+        results[name] = ways[name]()
+
+    times = [[seconds(partial(keep_result, name)) for name in ways] for _ in range(ROUNDS)]
     best = np.min(times, axis=0)
 
     rows = [["", "seconds", "speed-up", "steps", "converged"]]

@@ -17,7 +17,8 @@ from timing import outside_data, restart_on_one_thread, seconds
 
 from nnet.console import table
 
-AUTHORS_RATE, AUTHORS_RAYS = 72, 50  # GFLOP/s, and rays a second
+AUTHORS_RATE = 72  # GFLOP/s
+AUTHORS_RAYS = 50  # in a second
 MATRIX = 2048
 RUNS = {  # the config, rays in a step, steps
     "NeRF": ("nerf", 128, 20),
@@ -35,16 +36,8 @@ def rays_a_second(config: str, rays: int, steps: int, device: str) -> float:
     with tempfile.TemporaryDirectory() as folder:
         words = [Path(__file__).parents[1] / "main.py", "-c", f"configs/scenes/{config}.py", "--callback_path", folder]
         words += [f"data={outside_data('data/scenes/lego')}", f"batch_size={rays}", "epochs=2", "--compile", "off"]
-        words += [
-            "--steps_per_epoch",
-            steps // 2,
-            "--max_steps",
-            steps - 1,
-            "--step_log_period",
-            1,
-            "--eval_period_epoch",
-            0,
-        ]
+        words += ["--steps_per_epoch", steps // 2, "--max_steps", steps - 1]
+        words += ["--step_log_period", 1, "--eval_period_epoch", 0]
         words += ["--cpu"] if device == "cpu" else ["--world_size", 1]
         subprocess.run([sys.executable, *map(str, words)], stdout=subprocess.DEVNULL, check=True)
         lines = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
@@ -58,7 +51,8 @@ def main() -> None:
     device = parser.parse_args().device
     rows = [["network", "rays a step", "rays/s", "GFLOP/s", "Implicitron's NeRF, rays/s", "times theirs"]]
     for name, (config, rays, steps) in RUNS.items():
-        before, ours = matrix_rate(), rays_a_second(config, rays, steps, device)
+        before = matrix_rate()
+        ours = rays_a_second(config, rays, steps, device)
         rate = max(before, matrix_rate())
         theirs = AUTHORS_RAYS * rate / AUTHORS_RATE
         compared = [f"{rate:.0f}", f"{theirs:.0f}", f"{ours / theirs:.2f}"] if device == "cpu" else [""] * 3

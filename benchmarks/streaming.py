@@ -9,7 +9,8 @@ from timing import run_oc20
 from nnet.console import table
 from nnet.datasets.atoms.oc20.generated import generate
 
-DISTINCT, SIZES = 100, (1000, 10_000)
+DISTINCT = 100
+SIZES = (1000, 10_000)
 
 
 def main(folder: Path) -> None:

@@ -40,7 +40,7 @@ def test_denoising_resumes_bit_for_bit_and_leaves_validation_clean(cli, slabs, t
 
 
 def test_a_run_killed_at_random_moments_ends_as_an_uninterrupted_one(tmp_path):
-    kills = chaos.torment(partial(Command, cwd=tmp_path), tmp_path, kills=8, seed=0, flags=["network=pairs"])
+    kills = chaos.train_with_kills(partial(Command, cwd=tmp_path), tmp_path, kills=8, seed=0, flags=["network=pairs"])
     assert {kill[:2] for kill in kills} == set(product(chaos.PHASES, chaos.SIGNALS))
     assert_same_run(tmp_path / "whole", tmp_path / "killed")
 
