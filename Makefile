@@ -1,10 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: help setup run test kernels lint docs benchmark cuda chaos
+.PHONY: help setup run test test-all test-slow kernels lint docs benchmark cuda chaos
 
 help: ## list these tasks
-	@sed -n 's/^\([a-z]*\):.*## /\1\t/p' Makefile | expand -t 12
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 12
 
 setup: .venv/.installed ## create .venv with the tested versions
 
@@ -17,7 +17,13 @@ setup: .venv/.installed ## create .venv with the tested versions
 run: setup ## train Equiformer on the generated sample
 	$(BIN)/python main.py -c configs/oc20/equiformer.py --mode training
 
-test: setup ## run the tests
+test: setup ## run the tests, except the slow ones
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not slow"
+
+test-slow: setup ## run only the tests that `make test` leaves out
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m slow
+
+test-all: setup ## run the tests, also the slow ones
 	$(BIN)/python -m pytest -n 2 --dist worksteal
 
 kernels: setup ## compare every compiled network with the eager one; slow
