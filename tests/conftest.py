@@ -228,15 +228,18 @@ def toy_folder(tmp_path):
 
 @pytest.fixture
 def messages():
-    """nnet's log in this process, as one text."""
+    """nnet's log in this process, as one `text`, with its `warnings` also in a list."""
 
     class Messages(logging.Handler):
         text = ""
 
         def emit(self, record):
             self.text += record.getMessage() + "\n"
+            if record.levelno >= logging.WARNING:
+                self.warnings.append(record.getMessage())
 
     logger, handler = logging.getLogger("nnet"), Messages()
+    handler.warnings = []
     level = logger.level
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)

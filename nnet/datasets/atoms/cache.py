@@ -17,9 +17,11 @@ from typing import NamedTuple
 import numpy as np
 
 from nnet.console import Progress
-from nnet.datasets.atoms.formats.base import Unfinished
-from nnet.datasets.atoms.formats.registry import ANY_ASE_FORMAT, format_of
-from nnet.datasets.atoms.frame import Frame
+from nnet.datasets.atoms.extras import Extras
+from nnet.datasets.atoms.formats import ase_files
+from nnet.datasets.atoms.formats.base import Format, Note, Unfinished
+from nnet.datasets.atoms.formats.registry import format_of
+from nnet.datasets.atoms.frame import UNWEIGHTED, Frame
 from nnet.datasets.atoms.labels import LabelKeys
 from nnet.errors import UserError
 from nnet.files import atomic_write, cache_entry, cache_folder
@@ -29,7 +31,10 @@ log = logging.getLogger(__name__)
 
 FORMAT = 4  # part of the cache's keys, so raising it converts every file again
 
+# A record of the first release ends after "unconverged".
+_SCALARS: tuple[str, ...]
 _SCALARS = ("energy", "reference_energy", "sid", "fid", "other_keys", "config_type", "name", "target", "unconverged")
+_SCALARS += ("weights", "charge", "spin")
 # Type and shape; -1 stands for the number of atoms.
 _ARRAYS = {
     "numbers": ("u1", (-1,)),
@@ -42,38 +47,48 @@ _ARRAYS = {
     "tags": ("<i4", (-1,)),
     "relaxed_positions": ("<f4", (-1, 3)),
 }
+_EXACT_ARRAYS = _ARRAYS | {"positions": ("<f8", (-1, 3)), "cell": ("<f8", (3, 3))}
+_EXACT = "extras"  # the last of a record's arrays. It may be empty, and marks a record with `_EXACT_ARRAYS`
 
 
 class Notes(NamedTuple):
-    """What the user is told each time the file is opened: labels found under other names, and an unfinished run."""
+    """What the user is told each time the file is opened."""
 
-    spellings: list[str]
+    spellings: list[str]  # labels found under other names
     unfinished: str
+    warnings: Sequence[str] = ()
 
 
-def _record(frame: Frame) -> bytes:
+def _record(frame: Frame, exact: bool) -> bytes:
     arrays = {
         name: np.asarray(getattr(frame, name), dtype=kind).tobytes()
-        for name, (kind, _) in _ARRAYS.items()
+        for name, (kind, _) in (_EXACT_ARRAYS if exact else _ARRAYS).items()
         if getattr(frame, name) is not None
     }
+    if exact:
+        arrays[_EXACT] = frame.extras.data if frame.extras else b""
     header = [[getattr(frame, name) for name in _SCALARS], {name: len(data) for name, data in arrays.items()}]
     return b"".join([json.dumps(header, separators=(",", ":")).encode(), b"\n", *arrays.values()])
 
 
-def write_store(path: Path, frames: Iterable[Frame]) -> None:
+def write_store(path: Path, frames: Iterable[Frame | Note], exact: bool = False) -> None:
+    """With `exact`, positions and cells stay in float64, and the frames' extras are kept."""
     offsets = array("q", [0])
     spellings: dict[str, None] = {}
+    warnings: dict[str, None] = {}
     unfinished = ""
     with atomic_write(path) as file:
         try:
             for frame in frames:
-                file.write(_record(frame))
+                if isinstance(frame, Note):
+                    warnings[frame.text] = None
+                    continue
+                file.write(_record(frame, exact))
                 offsets.append(file.tell())
                 spellings |= dict.fromkeys(frame.spellings)
         except Unfinished as cause:
             unfinished = str(cause)
-        file.write(json.dumps(Notes(list(spellings), unfinished)).encode())
+        file.write(json.dumps(Notes(list(spellings), unfinished, list(warnings))).encode())
         file.write(np.array([*offsets, len(offsets) - 1], dtype="<i8").tobytes())
 
 
@@ -107,10 +122,14 @@ class StoreReader:
             file.seek(start)
             header, _, data = file.read(end - start).partition(b"\n")
         scalars, sizes = json.loads(header)
-        fields = dict(zip(_SCALARS, scalars, strict=True))
+        fields = dict(zip(_SCALARS, scalars, strict=False))
+        fields["weights"] = tuple(fields.get("weights", UNWEIGHTED))
+        layout = _EXACT_ARRAYS if _EXACT in sizes else _ARRAYS
+        if length := sizes.pop(_EXACT, 0):
+            fields["extras"] = Extras(data[-length:])
         offset = 0
         for name, size in sizes.items():
-            kind, shape = _ARRAYS[name]
+            kind, shape = layout[name]
             fields[name] = np.frombuffer(data[offset : offset + size], dtype=kind).reshape(shape)
             offset += size
         return Frame(**fields)
@@ -122,16 +141,23 @@ def open_converted(paths: Sequence[Path], keys: LabelKeys) -> dict[Path, StoreRe
     pending = [path for path in paths if not stores[path].exists()]
     if pending:
         log.info("Converting %d of %d files into %s", len(pending), len(paths), cache_folder() / "converted")
+        results = in_parallel(_convert, pending, [stores[path] for path in pending], [keys] * len(pending))
         with Progress("converting", len(paths), "file", done=len(paths) - len(pending)) as progress:
-            for _ in in_parallel(_convert, pending, [stores[path] for path in pending], [keys] * len(pending)):
+            for _ in results:
                 progress.update()
     return {path: StoreReader(path, stores[path]) for path in paths}
 
 
+def _format(path: Path) -> Format:
+    return format_of(path) or ase_files.ANY_FORMAT
+
+
 def _store_path(path: Path, keys: LabelKeys) -> Path:
     """Name the copy after everything it depends on, so that an edited file is converted again."""
-    identity = [_identify(source.resolve()) for source in (format_of(path) or ANY_ASE_FORMAT).files(path)]
-    digest = hashlib.sha256(repr((FORMAT, identity, keys)).encode()).hexdigest()
+    format = _format(path)
+    identity = [_identify(source.resolve()) for source in format.files(path)]
+    version = (FORMAT, format.name, format.version) if format.version else FORMAT
+    digest = hashlib.sha256(repr((version, identity, keys)).encode()).hexdigest()
     return cache_folder() / "converted" / digest[:2] / f"{digest[2:32]}.frames"
 
 
@@ -146,4 +172,5 @@ def _identify(path: Path) -> tuple[str | int, ...]:
 def _convert(path: Path, destination: Path, keys: LabelKeys) -> None:
     with cache_entry(destination) as missing:
         if missing:
-            write_store(destination, (format_of(path) or ANY_ASE_FORMAT).read(path, keys))
+            format = _format(path)
+            write_store(destination, format.read(path, keys), exact=format.version > 0)

@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from nnet.datasets.atoms.cache import StoreReader, open_converted
-from nnet.datasets.atoms.formats import ani, deepmd, id_prop, sgdml
-from nnet.datasets.atoms.formats.ase_files import ase_format
+from nnet.datasets.atoms.formats import ase_files, id_prop
 from nnet.datasets.atoms.formats.aselmdb import AseLmdbReader
-from nnet.datasets.atoms.formats.base import COMPRESSED, Reader, ending
+from nnet.datasets.atoms.formats.base import COMPRESSED, Format, Reader, ending
+from nnet.datasets.atoms.formats.dft.vasp import OUTCAR, VASPRUN, Code, code_of
 from nnet.datasets.atoms.formats.oc20_lmdb import OC20LmdbReader
-from nnet.datasets.atoms.formats.registry import ANY_ASE_FORMAT, DFT_OUTPUT, Format, format_of
-from nnet.datasets.atoms.formats.vasp_and_espresso import OUTCAR, VASPRUN, Code, code_of
+from nnet.datasets.atoms.formats.registry import format_of
+from nnet.datasets.atoms.formats.training_sets import deepmd
 from nnet.datasets.atoms.labels import LabelKeys
 from nnet.errors import UserError
 
@@ -111,16 +111,18 @@ def _structure_files(candidates: set[Path]) -> tuple[list[Path], list[Path]]:
     unique = [file for file in candidates if not (file.suffix in COMPRESSED and file.with_suffix("") in candidates)]
     unique = sorted((file for file in unique if not _HIDDEN_OR_BACKUP.search(file.name)), key=_natural_order)
     formats = {file: format_of(file) for file in unique if file.exists()}
-    calculations = {file.parent for file, format in formats.items() if format is DFT_OUTPUT}
+    calculations = {file.parent for file, format in formats.items() if format and format.is_calculation}
     tables = {file.parent for file in formats if id_prop.is_table(file)}
+    taken = {file for file, format in formats.items() if _is_data(file, format, among_outputs=bool(calculations))}
+    parts_of_others = {part for file in taken if (format := formats[file]) for part in format.files(file)[1:]}
     files: list[Path] = []
     skipped: list[Path] = []
     for file in unique:
         if file not in formats and not (file.parent in calculations or is_companion(file)):
             raise UserError(f"{file} is a link to a missing file. Restore the file, or remove the link.")
-        if file not in formats or (file.parent in tables and id_prop.is_cif(file)):
+        if file not in formats or file in parts_of_others or (file.parent in tables and id_prop.is_cif(file)):
             continue
-        if _is_data(file, formats[file], among_outputs=bool(calculations)):
+        if file in taken:
             files.append(file)
         elif not (file.parent in calculations or is_companion(file)):  # inputs, potentials, densities and so on
             skipped.append(file)
@@ -129,16 +131,12 @@ def _structure_files(candidates: set[Path]) -> tuple[list[Path], list[Path]]:
 
 def _is_data(file: Path, format: Format | None, among_outputs: bool) -> bool:
     """Whether to read a file that was found in a folder or by a glob. ASE alone would accept many a .dat or .out."""
-    if format is DFT_OUTPUT or id_prop.is_table(file) or ending(file) in (".traj", *READ_IN_PLACE):
+    if ending(file) in (".traj", *READ_IN_PLACE):
         return True
-    if ending(file) == ".npz":
-        return sgdml.is_trajectory(file)
-    if ani.is_hdf5(file):
-        return not file.name.startswith("vasp") and ani.has_conformers(file)
-    if format is ANY_ASE_FORMAT:
-        name = ase_format(file) or ""
+    if format is ase_files.ANY_FORMAT:
+        name = ase_files.ase_format(file) or ""
         return not is_companion(file) and bool(_RESULTS.search(name) or (name in _GEOMETRIES and not among_outputs))
-    return format is not None and not is_companion(file)
+    return format is not None and bool(format.taken_from_folder(file))
 
 
 def open_files(files: Sequence[Path], keys: LabelKeys) -> list[Reader]:
@@ -161,7 +159,7 @@ def open_files(files: Sequence[Path], keys: LabelKeys) -> list[Reader]:
         reader = converted[file] if file in converted else READ_IN_PLACE[file.suffix.lower()](file, keys)
         if len(reader):
             readers.append(reader)
-        elif not (file in converted and converted[file].notes.unfinished):
+        elif not (file in converted and (converted[file].notes.unfinished or converted[file].notes.warnings)):
             raise UserError(f"{file} holds no structures. It may be truncated: copy it again, or leave it out.")
     if not readers:
         raise UserError(f"{files[0]} has no complete frame, and there are no other structures. Run it again.")
@@ -188,6 +186,13 @@ def _announce(readers: Sequence[StoreReader]) -> None:
     for spellings, paths in spelt.items():
         more = f" and {len(paths) - 1} more" if len(paths) > 1 else ""
         log.info("%s%s: reading %s.", paths[0], more, spellings)
+    warned: dict[str, list[Path]] = {}
+    for reader in readers:
+        for text in reader.notes.warnings:
+            warned.setdefault(text, []).append(reader.path)
+    for text, paths in warned.items():
+        more = f" and {len(paths) - 1} more" if len(paths) > 1 else ""
+        log.warning("%s%s: %s.", paths[0], more, text.rstrip("."))
     unfinished = [reader for reader in readers if reader.notes.unfinished]
     for number, reader in enumerate(unfinished):
         level = logging.WARNING if number < MAX_NAMED else logging.DEBUG

@@ -8,11 +8,13 @@ import ase
 import numpy as np
 from numpy.typing import ArrayLike
 
+from nnet.datasets.atoms.extras import Extras
 from nnet.datasets.atoms.labels import LabelKeys, find_value, labels_from
 from nnet.datasets.atoms.units import Units
 from nnet.errors import UserError
 
 MAX_ELEMENTS = 118
+UNWEIGHTED = (1.0, 1.0, 1.0)
 
 
 @dataclass
@@ -36,6 +38,10 @@ class Frame:
     config_type: str = ""
     name: str = ""  # id_prop.csv: the name in the structure's row
     target: float | None = None  # id_prop.csv: that row's column `target`, or else its first number
+    weights: tuple[float, float, float] = UNWEIGHTED  # of the energy, forces and stress in the loss
+    charge: float | None = None  # the total, if the file states it
+    spin: float | None = None  # the multiplicity or the total moment, as the file states it
+    extras: Extras | None = None
     spellings: tuple[str, ...] = ()  # which labels were found under other names
     other_keys: str = ""  # where a label is missing, what the file has instead
     energy_name: str = ""  # what a message calls a missing `energy`, such as "relaxed energy" or "U0"
@@ -120,7 +126,7 @@ def frame_from_atoms(atoms: ase.Atoms, keys: LabelKeys, stated: Units | None = N
     arrays = {name: value for name, value in atoms.arrays.items() if name not in ("numbers", "positions")}
     row = {**atoms.info.get("data", {}), **atoms.info.get("key_value_pairs", {})}  # of an ASE database
     values = row | atoms.info | arrays | results
-    return make_frame(
+    frame = make_frame(
         atoms.numbers,
         atoms.positions,
         atoms.cell.array,
@@ -131,3 +137,5 @@ def frame_from_atoms(atoms: ase.Atoms, keys: LabelKeys, stated: Units | None = N
         fixed=fixed_atoms(atoms),
         tags=arrays.get("tags"),
     )
+    frame.extras = Extras.of(atoms)
+    return frame

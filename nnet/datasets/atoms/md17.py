@@ -12,7 +12,7 @@ import numpy as np
 
 from nnet.arithmetic import ceil_div
 from nnet.datasets.atoms.discovery import entries_of, find_files
-from nnet.datasets.atoms.formats.sgdml import load_trajectory
+from nnet.datasets.atoms.formats.training_sets.sgdml import load_trajectory
 from nnet.datasets.atoms.splits import SPLITS, equiformer_split
 from nnet.datasets.atoms.structures import Structures
 from nnet.datasets.download import address, download

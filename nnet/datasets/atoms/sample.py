@@ -7,6 +7,13 @@ from torch_geometric.data import Data
 from nnet.datasets.atoms.frame import Frame
 
 
+class Sample(Data):
+    """A torch-geometric `Data`."""
+
+    # A checkpoint of the first release knows its data by a fingerprint of the other fields.
+    FIELDS_SINCE_FIRST_RELEASE = ("label_weights",)
+
+
 def to_sample(frame: Frame, origin: str, dtype: type = np.float32) -> Data:
     """Make a `Data` of whichever fields the frame has. `origin` says where it came from, for error messages.
 
@@ -23,6 +30,7 @@ def to_sample(frame: Frame, origin: str, dtype: type = np.float32) -> Data:
         "fixed": (frame.fixed, np.bool_),
         "tags": (frame.tags, np.int64),
         "target": (None if frame.target is None else np.array([frame.target]), np.float64),
+        "label_weights": (np.array([frame.weights]), np.float64),
         "pos_relaxed": (frame.relaxed_positions, dtype),
     }
     tensors = {
@@ -30,4 +38,4 @@ def to_sample(frame: Frame, origin: str, dtype: type = np.float32) -> Data:
     }
     notes: dict[str, object] = {"sid": frame.sid, "fid": frame.fid}
     notes |= {name: getattr(frame, name) or None for name in ("other_keys", "energy_name", "config_type", "name")}
-    return Data(**tensors, origin=origin, **{name: value for name, value in notes.items() if value is not None})
+    return Sample(**tensors, origin=origin, **{name: value for name, value in notes.items() if value is not None})

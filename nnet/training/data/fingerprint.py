@@ -14,11 +14,21 @@ FINGERPRINT_SAMPLES = 256
 
 def identify(source: Source) -> dict[str, Any]:
     indices = source.subset(FINGERPRINT_SAMPLES).tolist()
-    sums = [_sums(source.read(index)) for index in indices]
-    again = [_sums(source.read(index)) for index in indices[:4]]
+    sums = np.array([_sums_by_age(source.read(index)) for index in indices])
+    again = [_sums_by_age(source.read(index)) for index in indices[:4]]
     # A dataset that draws from a generator of its own is known by its size alone.
-    fingerprint = torch.tensor(np.array(sums)) if np.array_equal(sums[:4], again) else None
-    return {"name": describe(source.dataset), "size": source.size, "fingerprint": fingerprint}
+    old, new = (torch.tensor(sums[:, 0]), torch.tensor(sums[:, 1])) if np.array_equal(sums[:4], again) else (None, None)
+    return {"name": describe(source.dataset), "size": source.size, "fingerprint": old, "newer_fields": new}
+
+
+def _sums_by_age(sample: Any) -> list[np.ndarray]:
+    """Keep apart the fields that samples have gained since the first release, which its checkpoints know nothing of."""
+    newer = getattr(type(sample), "FIELDS_SINCE_FIRST_RELEASE", ())
+    if not newer:
+        return [_sums(sample), np.zeros(2)]
+    fields = sample.to_dict()
+    added = [fields.pop(name, None) for name in newer]
+    return [_sums(fields), _sums(added)]
 
 
 def _sums(value: Any) -> np.ndarray:
@@ -37,6 +47,8 @@ def _sums(value: Any) -> np.ndarray:
 def same_data(first: Mapping[str, Any] | None, second: Mapping[str, Any] | None) -> bool:
     if first is None or second is None or first["size"] != second["size"]:
         return False
-    one = first["fingerprint"]
-    other = second["fingerprint"]
+    return all(_agree(first.get(name), second.get(name)) for name in ("fingerprint", "newer_fields"))
+
+
+def _agree(one: torch.Tensor | None, other: torch.Tensor | None) -> bool:
     return one is None or other is None or (one.shape == other.shape and torch.allclose(one, other, 0, 1e-5))

@@ -7,7 +7,7 @@ import ase.db
 import numpy as np
 from numpy.typing import ArrayLike
 
-from nnet.datasets.atoms.formats.base import reading, unpacked
+from nnet.datasets.atoms.formats.base import Format, ending, reading, unpacked
 from nnet.datasets.atoms.frame import Frame, frame_from_atoms
 from nnet.datasets.atoms.labels import LabelKeys, spelling_of
 from nnet.datasets.atoms.units import Units, unit
@@ -49,3 +49,6 @@ def _factor(stated: ArrayLike) -> float:
     """Return the factor to eV and Å of a unit, which SchNetPack gives by its name or as that factor."""
     first = np.ravel(stated)[0]
     return unit(first)[1] if isinstance(first, str) else float(first)
+
+
+FORMAT = Format("ASE database", lambda path: ending(path) == ".db", read_database)

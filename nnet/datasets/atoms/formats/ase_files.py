@@ -12,7 +12,7 @@ import ase.io
 from ase.io.extxyz import read_extxyz
 from ase.io.formats import UnknownFileTypeError, filetype
 
-from nnet.datasets.atoms.formats.base import ending, open_text, reading, unpacked
+from nnet.datasets.atoms.formats.base import Format, ending, open_text, reading, unpacked
 from nnet.datasets.atoms.frame import Frame, frame_from_atoms
 from nnet.datasets.atoms.labels import LabelKeys
 from nnet.errors import UserError
@@ -97,3 +97,7 @@ def _ends_inside_a_number(lines: list[str]) -> bool:
         return False
     *earlier, last = (len(line.split()[-1].partition(".")[2]) if line.strip() else 0 for line in lines[1:])
     return len(set(earlier)) == 1 and earlier[0] >= 6 and last < earlier[0]
+
+
+XYZ = Format("extxyz", is_xyz, read_frames)
+ANY_FORMAT = Format("a format of ASE", ase_format, read_frames)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from nnet.datasets.atoms.formats.ase_files import read_cif
-from nnet.datasets.atoms.formats.base import open_text, reading
+from nnet.datasets.atoms.formats.base import Format, open_text, reading
 from nnet.datasets.atoms.frame import Frame, frame_from_atoms
 from nnet.datasets.atoms.labels import LabelKeys, find_value
 from nnet.datasets.tables import TableReader
@@ -107,3 +107,6 @@ def _number(text: str, line: int) -> float | None:
     if text and not _NUMBER.fullmatch(text):
         raise UserError(f"line {line}: '{text}' is not a number. Correct it, or leave the cell empty.")
     return float(text.replace(",", ".")) if text else None
+
+
+FORMAT = Format("id_prop.csv", is_table, read_table, files_of)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from nnet.datasets.atoms.formats.ase_files import read_frames
-from nnet.datasets.atoms.formats.base import open_text, reading
+from nnet.datasets.atoms.formats.base import Format, open_text, reading
 from nnet.datasets.atoms.frame import Frame
 from nnet.datasets.atoms.labels import LabelKeys
 from nnet.errors import UserError
@@ -51,3 +51,6 @@ def read_shard(path: Path, keys: LabelKeys) -> Iterator[Frame]:
             f"{path} has {frames} frames but {references.name} has {len(lines)} lines. "
             "One is truncated or from another shard: copy both again."
         )
+
+
+FORMAT = Format("OC20 shard", reference_file, read_shard, files_of, version=0)

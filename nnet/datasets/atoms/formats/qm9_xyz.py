@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from ase.data import atomic_numbers
 
-from nnet.datasets.atoms.formats.base import reading
+from nnet.datasets.atoms.formats.base import Format, reading
 from nnet.datasets.atoms.frame import Frame, make_frame
 from nnet.datasets.atoms.labels import LabelKeys
 from nnet.errors import UserError
@@ -39,3 +39,6 @@ def read_original(path: Path, keys: LabelKeys) -> Iterator[Frame]:
     with reading(path):
         frame = parse_original(path.read_bytes(), keys)
     yield frame
+
+
+FORMAT = Format("QM9 xyz", is_original, read_original)

@@ -15,7 +15,7 @@ import ase.io
 import numpy as np
 from ase.io.vasp_parsers.vasp_outcar_parsers import OutcarHeaderParser, outcarchunks
 
-from nnet.datasets.atoms.formats.base import Unfinished, head, open_text, reading
+from nnet.datasets.atoms.formats.base import Format, Unfinished, head, open_text, reading
 from nnet.datasets.atoms.frame import Frame, frame_from_atoms
 from nnet.datasets.atoms.labels import LabelKeys
 from nnet.datasets.atoms.units import EV
@@ -132,3 +132,6 @@ def _copy_whole_lines(path: Path, copy: IO[str], code: Code) -> tuple[bool, set[
             elif nelm == math.inf and (stated := _NELM.search(line)):
                 nelm = int(stated[1])
     return finished, {frame for frame, count in enumerate(steps) if count >= nelm}
+
+
+FORMAT = Format("VASP output", code_of, read_output, files_of, is_calculation=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from ase.data import atomic_numbers
 
-from nnet.datasets.atoms.formats.base import reading
+from nnet.datasets.atoms.formats.base import Format, reading
 from nnet.datasets.atoms.frame import Frame, make_frame
 from nnet.datasets.atoms.labels import LabelKeys
 from nnet.datasets.atoms.units import EV
@@ -71,3 +71,6 @@ def _arrays(folder: Path, atoms: int) -> dict[str, np.ndarray]:
         if not frames or array.size != frames * widths.get(name, array.size // frames):
             raise UserError(f"{name} has {array.size} numbers, for {frames} frames of {atoms} atoms. Write it again.")
     return {name: array.reshape(frames, -1) for name, array in arrays.items()}
+
+
+FORMAT = Format("DeePMD system", is_system, read_system, files_of, version=0)

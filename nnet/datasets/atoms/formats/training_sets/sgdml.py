@@ -7,7 +7,7 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from nnet.datasets.atoms.formats.base import reading, unpacked
+from nnet.datasets.atoms.formats.base import Format, ending, reading, unpacked
 from nnet.datasets.atoms.frame import Frame, make_frame
 from nnet.datasets.atoms.labels import LabelKeys
 from nnet.datasets.atoms.units import KCAL_PER_MOL, Units, parse_units
@@ -66,3 +66,6 @@ def read_npz(path: Path, keys: LabelKeys) -> Iterator[Frame]:
         for row, energy in enumerate(energies):
             values = {"energy": energy, "forces": forces[row], "fid": row}
             yield make_frame(numbers, positions[row], cell, lattice is not None, values, LabelKeys(), units)
+
+
+FORMAT = Format("sGDML npz", lambda path: ending(path) == ".npz", read_npz, taken_from_folder=is_trajectory, version=0)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from ase.data import atomic_numbers
 
-from nnet.datasets.atoms.formats.base import ending, reading, unpacked
+from nnet.datasets.atoms.formats.base import Format, ending, reading, unpacked
 from nnet.datasets.atoms.frame import Frame, make_frame
 from nnet.datasets.atoms.labels import LabelKeys
 from nnet.datasets.atoms.units import HARTREE
@@ -65,3 +65,10 @@ def _conformers(arrays: dict[str, Any], keys: LabelKeys) -> Iterator[Frame]:
             if array.dtype.kind == "f" and not np.isnan(array[row]).all()
         }
         yield make_frame(numbers, positions[row], cells[row], pbc[row], values, keys, keys.units_for(usual=HARTREE))
+
+
+def _is_data(path: Path) -> bool:
+    return not path.name.startswith("vasp") and has_conformers(path)
+
+
+FORMAT = Format("ANI HDF5", is_hdf5, read_hdf5, taken_from_folder=_is_data, version=0)

@@ -1,0 +1,53 @@
+"""The keys and columns of a structure that nnet does not read, kept so that predictions can give them back."""
+
+import json
+from typing import Any, NamedTuple
+
+import ase
+import numpy as np
+from ase.io import jsonio
+from ase.outputs import all_outputs
+
+_READ = ("numbers", "positions", "energy", "forces", "stress")
+
+
+class Extras(NamedTuple):
+    """They stay encoded until they are needed, which in training is never."""
+
+    data: bytes  # a line of JSON with the keys and the layout of the columns, then the columns
+
+    @classmethod
+    def of(cls, atoms: ase.Atoms) -> "Extras | None":
+        """A calculator's further results, such as charges, count too."""
+        info = dict(atoms.info)
+        info |= info.pop("key_value_pairs", {})  # of an ASE database
+        columns = {name: values for name, values in atoms.arrays.items() if name not in _READ[:2]}
+        for name, value in (atoms.calc.results if atoms.calc is not None else {}).items():
+            if name not in _READ and name in all_outputs:
+                is_per_atom = getattr(all_outputs[name], "shapespec", ())[:1] == ("natoms",)
+                (columns if is_per_atom else info)[name] = value
+        if not (info or columns):
+            return None
+        arrays = {name: np.asarray(values) for name, values in columns.items()}
+        arrays = {name: array.astype(str) if array.dtype == object else array for name, array in arrays.items()}
+        layout = [[name, array.dtype.str, array.shape] for name, array in arrays.items()]
+        header = json.dumps([info, layout], default=_encode, skipkeys=True)
+        return cls(b"".join([header.encode(), b"\n", *(array.tobytes() for array in arrays.values())]))
+
+    def decode(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        """Return the keys and the columns, as for ASE's `info` and `arrays`."""
+        header, _, data = self.data.partition(b"\n")
+        info, layout = json.loads(header, object_hook=jsonio.object_hook)
+        columns = {}
+        offset = 0
+        for name, dtype, shape in layout:
+            columns[name] = np.frombuffer(data, dtype, int(np.prod(shape)), offset).reshape(shape).copy()
+            offset += columns[name].nbytes
+        return info, columns
+
+
+def _encode(value: object) -> Any:
+    try:
+        return jsonio.default(value)
+    except TypeError:
+        return str(value)

@@ -1,0 +1,1 @@
+"""The output of electronic-structure codes, also of calculations that crashed or still run."""

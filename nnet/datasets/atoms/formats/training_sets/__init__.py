@@ -1,0 +1,1 @@
+"""The training files of other codes that fit potentials, and of public data sets."""
