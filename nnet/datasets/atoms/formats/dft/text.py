@@ -1,0 +1,109 @@
+"""Lines, numbers and tables as Fortran programs print them."""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+from nnet.datasets.atoms.formats.base import Unfinished, lines_of, open_text, reading
+from nnet.errors import UserError
+
+_NUMBER = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[EeDd][-+]?\d+)?|\*+|[-+]?(?i:nan|inf(?:inity)?)")
+
+
+class CutShort(Exception):
+    """The file ends inside a block."""
+
+
+def numbers(text: str, decimals: int | None = None) -> list[float]:
+    """Return the numbers of a text that holds nothing else. A field that overflowed into stars is NaN.
+
+    Numbers that ran together are parted at a sign or at stars and, if `decimals` is given, after so many decimals.
+    """
+    with suppress(ValueError):
+        return [float(word) for word in text.split()]
+    spaced = re.sub(r"(?<=[\d.])(?=-)|(?<=\*)(?!\*)|(?<!\*)(?=\*)", " ", text)
+    if decimals is not None:
+        spaced = re.sub(rf"(\.\d{{{decimals}}})(?=\d+\.)", r"\1 ", spaced)
+    words = spaced.split()
+    if not all(map(_NUMBER.fullmatch, words)):
+        raise UserError(f"expected numbers, but found '{text.strip()[:80]}'. Correct the line, or copy the file again.")
+    return [math.nan if "*" in word else float(word.lower().replace("d", "e")) for word in words]
+
+
+def row(text: str, columns: int, decimals: int | None = None) -> list[float]:
+    """Return exactly `columns` numbers. The stars of neighbouring fields join, so such a row is all NaN."""
+    values = numbers(text, decimals)
+    if len(values) < columns and "*" in text:
+        return [math.nan] * columns
+    if len(values) != columns:
+        raise UserError(
+            f"expected {columns} number{'s' * (columns != 1)}, but found '{text.strip()[:80]}'. "
+            "Correct the line, or copy the file again."
+        )
+    return values
+
+
+def table(rows: Sequence[str], columns: int, decimals: int | None = None) -> np.ndarray:
+    """Return rows of numbers as an array of shape [rows, columns]."""
+    with suppress(ValueError):
+        return np.array([text.split() for text in rows], dtype=np.float64).reshape(len(rows), columns)
+    return np.array([row(text, columns, decimals) for text in rows]).reshape(len(rows), columns)
+
+
+def unfinished(frames: int) -> Unfinished:
+    """Return what a reader raises after the whole frames of a run that did not come to its end."""
+    return Unfinished(f"the calculation did not finish; it has {frames} complete frame{'s' * (frames != 1)}")
+
+
+class Lines:
+    """The whole lines of an output, counted. A last line without its line break may be cut, and is kept in `rest`."""
+
+    def __init__(self, lines: Iterator[str]) -> None:
+        self.number = 0  # of the line read last
+        self.rest = ""
+        self._lines = self._whole(lines)
+
+    def _whole(self, lines: Iterator[str]) -> Iterator[str]:
+        with suppress(EOFError):  # a compressed file may be cut too
+            for self.number, line in enumerate(lines, 1):
+                if line[-1] == "\n":
+                    yield line
+                else:
+                    self.rest = line
+
+    def __iter__(self) -> Iterator[str]:
+        return self._lines
+
+    def take(self, count: int) -> list[str]:
+        """Return the next lines, or raise `CutShort`."""
+        taken = list(islice(self._lines, count))
+        if len(taken) < count:
+            raise CutShort
+        return taken
+
+    def next(self) -> str:
+        """Return the next line, or raise `CutShort`."""
+        return self.take(1)[0]
+
+    def table(self, rows: int, columns: int, decimals: int | None = None) -> np.ndarray:
+        """Return the next lines as an array of shape [rows, columns], or raise `CutShort`."""
+        return table(self.take(rows), columns, decimals)
+
+
+@contextmanager
+def open_lines(path: Path) -> Iterator[Lines]:
+    """Yield a file's lines. An error in the block names the file and the line, and `CutShort` just ends the block.
+
+    Raise `Unfinished` after the block, not in it.
+    """
+    with reading(path), open_text(path) as file, suppress(CutShort):
+        lines = Lines(lines_of(file))
+        try:
+            yield lines
+        except UserError as error:
+            raise UserError(f"at or before line {lines.number}: {error}") from None
