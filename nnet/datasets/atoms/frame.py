@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from nnet.datasets.atoms.extras import Extras
-from nnet.datasets.atoms.labels import LabelKeys, find_value, labels_from
+from nnet.datasets.atoms.labels import LabelKeys, find_value, labels_from, stress_is_virial
+from nnet.datasets.atoms.metadata import total_in, weights_in
 from nnet.datasets.atoms.units import Units
 from nnet.errors import UserError
 
@@ -95,6 +96,9 @@ def make_frame(
         cell,
         np.broadcast_to(np.ravel(pbc), 3).astype(bool),
         **labels_from(values, keys, units, volume),
+        weights=weights_in(values, stress_is_virial(values, keys)),
+        charge=total_in(values, "charge"),
+        spin=total_in(values, "spin"),
         sid=_identifier(values.get("sid")),
         fid=_identifier(values.get("fid")),
         config_type="" if config_type is None else str(config_type),

@@ -27,6 +27,8 @@ _KINDS |= {"stress": "stress", "virial": "virial", "virials": "virial"}
 # are labels. A fermi_energy or a force_ewald is not.
 _FAMILIES = {"", "ref", "reference", "dft", "qm", "true", "target", "vasp", "qe", "pbe", "scan", "xtb", "ccsd"}
 _FILLERS = {"total", "tot", "potential", "pot"}
+# What is said about a label, and so is none: GAP's energy_sigma, MACE's config_energy_weight, a committee's forces_std.
+_ABOUT_A_LABEL = {"sigma", "weight", "weights", "std", "var", "variance", "error", "uncertainty", "unit", "units"}
 _SHAPES = {"energy": "one number", "forces": "three numbers per atom", "stress": "six or nine numbers"}
 
 Label = float | np.ndarray
@@ -66,6 +68,8 @@ class Spelling(NamedTuple):
 def spelling_of(name: str) -> Spelling | None:
     """Split a name such as "REF_energy" into its kind and family. Return None unless it has exactly one kind."""
     words = [word for word in re.split(r"[_.\- ]", name.lower()) if word not in _FILLERS]
+    if not _ABOUT_A_LABEL.isdisjoint(words[:1] + words[-1:]):  # energy_sigma_0 is VASP's energy without smearing
+        return None
     kinds = [_KINDS[word] for word in words if word in _KINDS]
     return Spelling(name, kinds[0], "_".join(w for w in words if w not in _KINDS)) if len(kinds) == 1 else None
 
@@ -142,6 +146,12 @@ def labels_from(values: Mapping[str, Any], keys: LabelKeys, units: Units, volume
             spellings.append(f"{label} from '{found[0].name}'")
     lacking = labels["energy"] is None or labels["forces"] is None
     return labels | {"other_keys": ", ".join(values) if lacking else "", "spellings": tuple(spellings)}
+
+
+def stress_is_virial(values: Mapping[str, Any], keys: LabelKeys) -> bool:
+    """Whether the file gives the stress only as a virial."""
+    found = _candidates(tuple(name for name, value in values.items() if value is not None), keys)["stress"]
+    return {each.kind for each in found} == {"virial"}
 
 
 def _refuse_mixed(energies: list[Spelling], forces: list[Spelling], keys: LabelKeys) -> None:
