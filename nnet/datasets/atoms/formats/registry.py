@@ -4,7 +4,7 @@ from pathlib import Path
 
 from nnet.datasets.atoms.formats import ase_database, ase_files, id_prop, oc20_shards, qm9_xyz
 from nnet.datasets.atoms.formats.base import Format
-from nnet.datasets.atoms.formats.dft import vasp
+from nnet.datasets.atoms.formats.dft import espresso, vasp
 from nnet.datasets.atoms.formats.training_sets import ani, deepmd, sgdml
 
 # The first that recognises a path reads it.
@@ -17,6 +17,7 @@ FORMATS = (
     sgdml.FORMAT,
     ani.FORMAT,
     ase_database.FORMAT,
+    espresso.FORMAT,
     vasp.FORMAT,
     ase_files.ANY_FORMAT,
 )

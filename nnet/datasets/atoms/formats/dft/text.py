@@ -2,10 +2,11 @@
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -107,3 +108,38 @@ def open_lines(path: Path) -> Iterator[Lines]:
             yield lines
         except UserError as error:
             raise UserError(f"at or before line {lines.number}: {error}") from None
+
+
+class Section(NamedTuple):
+    """A line that a reader looks for, and the table under it."""
+
+    name: str
+    line: str
+    rows: list[tuple[str, ...]]  # the groups of each row's pattern
+
+
+def sections(
+    lines: Iterable[str], headings: Mapping[str, str], rows: Mapping[str, re.Pattern[str]]
+) -> Iterator[Section]:
+    """Yield each line that starts, after its indent, with one of the patterns in `headings`.
+
+    If `rows` has a pattern of the same name, the section holds the first run of lines that match it before the next
+    heading. The caller counts them: a cut, or another program's message, leaves too few.
+    """
+    heading = re.compile("|".join(f"(?:{pattern})(?P<{name}>)" for name, pattern in headings.items()))
+    section = None
+    for line in lines:
+        if section and (found := rows[section.name].match(line)):
+            section.rows.append(found.groups())
+            continue
+        found = heading.match(line.lstrip())
+        if section and (found or section.rows):
+            yield section
+            section = None
+        if found and found.lastgroup:
+            if found.lastgroup in rows:
+                section = Section(found.lastgroup, line, [])
+            else:
+                yield Section(found.lastgroup, line, [])
+    if section:
+        yield section
