@@ -2,7 +2,7 @@
 
 import textwrap
 from collections.abc import Iterator
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 
 class ArchitectureSpec(TypedDict):
@@ -11,6 +11,7 @@ class ArchitectureSpec(TypedDict):
     arguments: dict[str, Any]  # fix the function that the weights compute
     settings: dict[str, Any]  # may change between two runs on the same weights: dropout, loss weights
     parts: dict[str, "ArchitectureSpec"]  # arguments that are modules themselves
+    class_name: NotRequired[str]  # of a user's subclass that states a `NAME`. The first release saved either
 
 
 class HasArchitectureSpec:
@@ -32,17 +33,20 @@ class HasArchitectureSpec:
     def architecture_spec(self) -> ArchitectureSpec:
         arguments, settings = self._arguments_and_settings()
         parts = {name: getattr(self, name).architecture_spec() for name in self._spec_parts}
-        built_in = "NAME" in vars(type(self)) and bool(arguments or parts)
+        built_in = "NAME" in vars(type(self)) and (hasattr(self, "_spec_arguments") or bool(parts))
         if not built_in and not parts:  # a user's network may do anything with the arguments of its base class
             arguments = {}
             settings = {}
         name = self.NAME if built_in else type(self).__name__
-        return ArchitectureSpec(name=name, built_in=built_in, arguments=arguments, settings=settings, parts=parts)
+        spec = ArchitectureSpec(name=name, built_in=built_in, arguments=arguments, settings=settings, parts=parts)
+        if built_in and not type(self).__module__.startswith("nnet."):
+            spec["class_name"] = type(self).__name__
+        return spec
 
 
 def differences(saved: ArchitectureSpec, current: ArchitectureSpec) -> Iterator[str]:
     """Name everything that makes two specs different architectures."""
-    if saved["name"] != current["name"]:
+    if saved["name"] not in (current["name"], current.get("class_name")):
         yield f"it holds {saved['name']}, not {current['name']}"
         return
     # An argument that the checkpoint lacks is newer than it, and defaults to the old behaviour.

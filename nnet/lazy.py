@@ -13,7 +13,8 @@ def lazy_exports(package: str, file: str) -> tuple[Callable[[str], Any], Callabl
 
     Those imports are read from `file`, so that type checkers and Python find each name in the same module.
     """
-    imports = [node for node in ast.walk(ast.parse(Path(file).read_bytes())) if isinstance(node, ast.ImportFrom)]
+    (if_type_checking,) = (node for node in ast.parse(Path(file).read_bytes()).body if isinstance(node, ast.If))
+    imports = [node for node in if_type_checking.body if isinstance(node, ast.ImportFrom)]
     modules = {alias.name: str(node.module) for node in imports for alias in node.names}
 
     def get_name(name: str) -> Any:

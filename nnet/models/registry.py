@@ -70,7 +70,7 @@ def open_model(location: str | Path) -> Model:
 
 
 def missing_class(spec: ArchitectureSpec) -> str | None:
-    """Return the name of a class in the blueprint that only a config can supply, if there is one."""
+    """Return the name of a class in the spec that only a config can supply, if there is one."""
     if not spec["built_in"] or spec["name"] not in CLASSES:
         return spec["name"]
     return next(filter(None, map(missing_class, spec["parts"].values())), None)

@@ -69,7 +69,7 @@ def fit(
             history = _take_over(folder, run, source, in_place, provenance)
             text.write_to(folder.path / "log.txt")
             provenance.write(folder, run.step, devices)
-            reports.append(MetricsLogger(folder, run.step, history))
+            reports += _loggers(folder, run.step, history)
         if saving and not in_place and (run.step or not run.last_step):
             saving[0].save(run, best=run.best is not None and run.best["step"] == run.step)
         if folder and distributed.is_main and settings.wandb:
@@ -141,6 +141,12 @@ def _take_over(
         folder.move_old_run_aside(keep=provenance.config)
     # A validation that was cut short is done again, and so is whatever came after it.
     return [line for line in history if line["step"] + (run.validating and line["split"] != "train") <= run.step]
+
+
+def _loggers(folder: RunFolder, step: int, history: Sequence[dict[str, Any]]) -> list[Callback]:
+    from nnet.training.callbacks.tensorboard import TensorBoardLogger  # a slow import, which only this process needs
+
+    return [MetricsLogger(folder, history), TensorBoardLogger(folder.path / "logs", step, history)]
 
 
 def _train(run: Trainer, callbacks: Sequence[Callback]) -> None:

@@ -14,7 +14,7 @@ PRECISIONS = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 
 class Trait(Flag):
-    """How a setting is treated outside the loop."""
+    """Who may give a setting, and whether a later command must know of it."""
 
     IN_CONFIG = auto()  # a config may set it; a typed flag wins
     IN_RECIPE = auto()  # checkpoints record it, and a resume prints a change

@@ -76,3 +76,19 @@ def test_a_run_folder_of_every_format_still_predicts_and_resumes(cli, tmp_path, 
     cli("-c", "run/config.py", "--callback_path", "run", "--load_last").succeeded()
     losses = [line["loss"] for line in metrics(tmp_path / "run", "train")]
     np.testing.assert_allclose(losses, expected["losses"], rtol=1e-4)
+
+
+@pytest.mark.parametrize(("name", "built_in"), [("Mine", False), ("mine", True)])
+def test_a_subclass_with_a_name_of_its_own_opens_under_either_name_that_the_first_release_saved(
+    tmp_path, name, built_in
+):
+    class Mine(nnet.networks.GauntNet):
+        NAME = "mine"
+
+    saved, fresh = (nnet.models.ForceField(Mine(blocks=1, channels=4)) for _ in range(2))
+    saved.save(tmp_path / "model.ckpt")
+    checkpoint = torch.load(tmp_path / "model.ckpt")
+    network = {"name": name, "built_in": built_in, "arguments": {}, "settings": {}, "parts": {}}
+    checkpoint["architecture"]["parts"]["network"] = network
+    torch.save(checkpoint, tmp_path / "model.ckpt")
+    torch.testing.assert_close(fresh.load(tmp_path / "model.ckpt").state_dict(), saved.state_dict())

@@ -32,7 +32,7 @@ def _settings(command: ResolvedCommand) -> RelaxationSettings:
         fmax=command.flags.get("fmax", RelaxationSettings.fmax),
         steps=command.flags.get("relaxation_steps", RelaxationSettings.steps),
         max_move=command.flags.get("max_move", RelaxationSettings.max_move),
-        trajectories=command.flags.get("trajectories", False),
+        trajectories=command.flags.get("trajectories", RelaxationSettings.trajectories),
     )
 
 

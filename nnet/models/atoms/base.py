@@ -58,6 +58,11 @@ class Prediction(NamedTuple):
     stress: Tensor | None = None  # [structures, 3, 3], in eV/Å³; it means nothing unless all three axes are periodic
     displacements: Tensor | None = None  # [atoms, 3], in Å: to the relaxed positions
 
+    @property
+    def vectors(self) -> Tensor | None:
+        """Whichever of the two the model has, under the name that the first release gave both."""
+        return self.displacements if self.forces is None else self.forces
+
 
 def per_structure(values: Tensor, structures: Sequence[Structure]) -> list[np.ndarray]:
     """Cut [atoms, ...] into one array per structure."""

@@ -79,7 +79,7 @@ def curves(records: Sequence[Mapping[str, Any]], step: int, total_steps: int | N
     judged = "forces_mae" if "forces_mae" in shown else "loss"  # energies jump about until the rate is low
     losses = [record[judged] for record in validations if record.get(judged)]
     verdict: Verdict = "caution"
-    last = max(record["step"] for record in records)
+    last = max(step, *(record["step"] for record in records))  # not every step is logged
     if last < total_steps / 2:
         finding = f"Undertrained: the run has stopped at step {last:,} of {total_steps:,}. Continue with --load_last."
     elif last < MIN_STEPS:  # a falling rate flattens any curve

@@ -1,4 +1,4 @@
-"""The callbacks that report: the console, `log.txt`, `metrics.jsonl`, TensorBoard and the curves."""
+"""The callbacks that log to the console, `log.txt`, `metrics.jsonl` and the curves."""
 
 import io
 import json
@@ -94,38 +94,36 @@ def scalars_of(record: Mapping[str, Any]) -> dict[str, float]:
     return {f"{group}/{name}": value for name, value in numbers.items() if name not in BOOKKEEPING}
 
 
+def as_png(picture: np.ndarray) -> bytes:
+    from PIL import Image
+
+    encoded = io.BytesIO()
+    Image.fromarray(picture).save(encoded, "PNG")
+    return encoded.getvalue()
+
+
 class MetricsLogger(Callback):
-    """`metrics.jsonl`, the TensorBoard events and `train_stats.pdf`."""
+    """Writes `metrics.jsonl`, `train_stats.pdf` and the pictures in `results/`."""
 
-    def __init__(self, folder: RunFolder, step: int, history: Sequence[dict[str, Any]]) -> None:
-        """Continue from `history`, the lines up to `step`. Whatever else was logged from that step on is dropped."""
-        from nnet.training.callbacks.tensorboard import TensorBoardWriter  # imports tensorboard
-
+    def __init__(self, folder: RunFolder, history: Sequence[dict[str, Any]]) -> None:
+        """Continue from the lines in `history`. Whatever else was logged is dropped."""
         self.folder = folder
         self.last_plot = time.monotonic()
         folder.write_metrics(history)
-        self.events = TensorBoardWriter(folder.path / "logs", step)
-        for record in history:
-            if record["step"] == step:
-                self.events.add(step, scalars_of(record))
 
     def on_log(self, run: Trainer, record: dict[str, Any]) -> None:
         # JSON has no NaN.
         plain = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in record.items()}
         with self.folder.metrics.open("a") as file:
             file.write(json.dumps(plain) + "\n")
-        self.events.add(run.step, scalars_of(plain))
         if time.monotonic() - self.last_plot > SECONDS_BETWEEN_PLOTS:
             self._plot(run)
 
     def on_picture(self, run: Trainer, name: str, picture: np.ndarray) -> None:
-        from PIL import Image
-
-        Image.fromarray(picture).save(encoded := io.BytesIO(), "PNG")
-        (folder := self.folder.results / "pictures").mkdir(parents=True, exist_ok=True)
+        folder = self.folder.results / "pictures"
+        folder.mkdir(parents=True, exist_ok=True)
         with atomic_write(folder / f"{name.replace('/', '_')}_step_{run.step:07d}.png") as file:
-            file.write(encoded.getvalue())
-        self.events.add_picture(run.step, name, encoded.getvalue(), *picture.shape[:2])
+            file.write(as_png(picture))
 
     def on_end(self, run: Trainer) -> None:
         self._plot(run)
