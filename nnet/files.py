@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import glob
 import json
 import logging
 import os
@@ -31,6 +32,24 @@ def version_of(path: Path) -> tuple[object, ...]:
     return os.path.abspath(path), status.st_size, status.st_mtime_ns, status.st_mode
 
 
+def glob_once(pattern: str) -> Iterator[Path]:
+    """Yield the matches of a glob. Its `**` follows links, but enters no folder twice."""
+    parts = Path(pattern).parts
+    if "**" not in parts:
+        yield from map(Path, glob.iglob(pattern))
+        return
+    start, rest = parts[: parts.index("**")], parts[parts.index("**") + 1 :]
+    visited: set[str] = set()
+    for top in sorted(glob.glob(os.path.join(*start))) if start else ["."]:
+        for folder, subfolders, _ in os.walk(top, followlinks=True):
+            if (real := os.path.realpath(folder)) in visited:
+                subfolders.clear()
+                continue
+            visited.add(real)
+            subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
+            yield from glob_once(os.path.join(glob.escape(folder), *(rest or ["*"])))
+
+
 def make_folder(folder: Path, cure: str) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -39,16 +58,30 @@ def make_folder(folder: Path, cure: str) -> None:
 
 
 @contextmanager
-def full_disk_explained(path: Path) -> Iterator[None]:
+def full_disk_explained(path: Path | None = None) -> Iterator[None]:
+    """Turn a full disk or a refused permission into one line. `path` is named if the error names no file."""
     try:
         yield
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise
-        raise UserError(
-            f"cannot write to {path}: the disk or your quota is full ({error.strerror}). Earlier checkpoints are "
-            "unharmed. Free some space, then run the command again, with --load_last if it was training."
-        ) from None
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise UserError(
+                f"cannot write to {path or error.filename or 'a file'}: the disk or your quota is full "
+                f"({error.strerror}). Earlier checkpoints are unharmed. Free some space, then run the command again, "
+                "with --load_last if it was training."
+            ) from None
+        if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS) and error.filename is not None:
+            raise UserError(_access_refused(Path(os.fsdecode(error.filename)), error)) from None
+        raise
+
+
+def _access_refused(path: Path, error: OSError) -> str:
+    is_scratch = path.name.startswith(".") and path.suffix in (".lock", ".partial", "")
+    subject = f"cannot write in {path.parent}" if is_scratch else f"cannot open {path}"
+    if path.absolute().is_relative_to(cache_folder()):
+        return f"{subject}: {error.strerror}. Change its permissions, or set NNET_CACHE to a folder of your own."
+    return (
+        f"{subject}: {error.strerror}. Change its permissions, or work on a copy; --callback_path names a run folder."
+    )
 
 
 def sync(path: Path) -> None:
@@ -111,7 +144,9 @@ def locked(path: Path, refusal: str | None = None) -> Iterator[None]:
 
     These are POSIX locks: they work over NFS, end with their process, and are not inherited by loader workers.
     """
-    with path.open("a") as file:
+    with full_disk_explained(path.parent):
+        file = path.open("a")
+    with file:
         try:
             fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:

@@ -32,6 +32,7 @@ class EarlierRun:
 
     architecture: ArchitectureSpec | None = None
     split: Mapping[str, Any] | None = None  # the training set's `stored_split`
+    training_size: int | None = None  # in samples
 
 
 @dataclass

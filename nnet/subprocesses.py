@@ -6,10 +6,12 @@ import os
 import platform
 import signal
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from typing import Any, TypeVar
 
+from nnet.errors import UserError
 from nnet.signals import STOP_SIGNALS
 
 T = TypeVar("T")
@@ -30,7 +32,7 @@ def keep_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**25)
 
 
-def in_parallel(function: Callable[..., T], *arguments: Sequence[Any]) -> Iterator[T]:
+def in_parallel(function: Callable[..., T], *arguments: Sequence[Any]) -> Generator[T, None, None]:
     """Like `map`, on every core."""
     workers = min(available_cores(), len(arguments[0]))
     if workers <= 1 or multiprocessing.current_process().daemon:  # a loader worker may not have children
@@ -39,6 +41,11 @@ def in_parallel(function: Callable[..., T], *arguments: Sequence[Any]) -> Iterat
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), initializer=follow_parent)
     try:
         yield from pool.map(function, *arguments)
+    except BrokenProcessPool:
+        raise UserError(
+            "a process that converts data was killed, most likely for lack of memory. Ask for more memory, or for "
+            "fewer cores, and run the command again. What has been converted is kept."
+        ) from None
     finally:
         pool.shutdown(cancel_futures=True)
 

@@ -22,8 +22,10 @@ def main(words: Sequence[str] | None = None) -> int:
         if command.config is None:
             raise UserError("no config. Try: nnet -c configs/oc20/equiformer.py, or see --help.")
         from nnet.cli.dispatch import dispatch  # imports torch
+        from nnet.files import full_disk_explained
 
-        return dispatch(command)
+        with full_disk_explained():
+            return dispatch(command)
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2

@@ -15,6 +15,7 @@ from nnet.cli.modes import MODES
 from nnet.errors import UserError, whole_number
 from nnet.experiments.config import Config, find_config, run_config
 from nnet.experiments.stored_options import earlier_run_of, remembered_options
+from nnet.files import glob_once
 from nnet.models.importing import architecture_of, open_any
 from nnet.models.registry import missing_class
 from nnet.options import EarlierRun, Options
@@ -222,6 +223,6 @@ def _absolute_paths(options: Options) -> dict[str, str]:
             path = os.path.expanduser(text)
             if os.path.exists(path):
                 paths[name] = str(Path(path).absolute())
-            elif next(glob.iglob(path, recursive=True), None):
+            elif next(glob_once(path), None):
                 paths[name] = os.path.join(glob.escape(os.getcwd()), path)
     return paths

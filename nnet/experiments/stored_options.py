@@ -8,7 +8,9 @@ from nnet.options import EarlierRun
 
 
 def earlier_run_of(record: Mapping[str, Any]) -> EarlierRun:
-    return EarlierRun(record.get("architecture"), record.get("remembered", {}).get("split") or None)
+    split = record.get("remembered", {}).get("split") or None
+    training_size = record["training"]["data"]["size"] if record.get("training") else None
+    return EarlierRun(record.get("architecture"), split, training_size)
 
 
 def remembered_options(earlier: Mapping[str, Any], with_defaults: bool) -> dict[str, str]:

@@ -105,6 +105,11 @@ def _check_same_data(checkpoint: Checkpoint, path: Path, data: Mapping[str, Any]
         return
     changed = "; ".join(changes(checkpoint["options"], options))
     cause = f" ({changed})" if changed else ""
+    if not changed and "newer_fields" not in saved:
+        cure = (
+            "If the files are unchanged, nnet now reads them differently: its first release misread or skipped some "
+            "DFT outputs, labels and units. Start a new run without --load_last; pretrained= can take these weights."
+        )
     raise UserError(
         f"{path} was trained on other training data: {format_size(saved['size'])} samples from {saved['name']}, "
         f"and this run has {format_size(data['size'])} different ones from {data['name']}{cause}. {cure}"

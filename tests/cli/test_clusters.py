@@ -232,3 +232,9 @@ def test_wandb_gets_every_step_in_one_run_across_a_resume(toy, toy_folder, offli
             if "train/loss" in row:
                 losses[row["step"]] = row["train/loss"]
     assert losses == {line["step"]: line["loss"] for line in metrics(toy_folder, "train")}
+
+
+def test_a_config_whose_name_holds_a_line_break_adds_no_line_to_the_job_script(cli, toy_config, tmp_path, queue):
+    config = toy_config.rename(toy_config.with_name("a\ntouch ran #.py"))
+    cli("-c", config, "--submit", "--callback_path", "run").succeeded()
+    assert sbatch_options(tmp_path / "run")["job-name"] == "a_touch_ran__"

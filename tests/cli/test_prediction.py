@@ -125,3 +125,39 @@ def test_statistics_are_those_of_the_files_on_two_processes(slabs, tmp_path):
     counts = [[atoms.symbols.count(symbol) for symbol in found["references"]] for atoms in structures]
     assert list(found["references"].values()) == pytest.approx(np.linalg.lstsq(counts, expected["energy"])[0])
     assert (tmp_path / "run/results/statistics.pdf").read_bytes().startswith(b"%PDF")
+
+
+def test_s2ef_test_sets_also_give_the_current_leaderboards_file(model, cli, tmp_path):
+    structures = labelled_slabs(3)
+    for part in PARTS:
+        write_lmdb(tmp_path / f"all/test_{part}/data.0000.lmdb", structures, sid=[10, 9, 10], fid=[1, 2, 3])
+    out = cli(*PREDICT, "run", "test=all").succeeded().out
+    assert "oc20_s2ef_predictions.npz is for the current" in out and "\ns2ef_predictions.npz is for the earlier" in out
+    arrays = np.load(tmp_path / "run/results/oc20_s2ef_predictions.npz")
+    assert arrays["ood_cat_ids"].tolist() == [10, 9, 10]
+    forces = np.split(arrays["id_forces"], arrays["id_chunk_idx"])
+    for atoms, row, energy, own in zip(structures, model.predict(structures), arrays["id_energy"], forces, strict=True):
+        assert energy == pytest.approx(row["energy"], abs=1e-4)
+        np.testing.assert_allclose(own, row["forces"] * (atoms.get_tags() > 0)[:, None], atol=1e-4)
+
+
+@pytest.mark.parametrize(("mode", "output"), [("prediction", "predictions"), ("relaxation", "relaxed")])
+@pytest.mark.parametrize("name", ["in.traj", "in.extxyz"])
+def test_outputs_keep_the_inputs_keys_columns_and_digits(model, cli, tmp_path, mode, output, name):
+    (atoms,) = labelled_slabs(1)
+    atoms.calc = None
+    atoms.translate([1000.123456789012, 0, 0])
+    atoms.cell[0, 0] += 1e-9
+    atoms.info = {"note": "two words", "temperature": 300.5, "grid": np.array([4, 4, 1]), "steps": "mine"}
+    atoms.set_momenta(np.random.default_rng(0).normal(size=(len(atoms), 3)).round(6), apply_constraint=False)
+    ase.io.write(tmp_path / name, atoms)
+    given = ase.io.read(tmp_path / name)
+    flags = ["--relaxation_steps", 1] if mode == "relaxation" else []
+    cli(*PREDICT, "run", "-m", mode, "--input", name, *flags).succeeded()
+    written = ase.io.read(tmp_path / f"run/results/{output}.extxyz")
+    kept = given.constraints[0].index if mode == "relaxation" else slice(None)
+    assert np.array_equal(written.positions[kept], given.positions[kept]) and np.array_equal(written.cell, given.cell)
+    assert np.array_equal(written.get_momenta(), given.get_momenta())
+    assert (written.info["note"], written.info["temperature"]) == ("two words", 300.5)
+    assert written.info["grid"].tolist() == [4, 4, 1]
+    assert written.info["input_steps" if mode == "relaxation" else "steps"] == "mine"

@@ -3,14 +3,12 @@
 import math
 import sys
 
-import torch
-
 from nnet.cli.launch.spawn import spawn
 from nnet.cli.modes.run import run_mode
 from nnet.cli.resolve import ResolvedCommand
 from nnet.errors import UserError, whole_number
 from nnet.experiments.config import Config
-from nnet.training.distributed.context import LostContact
+from nnet.training.distributed.context import LostContact, usable_gpus
 from nnet.training.distributed.environment import ClusterEnvironment
 
 
@@ -23,13 +21,13 @@ def launch(command: ResolvedCommand, config: Config | None = None, seconds_to_st
     try:
         run_mode(command, config)
     except LostContact as error:
-        print(f"error: {error} The cause is in another rank's output.", file=sys.stderr)
+        print(f"error: {error} If another rank failed first, the cause is in its output.", file=sys.stderr)
         return 1
     return 0
 
 
 def _processes_here(command: ResolvedCommand, cluster: ClusterEnvironment) -> int:
-    gpus = 0 if command.flags.get("cpu") else torch.cuda.device_count()
+    gpus = 0 if command.flags.get("cpu") or command.mode == "pass" else usable_gpus()
     default = cluster.num_tasks * (max(gpus, 1) if cluster.has_own_node else 1)
     world_size = whole_number("--world_size", command.flags.get("world_size", default), 1)
     if command.mode == "pass":

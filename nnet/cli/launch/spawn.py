@@ -49,7 +49,7 @@ def spawn(command: ResolvedCommand, environments: Sequence[dict[str, str]], seco
         try:
             for variables in environments:
                 receiver, sender = context.Pipe(duplex=False)
-                arguments = command, variables, max(threads, 1), sender
+                arguments = command, variables | {"LOCAL_WORLD_SIZE": str(len(environments))}, max(threads, 1), sender
                 process: BaseProcess = context.Process(None, _run_rank, f"rank {variables['RANK']}", arguments)
                 with signals.blocked([signal.SIGINT]):  # or Ctrl-C would print a traceback from its imports
                     process.start()
@@ -113,6 +113,8 @@ def _ending(receiver: Connection, process: BaseProcess) -> Ending:
     process.join()
     code = process.exitcode or 0
     cause = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+    if code == -signal.SIGKILL:
+        cause += ". That usually means that the memory ran out. Ask for more, or lower --micro_batch_budget"
     return Ending(1, f"{process.name} {cause}.", -code if -code in signals.STOP_SIGNALS else 0)
 
 

@@ -11,6 +11,7 @@ from nnet.cli.resolve import ResolvedCommand
 from nnet.console import table
 from nnet.errors import UserError
 from nnet.experiments.config import Config
+from nnet.files import full_disk_explained
 from nnet.signals import Stopped
 from nnet.subprocesses import keep_freed_memory
 from nnet.training.distributed.context import DistributedContext, SharedError, leave_processes
@@ -47,7 +48,8 @@ def run_mode(command: ResolvedCommand, config: Config) -> None:
         rows = [[name, str(list(getattr(value, "shape", [])))] for name, value in config.model.state_dict().items()]
         log.info(table([["weight", "shape"], *rows]))
     try:
-        _module_of(command).run(command, config)
+        with full_disk_explained():
+            _module_of(command).run(command, config)
     except (Stopped, SharedError):  # all ranks raise these together
         leave_processes()
         raise

@@ -9,8 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from nnet.cli.launch.local import launch
 from nnet.cli.resolve import ResolvedCommand
 from nnet.cli.slurm.resources import Resources
@@ -21,6 +19,7 @@ from nnet.files import atomic_write
 from nnet.inference.journal import journal_bytes
 from nnet.signals import Stopped
 from nnet.training.checkpointing.run_folder import RunFolder, find_last_checkpoint
+from nnet.training.distributed.context import usable_gpus
 from nnet.training.distributed.environment import ClusterEnvironment
 
 log = logging.getLogger(__name__)
@@ -93,7 +92,7 @@ class Job:
 
     def _check(self) -> None:
         wants_gpus = self.resources.gpus and not self.command.flags.get("cpu")
-        if self.on_slurm and wants_gpus and not torch.cuda.device_count():
+        if self.on_slurm and wants_gpus and not usable_gpus():
             raise UserError(
                 f"the job asked for GPUs, but torch sees none on {socket.gethostname()}. Install a CUDA build of "
                 "torch, or leave this node out with --slurm exclude=NAME."

@@ -110,7 +110,7 @@ def submit_to_slurm(
     parameters = {name.replace("-", "_"): value for name, value in resources.sbatch_parameters().items()}
     cores = [f"--cpus-per-task={parameters['cpus_per_task']}"] if "cpus_per_task" in parameters else []
     executor.update_parameters(
-        job_name=commands[0].config.stem,
+        job_name=re.sub(r"[^\w.+-]", "_", commands[0].config.stem),  # a line break would end the script's comment
         nodes=resources.nodes,
         time=parameters.pop("time", None),
         wckey=None,

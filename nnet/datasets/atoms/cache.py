@@ -10,16 +10,17 @@ import json
 import logging
 import os
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from nnet.console import Progress
 from nnet.datasets.atoms.extras import Extras
 from nnet.datasets.atoms.formats import ase_files
-from nnet.datasets.atoms.formats.base import Format, Note, Unfinished
+from nnet.datasets.atoms.formats.base import Format, Note, Unfinished, reading
 from nnet.datasets.atoms.formats.registry import format_of
 from nnet.datasets.atoms.frame import UNWEIGHTED, Frame
 from nnet.datasets.atoms.labels import LabelKeys
@@ -135,17 +136,25 @@ class StoreReader:
         return Frame(**fields)
 
 
-def open_converted(paths: Sequence[Path], keys: LabelKeys) -> dict[Path, StoreReader]:
-    """Return a reader for each file, after converting those that the cache lacks."""
+def open_converted(
+    paths: Sequence[Path], keys: LabelKeys, on_error: Callable[[UserError], None]
+) -> dict[Path, StoreReader]:
+    """Return a reader for each file, after converting those that the cache lacks.
+
+    A file that cannot be read is left out, unless `on_error` raises. A fault of the cache itself is always raised.
+    """
     stores = {path: _store_path(path, keys) for path in paths}
     pending = [path for path in paths if not stores[path].exists()]
     if pending:
         log.info("Converting %d of %d files into %s", len(pending), len(paths), cache_folder() / "converted")
-        results = in_parallel(_convert, pending, [stores[path] for path in pending], [keys] * len(pending))
-        with Progress("converting", len(paths), "file", done=len(paths) - len(pending)) as progress:
-            for _ in results:
+        errors = in_parallel(_convert, pending, [stores[path] for path in pending], [keys] * len(pending))
+        with Progress("converting", len(paths), "file", done=len(paths) - len(pending)) as progress, closing(errors):
+            for path, error in zip(pending, errors, strict=True):
+                if error is not None:
+                    on_error(error)
+                    del stores[path]
                 progress.update()
-    return {path: StoreReader(path, stores[path]) for path in paths}
+    return {path: StoreReader(path, store) for path, store in stores.items()}
 
 
 def _format(path: Path) -> Format:
@@ -166,11 +175,28 @@ def _identify(path: Path) -> tuple[str | int, ...]:
     if any(path.is_relative_to(downloads / name) for name in ("oc20", "md17")):
         # These never change, and must not be converted again when the cache moves.
         return str(path.relative_to(downloads)), path.stat().st_size
-    return str(path), path.stat().st_size, path.stat().st_mtime_ns
+    with reading(path):
+        return str(path), path.stat().st_size, path.stat().st_mtime_ns
 
 
-def _convert(path: Path, destination: Path, keys: LabelKeys) -> None:
+class _Unreadable(Exception):
+    """Carries a reader's error through the writing of the store."""
+
+
+def _convert(path: Path, destination: Path, keys: LabelKeys) -> UserError | None:
+    """Return the reason why the file cannot be read, if there is one."""
+    format = _format(path)
+
+    def frames() -> Iterator[Frame | Note]:
+        try:
+            yield from format.read(path, keys)
+        except UserError as error:
+            raise _Unreadable(error) from None
+
     with cache_entry(destination) as missing:
-        if missing:
-            format = _format(path)
-            write_store(destination, format.read(path, keys), exact=format.version > 0)
+        try:
+            if missing:
+                write_store(destination, frames(), exact=format.version > 0)
+        except _Unreadable as unreadable:
+            return cast(UserError, unreadable.args[0])
+    return None

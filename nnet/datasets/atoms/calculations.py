@@ -14,9 +14,9 @@ from nnet.console import Progress
 from nnet.datasets.atoms.checks import findings
 from nnet.datasets.atoms.checks.findings import LocatedFrame
 from nnet.datasets.atoms.checks.frames import is_usable
-from nnet.datasets.atoms.discovery import entries_of, find_files, is_companion
+from nnet.datasets.atoms.discovery import entries_of, find_files, may_be_data, open_files
 from nnet.datasets.atoms.formats.base import Reader
-from nnet.datasets.atoms.splits import TrajectoryIndex, bonded_elements, hold_out, trajectories_of
+from nnet.datasets.atoms.splits import TrajectoryIndex, bonded_elements, geometry_key, hold_out, trajectories_of
 from nnet.datasets.atoms.structures import Structures
 from nnet.errors import UserError
 from nnet.options import earlier_run
@@ -28,6 +28,7 @@ MAX_CHECKED = 10_000  # frames of each set
 MAX_SPLIT = 2_000_000  # frames
 MAX_STEPS_PER_EPOCH = 1000  # with the default batch size
 _SPLIT_NAMES = {"training": "train(ing)?", "validation": "val(id|idation)?", "test": "test(ing)?"}
+_MAY_LEAK = "Its validation frames may be ones that the model was trained on."
 
 
 class Calculations:
@@ -38,7 +39,8 @@ class Calculations:
     whole where they can, so that validation frames are not the neighbours of training frames.
 
     In a config that continues a run, the constructor reads which frames that run held out, and holds out the same
-    ones even if files were added. Outside a config, or with another share or seed, the split is drawn anew.
+    ones, by their content, even if files were added or rewritten. Outside a config, or with another share or seed,
+    the split is drawn anew.
 
     Args:
         data: A file, a folder or a glob, in any format that `Structures` reads.
@@ -48,8 +50,9 @@ class Calculations:
         validation_share: The fraction of frames to hold out if there are no validation files. It is lowered so that
             about 2,000 frames at most are held out.
         split_seed: The seed of the choice of held-out frames.
-        drop: Whether to leave out frames that have an impossible geometry, no label, a label that is not finite, or
-            unconverged electronic steps, and validation and test frames with an element that training lacks.
+        drop: Whether to leave out files that cannot be read; frames that have an impossible geometry, no label, a
+            label that is not finite, or unconverged electronic steps; and validation and test frames with an element
+            that training lacks.
         batch_size: The number of structures in a global batch. With None, it follows from `atoms_per_batch`.
         atoms_per_batch: About how many atoms a training batch has if there is no `batch_size`. Validation and test
             batches have four times as many. Batches of a large set grow so that an epoch has about 1,000 steps.
@@ -89,7 +92,7 @@ class Calculations:
         self.batch_size = batch_size
         self.atoms_per_batch = atoms_per_batch
         self._settings = {"share": validation_share, "seed": split_seed}
-        self._earlier_split = earlier_run().split
+        self._earlier = earlier_run()
         sources = _named_splits(data) if data else {}
         for role, location in {"training": train, "validation": val, "test": test}.items():
             if location:
@@ -118,7 +121,7 @@ class Calculations:
     @cached_property
     def _held_out(self) -> np.ndarray:
         """The indices of the validation frames in the training files."""
-        if self._earlier_split and (stored := self._restore(self._earlier_split)) is not None:
+        if self._earlier.split and (stored := self._restore(self._earlier.split)) is not None:
             return stored
         training = self.training
         if len(training.usable) > MAX_SPLIT:
@@ -137,18 +140,44 @@ class Calculations:
 
     def _restore(self, stored: Mapping[str, Any]) -> np.ndarray | None:
         """Return the frames that an earlier run held out, or None if they are gone or the settings changed."""
-        spans = self.training.spans
-        numbers = {file: np.array(text.split(), dtype=int) for file, text in stored["validation"].items()}
-        if not all(file in spans and each.max() < len(spans[file]) for file, each in numbers.items()):
-            log.warning("%s no longer has the run's validation frames, so it is split anew.", self.training.path)
+        path = self.training.path
+        if stored.get("recipe") != self._settings:
+            log.warning("validation_share or split_seed has changed, so %s is split anew. %s", path, _MAY_LEAK)
             return None
-        if stored["recipe"] != self._settings:
+        held = self._at_stored_places(stored["validation"])
+        if "geometries" in stored:
+            held = self._with_geometries(stored["geometries"].split(), held)
+        elif held is not None and self._earlier.training_size not in (None, len(self.training.usable) - len(held)):
+            # The first release knew the frames only by their places.
+            log.warning("%s has changed since the run. If a file was rewritten: %s", path, _MAY_LEAK)
+        if held is None:
+            log.warning("%s no longer has the run's validation frames, so it is split anew. %s", path, _MAY_LEAK)
+        return held
+
+    def _at_stored_places(self, stored: Mapping[str, str]) -> np.ndarray | None:
+        spans = self.training.spans
+        numbers = {file: np.array(text.split(), dtype=int) for file, text in stored.items()}
+        if not all(file in spans and each.max() < len(spans[file]) for file, each in numbers.items()):
             return None
         indices = np.concatenate([spans[file].start + each for file, each in numbers.items()])
         return np.intersect1d(indices, self.training.usable)
 
+    def _with_geometries(self, wanted: Sequence[str], likely: np.ndarray | None) -> np.ndarray | None:
+        """Find frames by their content. All are read only if those at the `likely` indices are not the wanted ones."""
+        if likely is not None and sorted(self._geometries(likely)) == sorted(wanted):
+            return likely
+        usable = self.training.usable
+        geometries = self._geometries(usable)
+        held = usable[np.isin(geometries, wanted)]
+        if len(held) and (gone := len(set(wanted).difference(geometries))):
+            log.warning("%s no longer has %d of the run's %d validation frames.", self.training.path, gone, len(wanted))
+        return held if len(held) else None
+
+    def _geometries(self, indices: np.ndarray) -> list[str]:
+        return [f"{geometry_key(entry.frame):x}" for entry in self.training.entries(indices)]
+
     def stored_split(self) -> dict[str, Any] | None:
-        """Return the held-out frames by file, as a checkpoint keeps them."""
+        """Return the held-out frames by file and by content, as a checkpoint keeps them."""
         if not self.holds_out:
             return None
         held = self._held_out
@@ -157,7 +186,7 @@ class Calculations:
             start, stop = np.searchsorted(held, [span.start, span.stop])
             if start < stop:
                 frames[file] = " ".join(map(str, held[start:stop] - span.start))
-        return {"recipe": self._settings, "validation": frames}
+        return {"recipe": self._settings, "validation": frames, "geometries": " ".join(self._geometries(held))}
 
     def check(self, required: Collection[str]) -> None:
         """Warn of what is suspect, and refuse what cannot be trained on. `required` labels must be on every frame."""
@@ -271,7 +300,15 @@ class CalculationSplit(Structures):
     def _readers(self) -> list[Reader]:
         if self.role == "validation" and self.whole.holds_out:
             return self.whole.training._readers
-        return super()._readers
+        return open_files(self._files(), self._keys, self._on_unreadable)
+
+    def _on_unreadable(self, error: UserError) -> None:
+        if self.whole.drop:
+            log.warning("left out %s", error)
+        elif all(Path(source).is_file() for source in self._sources):
+            raise error from None
+        else:
+            raise UserError(f"{error} drop=true leaves out every file that cannot be read.") from None
 
     def _files(self) -> list[Path]:
         if not self._sources:
@@ -279,7 +316,7 @@ class CalculationSplit(Structures):
                 "no data. Pass data=PATH, or train=PATH and val=PATH: each a file, a folder or a glob in quotes, "
                 "such as data=my_calculations/."
             )
-        files = find_files(*self._sources)
+        files = find_files(*self._sources, on_error=self._on_unreadable)
         if self.role != "training":
             return files
         others = [self.whole.test] if self.whole.holds_out else [self.whole.test, self.whole.validation]
@@ -294,9 +331,7 @@ class CalculationSplit(Structures):
 def _named_splits(data: Location) -> dict[str, list[Location]]:
     """Sort a folder's entries into the sets that they are named for. The rest are for training."""
     entries = entries_of(data)
-    stems = {
-        each: each.name.lower().split(".")[0] for each in entries if each.suffix == ".npz" or not is_companion(each)
-    }
+    stems = {each: each.name.lower().split(".")[0] for each in entries if may_be_data(each)}
     # Beside a train_300K, a test_300K is a test set. Beside other runs, test_encut is one more run.
     pattern = r"({0})_?(set|data)?([-_\d].*)?|.*[-_]({0})_?(set|data)?"
     if not any(re.fullmatch(pattern.format(_SPLIT_NAMES["training"]), stem) for stem in stems.values()):

@@ -1,10 +1,9 @@
 """From a file, folder or glob to the readers of its files."""
 
-import glob
 import logging
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from nnet.datasets.atoms.cache import StoreReader, open_converted
@@ -17,6 +16,7 @@ from nnet.datasets.atoms.formats.registry import format_of
 from nnet.datasets.atoms.formats.training_sets import deepmd
 from nnet.datasets.atoms.labels import LabelKeys
 from nnet.errors import UserError
+from nnet.files import glob_once
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +43,20 @@ _GEOMETRIES = (
 )
 MAX_NAMED = 5
 
+OnError = Callable[[UserError], None]  # if it returns, the file is left out
+
+
+def refuse(error: UserError) -> None:
+    """What happens to a file that cannot be read, unless the caller says otherwise."""
+    raise error from None
+
+
+def may_be_data(path: Path) -> bool:
+    """Whether an entry of a folder is, or may hold, structures."""
+    if not is_companion(path):
+        return True
+    return path.is_file() and not _HIDDEN_OR_BACKUP.search(path.name) and _is_data(path, format_of(path), False)
+
 
 def is_companion(path: Path) -> bool:
     """Whether a file is of a kind that lies beside data without being data, such as a lock file or a README.md."""
@@ -55,7 +69,7 @@ def entries_of(folder: str | Path) -> list[Path]:
     return sorted(folder.iterdir()) if folder.is_dir() else []
 
 
-def find_files(*locations: str | Path, recursive: bool = True) -> list[Path]:
+def find_files(*locations: str | Path, recursive: bool = True, on_error: OnError = refuse) -> list[Path]:
     """List the structure files, with numbers in their names compared as numbers."""
     paths = [Path(location).expanduser() for location in locations]
     searched = ", ".join(map(str, locations))
@@ -64,11 +78,11 @@ def find_files(*locations: str | Path, recursive: bool = True) -> list[Path]:
     visited: set[Path] = set()
     candidates: set[Path] = set()
     for location, path in zip(locations, paths, strict=True):
-        matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))
+        matches = [path] if path.exists() else sorted(glob_once(str(path)))
         if not matches:
             raise UserError(f"{location}: no such file or folder, and no file matches it. Check the path.")
-        candidates |= {file for match in matches for file in _walk(match, recursive, visited)}
-    files, skipped = _structure_files(candidates)
+        candidates |= {file for match in matches for file in _walk(match, recursive, visited, on_error)}
+    files, skipped = _structure_files(_each_once(candidates), on_error)
     if not files:
         deeper = f"To search folders inside it, use a glob such as '{paths[0]}/**/*.traj'."
         raise UserError(
@@ -82,7 +96,7 @@ def find_files(*locations: str | Path, recursive: bool = True) -> list[Path]:
     return files
 
 
-def _walk(path: Path, recursive: bool, visited: set[Path]) -> Iterator[Path]:
+def _walk(path: Path, recursive: bool, visited: set[Path], on_error: OnError) -> Iterator[Path]:
     """Yield files, and DeePMD's systems whole. Links are followed, but no folder is entered twice."""
     if not path.is_dir():
         yield path
@@ -94,10 +108,11 @@ def _walk(path: Path, recursive: bool, visited: set[Path]) -> Iterator[Path]:
         try:
             entries = sorted(path.iterdir())
         except OSError as error:
-            raise UserError(f"{path}: {error.strerror}. Change its permissions, or move it away.") from None
+            on_error(UserError(f"{path}: {error.strerror}. Change its permissions, or move it away."))
+            return
         for entry in entries:
             if not entry.is_dir() or (recursive and not _holds_no_data(entry)):
-                yield from _walk(entry, recursive, visited)
+                yield from _walk(entry, recursive, visited, on_error)
 
 
 def _holds_no_data(folder: Path) -> bool:
@@ -106,7 +121,14 @@ def _holds_no_data(folder: Path) -> bool:
     return folder.name.startswith(".") or folder.suffix == ".save" or is_run
 
 
-def _structure_files(candidates: set[Path]) -> tuple[list[Path], list[Path]]:
+def _each_once(files: set[Path]) -> set[Path]:
+    """Of the paths that reach one file through links to its folder, keep the shortest."""
+    real_folders = {folder: folder.resolve() for folder in {file.parent for file in files}}
+    longest_first = sorted(files, key=lambda file: (len(file.parts), file), reverse=True)
+    return set({real_folders[file.parent] / file.name: file for file in longest_first}.values())
+
+
+def _structure_files(candidates: set[Path], on_error: OnError) -> tuple[list[Path], list[Path]]:
     """Return the files to read, and the skipped files that the user may have expected to be read."""
     unique = [file for file in candidates if not (file.suffix in COMPRESSED and file.with_suffix("") in candidates)]
     unique = sorted((file for file in unique if not _HIDDEN_OR_BACKUP.search(file.name)), key=_natural_order)
@@ -119,7 +141,7 @@ def _structure_files(candidates: set[Path]) -> tuple[list[Path], list[Path]]:
     skipped: list[Path] = []
     for file in unique:
         if file not in formats and not (file.parent in calculations or is_companion(file)):
-            raise UserError(f"{file} is a link to a missing file. Restore the file, or remove the link.")
+            on_error(UserError(f"{file} is a link to a missing file. Restore the file, or remove the link."))
         if file not in formats or file in parts_of_others or (file.parent in tables and id_prop.is_cif(file)):
             continue
         if file in taken:
@@ -139,31 +161,58 @@ def _is_data(file: Path, format: Format | None, among_outputs: bool) -> bool:
     return format is not None and bool(format.taken_from_folder(file))
 
 
-def open_files(files: Sequence[Path], keys: LabelKeys) -> list[Reader]:
+def open_files(files: Sequence[Path], keys: LabelKeys, on_error: OnError = refuse) -> list[Reader]:
     """Open each file, but only one output of a VASP calculation, and none that crashed before its first frame."""
     outcar_beside = _outcars_beside_vaspruns(files)
     duplicates = set(outcar_beside.values())
     files = [file for file in files if file not in duplicates]
-    converted = open_converted([file for file in files if file.suffix.lower() not in READ_IN_PLACE], keys)
-    # vasprun.xml has more digits, but a crash may leave it behind the OUTCAR.
-    fallbacks = [
-        outcar_beside[path] for path, reader in converted.items() if path in outcar_beside and reader.notes.unfinished
-    ]
-    outcars = open_converted(fallbacks, keys)
-    for path, outcar in outcar_beside.items():
-        if outcar in outcars and len(outcars[outcar]) > len(converted[path]):
+    converted = open_converted([file for file in files if file.suffix.lower() not in READ_IN_PLACE], keys, on_error)
+    # vasprun.xml has more digits, but a crash may leave it behind the OUTCAR, or unreadable.
+    fallbacks = {
+        path: outcar
+        for path, outcar in outcar_beside.items()
+        if path not in converted or converted[path].notes.unfinished
+    }
+    outcars = open_converted(list(fallbacks.values()), keys, on_error)
+    for path, outcar in fallbacks.items():
+        if outcar in outcars and len(outcars[outcar]) > len(converted.get(path, ())):
             converted[path] = outcars[outcar]
     _announce(list(converted.values()))
     readers: list[Reader] = []
     for file in files:
-        reader = converted[file] if file in converted else READ_IN_PLACE[file.suffix.lower()](file, keys)
-        if len(reader):
-            readers.append(reader)
-        elif not (file in converted and (converted[file].notes.unfinished or converted[file].notes.warnings)):
-            raise UserError(f"{file} holds no structures. It may be truncated: copy it again, or leave it out.")
+        try:
+            if (reader := _with_frames(file, converted, keys)) is not None:
+                readers.append(reader)
+        except UserError as error:
+            on_error(error)
     if not readers:
-        raise UserError(f"{files[0]} has no complete frame, and there are no other structures. Run it again.")
+        raise UserError(_why_no_frames(files, converted))
     return readers
+
+
+def _with_frames(file: Path, converted: Mapping[Path, StoreReader], keys: LabelKeys) -> Reader | None:
+    """Return the file's reader, or None if the user has been told why it gives no frames."""
+    reader: Reader
+    if file.suffix.lower() in READ_IN_PLACE:
+        reader = READ_IN_PLACE[file.suffix.lower()](file, keys)
+    elif file not in converted:
+        return None
+    else:
+        reader = converted[file]
+        if not len(reader) and (reader.notes.unfinished or reader.notes.warnings):
+            return None
+    if not len(reader):
+        raise UserError(f"{file} holds no structures. It may be truncated: copy it again, or leave it out.")
+    return reader
+
+
+def _why_no_frames(files: Sequence[Path], converted: Mapping[Path, StoreReader]) -> str:
+    first = next(iter(converted.values()), None)
+    if first is not None and first.notes.unfinished:
+        return f"{first.path} has no complete frame, and there are no other structures. Run it again."
+    if first is not None and first.notes.warnings:
+        return f"{first.path}: {first.notes.warnings[0].rstrip('.')}. There are no other structures."
+    return f"{files[0]} cannot be read, and there are no other structures. The warnings above say why."
 
 
 def _outcars_beside_vaspruns(files: Sequence[Path]) -> dict[Path, Path]:

@@ -75,6 +75,7 @@ class Structures(Dataset[Data]):
         target: str | None = None,
     ) -> None:
         self.path = path
+        self._attaches_frames = False  # set for predicting, whose files give back all that the input held
         self.batch_size = batch_size
         self.shuffle = shuffle
         self.num_workers = num_workers
@@ -97,7 +98,10 @@ class Structures(Dataset[Data]):
 
     def _sample_at(self, frame_index: int) -> Data:
         frame, origin = self._frame_at(frame_index)
-        return to_sample(frame, origin)
+        sample = to_sample(frame, origin)
+        if self._attaches_frames:
+            sample.source_frame = frame
+        return sample
 
     def _frame_at(self, frame_index: int) -> tuple[Frame, str]:
         """Return a frame, and its file and number for messages. A frame index counts through all the files."""

@@ -10,6 +10,8 @@ from typing import Any
 import ase
 import numpy as np
 
+from nnet.datasets.atoms.extras import Extras
+from nnet.datasets.atoms.frame import Frame
 from nnet.datasets.atoms.labels import RELAXED_POSITIONS
 from nnet.errors import UserError, whole_number
 from nnet.models.atoms.batch import (
@@ -26,7 +28,7 @@ from nnet.models.atoms.metrics import (
     energy_metrics,
     position_metrics,
 )
-from nnet.models.atoms.writer import to_atoms
+from nnet.models.atoms.output_atoms import to_atoms
 from nnet.models.model import Model
 from nnet.simulation.relaxation.lbfgs import LBFGS
 from nnet.training.data.micro_batches import MicroBatchBudget
@@ -118,6 +120,14 @@ def relaxed(
         batch = [each for each, goes_on in zip(batch, going, strict=True) if goes_on]
 
 
+def _with_extras(structure: Any, origin: str) -> Any:
+    sample = as_sample(structure, origin)
+    if isinstance(structure, ase.Atoms):
+        geometry = structure.numbers, structure.positions, structure.cell.array, structure.pbc
+        sample.source_frame = Frame(*geometry, extras=Extras.of(structure))
+    return sample
+
+
 def relax(
     model: Model,
     structures: Iterable[Any],
@@ -143,7 +153,7 @@ def relax(
     field = require_force_field(model, "relaxing")
     settings = RelaxationSettings(fmax=fmax, steps=steps, max_move=max_move)
     inputs = enumerate([structures] if isinstance(structures, ase.Atoms) else structures)
-    samples = ((number, as_sample(each, f"input {number}")) for number, each in inputs)
+    samples = ((number, _with_extras(each, f"input {number}")) for number, each in inputs)
     with evaluating(field):
         done = relaxed(
             field, samples, settings, whole_number("batch_size", batch_size, 1), MicroBatchBudget(None, "edges")

@@ -14,6 +14,7 @@ from nnet.models.atoms.force_field import ForceField
 from nnet.models.atoms.metrics import (
     RELAXED_UNITS,
 )
+from nnet.models.atoms.output_atoms import as_text, to_atoms
 from nnet.simulation.relaxation.relax import RelaxationSettings, relaxed
 from nnet.training.data.micro_batches import MicroBatchBudget
 from nnet.training.data.sources import describe, is_generated
@@ -33,6 +34,7 @@ def write_relaxations(
     """`about` names the weights, for the report."""
     budget = MicroBatchBudget(runner.settings.micro_batch_budget, model.cost_unit)
     trajectories = runner.staging("relaxation") / "trajectories"
+    writer.keep_inputs(runner.datasets)
     tasks = writer.submitted_tasks(runner.datasets, ("is2re", "is2rs"))
 
     def relax(samples: Iterator[tuple[int, Any]], batch_size: int) -> Iterator[tuple[int, Any]]:
@@ -40,8 +42,8 @@ def write_relaxations(
             sample = each.structure.sample
             if settings.trajectories:
                 trajectories.mkdir(exist_ok=True)
-                frames = (writer.to_atoms(sample, row) for row in each.trajectory)
-                (trajectories / f"{each.number}.extxyz").write_text(writer.as_text(*frames))
+                frames = (to_atoms(sample, row) for row in each.trajectory)
+                (trajectories / f"{each.number}.extxyz").write_text(as_text(*frames))
             sums = {name: pair.tolist() for name, pair in each.sums().items()}
             yield each.number, writer.record_of(sample, each.row, tasks) | {"sums": sums, "number": each.number}
 

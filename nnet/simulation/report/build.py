@@ -16,7 +16,7 @@ from nnet.console import Progress
 from nnet.files import atomic_write, make_folder, write_json
 from nnet.models.atoms import batch
 from nnet.models.atoms.force_field import ForceField
-from nnet.models.atoms.writer import to_atoms
+from nnet.models.atoms.output_atoms import to_atoms
 from nnet.simulation.calculator import Calculator
 from nnet.simulation.report import errors, html, physics
 from nnet.simulation.report.errors import ComparedFrame

@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 # Compiling takes minutes. It saves less per step on a CPU, where the matrix products dominate.
 STEPS_THAT_REPAY = {"cuda": 2_000, "cpu": 20_000}
-INDUCTOR_OPTIONS = {
+INDUCTOR_OPTIONS: dict[str, Any] = {
     "fallback_random": True,  # with torch's own random numbers, dropout is the same as in an eager run
     "triton.mix_order_reduction": False,  # it is chosen by size, so another size would compile again
 }
@@ -50,7 +50,8 @@ def should_compile(choice: str, model: TrainableModel, planned_steps: int, earli
 def _missing_compiler(device: torch.device) -> str | None:
     """Try a small function: compiling needs a C++ compiler and Python's headers, and on a GPU a working triton."""
     try:
-        torch.compile(lambda x: x.sin() + 1)(torch.zeros(16, device=device))
+        with _torch_adjusted(strict=False):
+            torch.compile(lambda x: x.sin() + 1, options=INDUCTOR_OPTIONS)(torch.zeros(16, device=device))
     except Exception as error:
         return f"torch.compile does not work here ({first_line(getattr(error, 'inner_exception', error))})"
     return None
@@ -65,13 +66,22 @@ def compiled(model: TrainableModel, enabled: bool = True, strict: bool = True) -
     if not enabled:
         yield
         return
+    blocks = model.hot_blocks()
+    targets: list[tuple[Any, str]] = [(block, "forward") for block in blocks] or [(model, "losses")]
+    with _torch_adjusted(strict), ExitStack() as stack:
+        for owner, name in targets:
+            stack.enter_context(replaced(owner, name, _compile(getattr(owner, name), model)))
+        yield
+
+
+@contextmanager
+def _torch_adjusted(strict: bool) -> Iterator[None]:
+    """Change what must be changed inside torch. These names are private, so the trial of `auto` runs this too."""
     from torch._dynamo import config as dynamo
     from torch._functorch import config as autograd
     from torch._inductor.codegen.cpp import CppKernel
     from torch.fx.experimental import _config as shapes
 
-    blocks = model.hot_blocks()
-    targets: list[tuple[Any, str]] = [(block, "forward") for block in blocks] or [(model, "losses")]
     with ExitStack() as stack:
         # Sizes that happen to be equal in the first batch must not be taken as equal for good.
         stack.enter_context(shapes.patch(use_duck_shape=False))  # type: ignore[attr-defined]
@@ -79,8 +89,6 @@ def compiled(model: TrainableModel, enabled: bool = True, strict: bool = True) -
         stack.enter_context(autograd.patch(backward_pass_autocast="off"))  # as in `GradientAccumulator`
         # Otherwise torch compiles again when a sum, such as one over the edges, crosses 4,096 terms.
         stack.enter_context(replaced(CppKernel, "need_use_acc_helper", lambda _, kind, *__: kind == "welford_reduce"))
-        for owner, name in targets:
-            stack.enter_context(replaced(owner, name, _compile(getattr(owner, name), model)))
         yield
 
 

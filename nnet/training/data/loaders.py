@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader
 
-from nnet import signals
 from nnet.errors import UserError, whole_number
-from nnet.subprocesses import available_cores, obey_only_parent
+from nnet.subprocesses import obey_only_parent
 from nnet.training.collate import map_tensors, pickle_for_parent
 from nnet.training.data.attributes import attributes_of
 from nnet.training.data.load_balancing import balance
 from nnet.training.data.micro_batches import MicroBatchBudget, SampleCost, pack
 from nnet.training.data.samplers import EvaluationSampler, Shard, ShardSampler, TrainingSampler
 from nnet.training.data.sources import Source, Subset, open_source
-from nnet.training.distributed.context import DistributedContext
+from nnet.training.data.workers import WorkerDied, Workers, default_gpu_workers
+from nnet.training.distributed.context import DistributedContext, SharedError
 from nnet.training.protocol import SAMPLES, Dataset, TrainableModel, device_of
 from nnet.training.seeding import derive_seed, seed_host
 from nnet.training.settings import Settings
@@ -128,6 +128,7 @@ class Loader:
         self._on_gpu = device_of(model).type == "cuda"
         self._loader: DataLoader[LocalBatch] | None = None
         self._batches: Iterator[LocalBatch] = iter(())
+        self._workers = Workers()
         self._next = -1
         self._limit = self.budget.limit
         self._prepared: dict[int, LocalBatch] = {}
@@ -145,8 +146,12 @@ class Loader:
             return self._prepared.pop(number)
         if number != self._next:
             self._start(number)
-        local_batch = next(self._batches)
-        self._next = number + 1
+        try:
+            local_batch = self._workers.next_batch(self._batches)
+            self._next = number + 1
+        except WorkerDied as death:
+            self.close()
+            local_batch = LocalBatch(error=_worker_error(death))
         if self._balanced_among is None:
             return local_batch
         samples = balance(
@@ -160,8 +165,7 @@ class Loader:
         self.sampler.start = number
         self._limit = self.budget.limit
         self._loader = self._loader or self._make_loader()
-        with signals.blocked():
-            self._batches = iter(self._loader)
+        self._batches = self._workers.start(self._loader)
 
     def _make_loader(self) -> DataLoader[LocalBatch]:
         attributes = attributes_of(self.source.dataset)
@@ -169,7 +173,7 @@ class Loader:
         if workers is None:
             workers = attributes.num_workers
         if workers is None:  # on a CPU, workers would only take cores from the model
-            workers = max(1, min(4, available_cores() // torch.cuda.device_count() - 1)) if self._on_gpu else 0
+            workers = default_gpu_workers() if self._on_gpu else 0
         workers = min(whole_number("num_workers", workers, 0), self.source.max_workers)
         own_init = self._settings.worker_init_fn
 
@@ -200,6 +204,16 @@ class Loader:
     def close(self) -> None:
         self.pause()
         self._loader = None
+        self._workers = Workers()
+
+
+def _worker_error(death: WorkerDied) -> UserError:
+    # Without other ranks, nothing stands in the way of saving, wherever the error is raised.
+    kind = SharedError if DistributedContext.current().world_size == 1 else UserError
+    return kind(
+        f"a loader worker {death}, most likely for lack of memory. Ask for more memory, or for fewer workers with -j, "
+        "and continue with --load_last."
+    )
 
 
 def training_loader(

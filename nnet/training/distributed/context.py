@@ -1,8 +1,10 @@
 """The process group of a run, and its collectives: all-gather, all-reduce, broadcast and barriers."""
 
 import atexit
+import logging
 import os
 import pickle
+import socket
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,8 +17,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from nnet.errors import UserError, first_line
+from nnet.errors import UserError
 from nnet.training.distributed.environment import ClusterEnvironment
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -30,22 +34,37 @@ class SharedError(UserError):
 
 
 class LostContact(RuntimeError):
-    """Another rank has died or is stuck. The cause is in that rank's output."""
+    """A collective failed. Often another rank has died or is stuck, and the cause is in that rank's output."""
+
+
+def usable_gpus() -> int:
+    """Count the GPUs, and refuse to go on if CUDA cannot start: the run would fall back to the CPU."""
+    gpus = torch.cuda.device_count()  # asks the driver's management library, which also works with an old driver
+    if gpus and not torch.cuda.is_available():
+        raise UserError(
+            f"{socket.gethostname()} has {gpus} GPU{'s' if gpus > 1 else ''}, but torch {torch.__version__} cannot "
+            "start CUDA there. Usually the driver is too old: install a build of torch for the CUDA version that "
+            "nvidia-smi shows. To run on the CPU, pass --cpu."
+        )
+    return gpus
 
 
 def join_processes(cpu: bool = False, backend: str | None = None) -> torch.device:
     """Join the processes that a launcher started with this one, if any, and return this process's device."""
     device = torch.device("cpu")
     cluster = ClusterEnvironment.current()
-    if not cpu and torch.cuda.is_available():
+    if not cpu and (gpus := usable_gpus()):
         # A scheduler may show each process only its own GPU.
-        device = torch.device("cuda", cluster.local_rank % torch.cuda.device_count())
+        device = torch.device("cuda", cluster.local_rank % gpus)
         torch.cuda.set_device(device)
+    elif not cpu and os.environ.get("SLURM_GPUS_ON_NODE", "0") != "0":
+        log.warning("SLURM gave this job GPUs, but torch %s sees none, so it runs on the CPU.", torch.__version__)
     if cluster.num_tasks > 1 and not dist.is_initialized():
         # Its functions take the group as a default argument, so a later import would keep the group alive for good.
         import_module("torch.distributed.nn.functional")
         os.environ.update(cluster.variables()[0])
-        dist.init_process_group(backend or ("nccl" if device.type == "cuda" else "gloo"), timeout=TIMEOUT)
+        with _failures_explained(cluster.task_rank):
+            dist.init_process_group(backend or ("nccl" if device.type == "cuda" else "gloo"), timeout=TIMEOUT)
         if dist.get_backend() == "gloo":  # after an error, NCCL might wait for the other ranks
             atexit.register(_end_groups)
     return device
@@ -60,6 +79,7 @@ def _end_groups() -> None:
     """A thread of gloo that frees a tensor while Python shuts down aborts the process, so none may be left."""
     if dist.is_initialized():
         _host_group.cache_clear()
+        _patient_group.cache_clear()
         dist.destroy_process_group()
 
 
@@ -69,12 +89,29 @@ def _host_group(world: Any) -> Any:
     return world if dist.get_backend() == "gloo" else dist.new_group(backend="gloo", timeout=TIMEOUT)
 
 
+@cache
+def _patient_group(world: Any) -> Any:
+    """A barrier's own timeout holds on rank 0 alone. The other ranks wait as long as their group allows."""
+    return dist.new_group(backend="gloo", timeout=PREPARATION_TIMEOUT)
+
+
+@contextmanager
+def _failures_explained(rank: int) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        # NCCL puts the cause on its last lines. What follows "Exception raised from" is a C++ stack.
+        cause = " ".join(str(error).partition("Exception raised from")[0].split())
+        hint = ""
+        if "connectFullMesh" in cause or "Connection refused" in cause:
+            hint = " If the nodes cannot reach each other, name their network interface in GLOO_SOCKET_IFNAME."
+        raise LostContact(f"rank {rank} lost contact with the others ({cause}).{hint}") from error
+
+
 @contextmanager
 def _collective() -> Iterator[Any]:
-    try:
+    with _failures_explained(dist.get_rank()):
         yield _host_group(dist.group.WORLD)
-    except RuntimeError as error:
-        raise LostContact(f"rank {dist.get_rank()} lost contact with the others ({first_line(error)}).") from error
 
 
 @dataclass(frozen=True)
@@ -157,6 +194,7 @@ class DistributedContext:
     @contextmanager
     def main_first(self) -> Iterator[None]:
         """Let the main rank download and convert, for days if need be, before the others look."""
+        self.long_barrier()  # the ranks make its group together, before the main one is busy
         if not self.is_main:
             self.long_barrier()
         yield
@@ -166,8 +204,8 @@ class DistributedContext:
 
     def long_barrier(self) -> None:
         if self.world_size > 1:
-            with _collective() as group:
-                dist.monitored_barrier(group, PREPARATION_TIMEOUT)
+            with _failures_explained(self.rank):
+                dist.monitored_barrier(_patient_group(dist.group.WORLD), PREPARATION_TIMEOUT)
 
 
 def sum_by_key(parts: Iterable[Mapping[str, Any]]) -> dict[str, Any]:

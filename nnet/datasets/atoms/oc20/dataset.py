@@ -19,13 +19,16 @@ from nnet.datasets.atoms.frame import Frame
 from nnet.datasets.atoms.labels import RELAXED_ENERGY
 from nnet.datasets.atoms.oc20 import download, layout
 from nnet.datasets.atoms.oc20.layout import SAMPLE, Place
+from nnet.datasets.atoms.splits import geometry_key
 from nnet.datasets.atoms.structures import Structures
 from nnet.errors import UserError, one_of
+from nnet.options import earlier_run
 
 log = logging.getLogger(__name__)
 
 CHOICES = {"split": ("train", "val", "test"), "task": ("s2ef", "is2re"), "energy": ("auto", "adsorption", "total")}
 MIN_HOLD_OUT_PERIOD = 5
+MAX_REMEMBERED = 64  # held-out frames by which a later command tells that the files have changed
 MAX_HELD_OUT = 10_000
 MAX_SEARCHED_FOR_RARE_ELEMENTS = 1000  # frames in the set
 
@@ -84,6 +87,7 @@ class OC20(Structures):
         training = train or layout.split_of(data, task, "train") or data
         # The generated sample's validation set says nothing about a model trained on other data.
         validation = val or (None if train and data == SAMPLE else layout.split_of(data, task, "val"))
+        self._earlier_split = earlier_run().split
         self._holds_out = validation is None and split != "test"
         self._trains_on_all_of_data = training == data and (split == "train" or self._holds_out)
         self._unused_data = data if train and val and data != SAMPLE else None
@@ -184,7 +188,22 @@ class OC20(Structures):
             frame_indices = self._sparing_rare_elements(frame_indices, period, total)
         if not frame_indices:
             raise UserError(f"{self.path} has {total} structures, too few to hold any out. Give val= as well.")
+        earlier = (self._earlier_split or {}).get("held_out")
+        if earlier and self.split == "val" and earlier != self._some_geometries(frame_indices):
+            log.warning(
+                "%s has changed since the run, so the frames that are held out now may have been trained on. "
+                "Restore it, or name other frames with val=.",
+                self.path,
+            )
         return np.array(frame_indices)
+
+    @property
+    def stored_split(self) -> dict[str, str] | None:
+        return {"held_out": self._some_geometries(self._held_out.tolist())} if self._holds_out else None
+
+    def _some_geometries(self, frame_indices: list[int]) -> str:
+        spread = frame_indices[:: ceil_div(len(frame_indices), MAX_REMEMBERED)]
+        return " ".join(f"{geometry_key(self._frame_at(index)[0]):x}" for index in spread)
 
     def _sparing_rare_elements(self, ends: list[int], period: int, total: int) -> list[int]:
         """From each period, choose the latest frame without which training still has every element, if any."""

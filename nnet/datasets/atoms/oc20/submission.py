@@ -1,10 +1,10 @@
-"""The npz file that OC20's leaderboard takes for one task."""
+"""The npz files that OC20's two leaderboards take: the current one on Hugging Face, and the earlier one on EvalAI."""
 
 import logging
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,53 +12,98 @@ from nnet.datasets.atoms.oc20.layout import PARTS
 
 log = logging.getLogger(__name__)
 
-# For each task: the identifiers, and the key and type of its per-atom output. Forces are in half precision, as the
-# official code writes them.
-_TASKS: dict[str, tuple[tuple[str, ...], str | None, type]] = {
-    "s2ef": (("sid", "fid"), "forces", np.float16),
-    "is2re": (("sid",), None, np.float32),
-    "is2rs": (("sid",), "pos", np.float32),
-}
+PER_ATOM_KEYS = {"s2ef": "forces", "is2rs": "pos"}
+
+
+class Entry(NamedTuple):
+    identifier: int | str
+    energy: float
+    per_atom: np.ndarray  # [atoms, 3], or empty
 
 
 class Submission:
-    """Collects the predictions for one task, "s2ef", "is2re" or "is2rs", and writes the leaderboard's file."""
+    """Collects one task's predictions in the layout of the current leaderboard, which has "s2ef" and "is2re".
+
+    That is fairchem's example (docs/leaderboard/oc20.md there): each structure in input order under its `sid`, with
+    the forces of all atoms, as ASE's `get_forces` returns them.
+    """
+
+    leaderboard = "the current leaderboard, on Hugging Face"
 
     def __init__(self, task: str) -> None:
         self.task = task
         self._obstacle = ""  # the first reason why no file can be written
-        self._identifiers, self._per_atom_key, self._dtype = _TASKS[task]
-        self._parts: dict[str, dict[str, tuple[float, bytes]]] = defaultdict(dict)
+        self._parts: dict[str, list[Entry]] = defaultdict(list)
+
+    @property
+    def prefix(self) -> str:
+        """The start of the file's name."""
+        return f"oc20_{self.task}"
+
+    def _identifiers(self) -> Sequence[str]:
+        return ("sid",)
+
+    def _entry(self, record: Mapping[str, Any]) -> Entry:
+        forces = np.array(record.get("forces", []) if self.task == "s2ef" else [], np.float32).reshape(-1, 3)
+        if len(forces):
+            forces[~np.array(record["free"])] = 0
+        return Entry(record["sid"], record["energy"], forces)
+
+    def _arranged(self, entries: list[Entry]) -> list[Entry]:
+        return entries
 
     def add(self, part: str, record: Mapping[str, Any]) -> None:
-        """Add one structure's prediction to a part such as "ood_ads". Of records with the same id, the first counts."""
-        if missing := [name for name in self._identifiers if record[name] is None]:
+        """Add one structure's prediction to a part such as "ood_ads"."""
+        if missing := [name for name in self._identifiers() if record[name] is None]:
             self._obstacle = self._obstacle or f"{record['origin']} has no {missing[0]}"
-            return
-        if self.task != "s2ef" and record["fid"] is not None:
+        elif self.task != "s2ef" and record["fid"] is not None:
             self._obstacle = self._obstacle or f"{record['origin']} is a frame of S2EF, not an initial structure"
-            return
-        per_atom = np.array(record[self._per_atom_key] if self._per_atom_key else [], self._dtype).tobytes()
-        identifier = "_".join(str(record[name]) for name in self._identifiers)
-        self._parts[part].setdefault(identifier, (record["energy"], per_atom))
+        else:
+            self._parts[part].append(self._entry(record))
 
     def write(self, path: Path) -> None:
         if self._obstacle:
-            log.warning("no file for the %s leaderboard: %s.", self.task.upper(), self._obstacle)
+            log.warning("no %s file for %s: %s.", self.task.upper(), self.leaderboard, self._obstacle)
             return
         arrays: dict[str, Any] = {}
-        for part in PARTS:
-            if part not in self._parts:
-                continue
-            identifiers = sorted(self._parts[part])
-            energies, per_atom = zip(*(self._parts[part][each] for each in identifiers), strict=True)
-            arrays[f"{part}_ids"] = np.array(identifiers)
+        for part in (part for part in PARTS if part in self._parts):
+            entries = self._arranged(self._parts[part])
+            arrays[f"{part}_ids"] = np.array([entry.identifier for entry in entries])
             if self.task != "is2rs":
-                arrays[f"{part}_energy"] = np.array(energies, np.float32)
-            if self._per_atom_key:
-                arrays[f"{part}_{self._per_atom_key}"] = np.frombuffer(b"".join(per_atom), self._dtype).reshape(-1, 3)
-                bytes_per_atom = 3 * np.dtype(self._dtype).itemsize
-                arrays[f"{part}_chunk_idx"] = np.cumsum(list(map(len, per_atom)))[:-1] // bytes_per_atom
+                arrays[f"{part}_energy"] = np.array([entry.energy for entry in entries], np.float32)
+            if self.task in PER_ATOM_KEYS:
+                arrays[f"{part}_{PER_ATOM_KEYS[self.task]}"] = np.concatenate([entry.per_atom for entry in entries])
+                arrays[f"{part}_chunk_idx"] = np.cumsum([len(entry.per_atom) for entry in entries])[:-1]
+        log.info("%s is for %s.", path.name, self.leaderboard)
         if absent := [part for part in PARTS if part not in self._parts]:
             log.warning("%s lacks %s. The leaderboard needs all four parts.", path.name, ", ".join(absent))
         np.savez_compressed(path, **arrays)
+
+
+class EvalAISubmission(Submission):
+    """The earlier layout, also of "is2rs": identifiers as sorted text, and the free atoms' forces in half precision."""
+
+    leaderboard = "the earlier leaderboard, on EvalAI"
+
+    @property
+    def prefix(self) -> str:
+        return self.task
+
+    def _identifiers(self) -> Sequence[str]:
+        return ("sid", "fid") if self.task == "s2ef" else ("sid",)
+
+    def _entry(self, record: Mapping[str, Any]) -> Entry:
+        if self.task == "s2ef":
+            per_atom = np.array(record["forces"], np.float16)[record["free"]]
+        else:
+            per_atom = np.array(record["pos"] if self.task == "is2rs" else [], np.float32)
+        return Entry("_".join(str(record[name]) for name in self._identifiers()), record["energy"], per_atom)
+
+    def _arranged(self, entries: list[Entry]) -> list[Entry]:
+        """Of entries with one identifier, the first counts."""
+        first = {entry.identifier: entry for entry in reversed(entries)}
+        return [first[identifier] for identifier in sorted(first, key=str)]
+
+
+def submissions_for(tasks: Sequence[str]) -> list[Submission]:
+    return [*(Submission(task) for task in tasks if task != "is2rs"), *(EvalAISubmission(task) for task in tasks)]

@@ -1,0 +1,92 @@
+"""Bad files among good ones, loops of links, and held-out frames after the files have changed."""
+
+import json
+import shutil
+from pathlib import Path
+
+import ase.io
+import pytest
+import torch
+from structures import labelled_slabs
+
+import nnet
+from nnet.datasets import Calculations, Structures
+
+POTENTIAL = "-c", "configs/custom/potential.py", "--callback_path", "run"
+
+
+def test_with_drop_a_file_that_cannot_be_read_is_named_and_stops_nothing(tmp_path, messages):
+    ase.io.write(tmp_path / "good.xyz", labelled_slabs(12))
+    (tmp_path / "cut.xyz").write_text((tmp_path / "good.xyz").read_text()[:300])
+    (tmp_path / "empty.traj").touch()
+    (tmp_path / "broken.aselmdb").write_bytes(b"not a database")
+    (tmp_path / "gone.xyz").symlink_to("nowhere")
+    with pytest.raises(nnet.UserError, match=r"gone\.xyz.*drop=true"):
+        len(Calculations(tmp_path).training)
+    calculations = Calculations(tmp_path, drop=True)
+    assert len(calculations.training) + len(calculations.validation) == 12
+    for name in ("cut.xyz", "empty.traj", "broken.aselmdb", "gone.xyz"):
+        assert sum(name in warning for warning in messages.warnings) == 1
+    (tmp_path / "good.xyz").unlink()
+    with pytest.raises(nnet.UserError, match="no other structures"):
+        len(Calculations(tmp_path, drop=True).training)
+
+
+@pytest.mark.parametrize("pattern", ["", "**/*.xyz", "**", "*/**/a.xyz"])
+def test_a_loop_of_links_lists_each_file_once(tmp_path, pattern):
+    ase.io.write(tmp_path / "a.xyz", labelled_slabs(2))
+    for name in ("all", "again"):
+        (tmp_path / name).symlink_to(".")
+    assert len(Structures(tmp_path / pattern)) == 2
+
+
+@pytest.fixture
+def trained(cli, tmp_path):
+    """A run on `all.xyz`. Returns a function that scores it."""
+    ase.io.write(tmp_path / "all.xyz", labelled_slabs(20))
+    cli(*POTENTIAL, "data=all.xyz", "size=small", "--max_steps", 1).succeeded()
+
+    def score(*options):
+        result = cli(*POTENTIAL, "-m", "evaluation", *options).succeeded()
+        return json.loads((tmp_path / "run/evaluation.json").read_text())["datasets"]["val"], result.err
+
+    return score
+
+
+def test_held_out_frames_are_found_by_content_in_a_rewritten_or_renamed_file(trained, tmp_path):
+    before, _ = trained()
+    frames = ase.io.read(tmp_path / "all.xyz", ":")
+    ase.io.write(tmp_path / "all.xyz", [*labelled_slabs(5, seed=7), *frames])
+    assert trained() == (before, "")
+    ase.io.write(tmp_path / "other.xyz", frames[::-1])
+    assert trained("data=other.xyz")[0] == pytest.approx(before)
+    assert "may be ones that the model was trained on" in trained("data=other.xyz", "split_seed=1")[1]
+
+
+def test_a_run_that_knows_its_frames_only_by_place_is_warned_of_a_rewritten_file(trained, tmp_path):
+    for path in (tmp_path / "run").glob("*.ckpt"):
+        checkpoint = torch.load(path)
+        del checkpoint["remembered"]["split"]["geometries"]
+        torch.save(checkpoint, path)
+    assert trained()[1] == ""
+    ase.io.write(tmp_path / "all.xyz", [*labelled_slabs(5, seed=7), *ase.io.read(tmp_path / "all.xyz", ":")])
+    assert "has changed since the run" in trained()[1]
+
+
+def test_an_oc20_config_warns_when_the_frames_that_it_holds_out_have_changed(cli, tmp_path):
+    frames = labelled_slabs(20)
+    ase.io.write(tmp_path / "all.xyz", frames)
+    command = "-c", "configs/oc20/schnet.py", "--callback_path", "run"
+    cli(*command, "data=all.xyz", "size=small", "--max_steps", 1).succeeded()
+    assert "has changed" not in cli(*command, "-m", "evaluation").succeeded().err
+    ase.io.write(tmp_path / "all.xyz", frames[::-1])
+    assert "may have been trained on" in cli(*command, "-m", "evaluation").succeeded().err
+
+
+def test_a_run_of_the_first_release_whose_labels_are_now_read_differently_is_told_so(cli, tmp_path):
+    shutil.copytree(Path(__file__).parents[2] / "models/formats/1", tmp_path, dirs_exist_ok=True)
+    frames = ase.io.read(tmp_path / "slabs.extxyz", ":")
+    for atoms in frames:
+        atoms.calc.results["energy"] += 1  # as a corrected reader would
+    ase.io.write(tmp_path / "slabs.extxyz", frames)
+    cli("-c", "run/config.py", "--callback_path", "run", "--load_last").refused("nnet now reads them differently")
