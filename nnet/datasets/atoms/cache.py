@@ -11,7 +11,7 @@ import logging
 import os
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import NamedTuple, cast
 
@@ -161,11 +161,11 @@ def _format(path: Path) -> Format:
     return format_of(path) or ase_files.ANY_FORMAT
 
 
-def _store_path(path: Path, keys: LabelKeys) -> Path:
+def _store_path(path: Path, keys: LabelKeys, of_first_release: bool = False) -> Path:
     """Name the copy after everything it depends on, so that an edited file is converted again."""
     format = _format(path)
     identity = [_identify(source.resolve()) for source in format.files(path)]
-    version = (FORMAT, format.name, format.version) if format.version else FORMAT
+    version = (FORMAT, format.name, format.version) if format.version and not of_first_release else FORMAT
     digest = hashlib.sha256(repr((version, identity, keys)).encode()).hexdigest()
     return cache_folder() / "converted" / digest[:2] / f"{digest[2:32]}.frames"
 
@@ -189,7 +189,7 @@ def _convert(path: Path, destination: Path, keys: LabelKeys) -> UserError | None
 
     def frames() -> Iterator[Frame | Note]:
         try:
-            yield from format.read(path, keys)
+            yield from _compared(format.read(path, keys), path, _store_path(path, keys, of_first_release=True))
         except UserError as error:
             raise _Unreadable(error) from None
 
@@ -200,3 +200,36 @@ def _convert(path: Path, destination: Path, keys: LabelKeys) -> UserError | None
         except _Unreadable as unreadable:
             return cast(UserError, unreadable.args[0])
     return None
+
+
+def _compared(items: Iterator[Frame | Note], path: Path, old_store: Path) -> Iterator[Frame | Note]:
+    """Add a note if the first release's copy of the file holds something else.
+
+    A resume compares only a sample of the data with its checkpoint, and would miss a few corrected frames among many.
+    """
+    old = None
+    with suppress(FileNotFoundError, UserError):
+        old = StoreReader(path, old_store)
+    count = 0
+    differs = False
+    for item in items:
+        if old is not None and isinstance(item, Frame) and not differs:
+            differs = count < len(old) and not _same_labels(item, old[count])
+            count += 1
+            if differs:
+                yield Note(
+                    "the first release of nnet read other labels or positions here. A run that it began on these data "
+                    "was trained on wrong values: start a new one"
+                )
+        yield item
+
+
+def _same_labels(new: Frame, old: Frame) -> bool:
+    names = [
+        name for name in ("positions", "cell", "pbc", "energy", "forces", "stress") if getattr(old, name) is not None
+    ]
+    pairs = [(np.ravel(getattr(new, name)), np.ravel(getattr(old, name))) for name in names]
+    return all(
+        now.shape == before.shape and np.allclose(now.astype(float), before, rtol=1e-6, atol=1e-6, equal_nan=True)
+        for now, before in pairs
+    )

@@ -1,5 +1,6 @@
 """Bad files among good ones, loops of links, and held-out frames after the files have changed."""
 
+import hashlib
 import json
 import shutil
 from pathlib import Path
@@ -11,6 +12,10 @@ from structures import labelled_slabs
 
 import nnet
 from nnet.datasets import Calculations, Structures
+from nnet.datasets.atoms.cache import write_store
+from nnet.datasets.atoms.frame import frame_from_atoms
+from nnet.datasets.atoms.labels import LabelKeys
+from nnet.files import cache_folder
 
 POTENTIAL = "-c", "configs/custom/potential.py", "--callback_path", "run"
 
@@ -90,3 +95,20 @@ def test_a_run_of_the_first_release_whose_labels_are_now_read_differently_is_tol
         atoms.calc.results["energy"] += 1  # as a corrected reader would
     ase.io.write(tmp_path / "slabs.extxyz", frames)
     cli("-c", "run/config.py", "--callback_path", "run", "--load_last").refused("nnet now reads them differently")
+
+
+@pytest.mark.parametrize("error", [0.0, 0.3])
+def test_a_wrong_copy_in_an_old_cache_is_not_used_and_is_reported(tmp_path, messages, error):
+    path, keys = tmp_path / "a.xyz", LabelKeys()
+    ase.io.write(path, labelled_slabs(3))
+    frames = [frame_from_atoms(atoms, keys) for atoms in ase.io.read(path, ":")]
+    right = frames[2].energy
+    frames[2].energy += error
+    # The first release's name for its copy.
+    identity = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns)]
+    digest = hashlib.sha256(repr((4, identity, keys)).encode()).hexdigest()
+    old = cache_folder() / "converted" / digest[:2] / f"{digest[2:32]}.frames"
+    old.parent.mkdir(parents=True, exist_ok=True)
+    write_store(old, frames)
+    assert Structures(path)[2].energy.item() == right
+    assert ("was trained on wrong values" in messages.text) == bool(error)
