@@ -48,6 +48,7 @@ def sbatch_options(folder):
     return dict(line.removeprefix("--").partition("=")[::2] for line in lines)
 
 
+@pytest.mark.slow
 def test_a_job_that_is_warned_of_its_time_limit_twice_ends_with_the_uninterrupted_weights(
     toy, toy_config, toy_folder, gate, programs
 ):
@@ -71,7 +72,10 @@ def test_a_job_that_is_warned_of_its_time_limit_twice_ends_with_the_uninterrupte
     assert_same_run(toy_folder, gate.parent / "whole")
 
 
-@pytest.mark.parametrize(("state", "requeued"), [("RUNNING 2026-01-01T00:00:00", True), ("COMPLETING N/A", False)])
+@pytest.mark.parametrize(
+    ("state", "requeued"),
+    [("RUNNING 2026-01-01T00:00:00", True), pytest.param("COMPLETING N/A", False, marks=pytest.mark.slow)],
+)
 def test_after_a_sigterm_a_job_saves_and_requeues_if_pre_empted_but_not_if_cancelled(
     toy, toy_folder, gate, queue, state, requeued
 ):

@@ -21,6 +21,7 @@ from harness import (
 from nnet.training.distributed.environment import first_host, get_open_port
 
 
+@pytest.mark.slow
 def test_two_processes_give_equiformers_losses_and_evaluation_on_uneven_sets(oc20_cli, slabs, tmp_path):
     common = "-c", "configs/oc20/equiformer.py", f"data={slabs}", "size=small", "epochs=2", "--step_log_period", 1
     for processes, budget in ((1, 0), (2, 250)):
@@ -102,6 +103,7 @@ def test_a_dataset_that_shards_itself_is_refused(toy_ranks, toy_config):
     toy_ranks(2, status=2).refused("gives each process other samples")
 
 
+@pytest.mark.slow
 def test_two_torchrun_nodes_train_one_model_and_leave_no_thread_that_could_abort_them(toy_ranks, toy_config, tmp_path):
     toy_ranks(2, "--callback_path", "reference")
     extend(
@@ -177,8 +179,8 @@ def test_other_ranks_outwait_their_timeout_while_one_prepares_and_then_read_the_
     ("failure", "status", "message"),
     [
         ("raise KeyError('only here')", 1, "rank 1 failed"),
-        ("raise nnet.UserError('only here')", 2, "error: only here"),
-        ("os.kill(os.getpid(), 9)", 1, "rank 1 was killed by SIGKILL"),
+        pytest.param("raise nnet.UserError('only here')", 2, "error: only here", marks=pytest.mark.slow),
+        pytest.param("os.kill(os.getpid(), 9)", 1, "rank 1 was killed by SIGKILL", marks=pytest.mark.slow),
     ],
 )
 def test_one_ranks_failure_ends_all_with_that_ranks_error(toy_config, tmp_path, failure, status, message):

@@ -24,7 +24,7 @@ def test_equiformer_stopped_mid_epoch_resumes_bit_for_bit_with_dropout_and_worke
     assert "val: 7 samples" in cli(*resume[:4], "-m", "evaluation").succeeded().out
 
 
-@pytest.mark.parametrize("version", ["v2", "v3"])
+@pytest.mark.parametrize("version", [pytest.param("v2", marks=pytest.mark.slow), "v3"])
 def test_denoising_resumes_bit_for_bit_and_leaves_validation_clean(cli, slabs, tmp_path, version):
     common = "-c", f"configs/oc20/equiformer_{version}.py", f"data={slabs}", "size=small", "epochs=1", "dens=true"
     common += "dropout=true", "--step_log_period", 1, "--load_last", "--callback_path"

@@ -65,7 +65,14 @@ def test_evaluation_scores_what_the_loaded_model_predicts_without_the_training_f
     assert scores["energy_mae"] == pytest.approx(np.abs(errors).mean(), rel=1e-4)
 
 
-@pytest.mark.parametrize("data", ["s2ef_val_20", "repacked/aselmdb/val.aselmdb", "trajectories/val/*.traj"])
+@pytest.mark.parametrize(
+    "data",
+    [
+        "s2ef_val_20",
+        pytest.param("repacked/aselmdb/val.aselmdb", marks=pytest.mark.slow),
+        pytest.param("trajectories/val/*.traj", marks=pytest.mark.slow),
+    ],
+)
 def test_real_oc20_files_train_and_evaluate(cli, oc20, data):
     cli("-c", CONFIG, f"data={oc20 / data}", "size=small", "--max_steps", 2, "-j", 1).succeeded()
     assert "forces_mae" in cli("-c", CONFIG, "-m", "evaluation", "--eval_steps", 1).succeeded().out

@@ -55,6 +55,7 @@ def assert_close(first, second, tolerance=1e-5):
     torch.testing.assert_close(first, second, rtol=0, atol=tolerance * second.abs().max().item())
 
 
+@pytest.mark.slow
 def test_generated_kernels_give_the_eager_gradient_and_a_restart_finds_them_cached():
     model, counters = Slopes(), torch._dynamo.utils.counters
     eager = {rows: gradient(model, rows) for rows in (7, 5000)}

@@ -76,7 +76,7 @@ def test_scores_and_baselines_follow_from_predictions_on_free_atoms(slabs):
     assert {name: scores[name] for name in expected} == pytest.approx(expected, rel=1e-4)
 
 
-@pytest.mark.parametrize("forces", ["direct", "gradient"])
+@pytest.mark.parametrize("forces", ["direct", pytest.param("gradient", marks=pytest.mark.slow)])
 def test_training_beats_both_baselines(slabs, forces):
     wider = {"features": "16x0e+4x1e", "hidden_features": "32x0e+4x1e", "output_features": "32x0e+4x1e"}
     network = tiny_equiformer(**wider, force_head=forces == "direct", basis_size=32, radial_widths=(16,))

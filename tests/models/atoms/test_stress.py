@@ -36,7 +36,7 @@ def dataset(folder, structures):
     return Structures(folder / "copper.extxyz", batch_size=8, shuffle=True)
 
 
-@pytest.mark.parametrize("forces", ["direct", "gradient"])
+@pytest.mark.parametrize("forces", [pytest.param("direct", marks=pytest.mark.slow), "gradient"])
 def test_stress_is_learnt_from_its_labels_alone(tmp_path, forces):
     crystals = dataset(tmp_path, strained_copper(32))
     training = {"optimizer": nnet.AdamW(lr=1e-2), "schedule": nnet.WarmupCosine()}

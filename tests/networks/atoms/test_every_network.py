@@ -190,7 +190,14 @@ def test_compiled_losses_and_gradients_are_the_eager_ones_for_batches_of_any_siz
 
 
 # V2 and V3 take minutes to trace. `make kernels` covers them.
-@pytest.mark.parametrize("name", [name for name in NETWORKS if not name.startswith("EquiformerV")])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=pytest.mark.slow if name == "Equiformer" else ())
+        for name in NETWORKS
+        if not name.startswith("EquiformerV")
+    ],
+)
 def test_traced_training_on_gradient_forces_is_the_eager_one_for_batches_of_any_size(name, without_kernels):
     model = force_field(next(iter(NETWORKS[name].values())), "gradient")
     assert_compiles_once_and_equals_eager(model, batches_of_mixed_sizes(model), tolerance=1e-10)
