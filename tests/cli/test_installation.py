@@ -3,9 +3,11 @@ import subprocess
 import sys
 import zipfile
 
+import pytest
 from harness import ROOT, last_checkpoint
 
 
+@pytest.mark.slow
 def test_the_wheel_holds_only_nnet_and_its_command_trains_outside_the_checkout(slabs, tmp_path):
     subprocess.run([sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT], check=True)
     (wheel,) = tmp_path.glob("*.whl")

@@ -45,6 +45,7 @@ class Page(HTMLParser):
         self.texts.append(data)
 
 
+@pytest.mark.slow
 def test_the_tutorial_leads_to_a_model_that_passes_and_conserves_energy(tmp_path):
     names = {}
     tutorial = (ROOT / "docs/start/tutorial.md").read_text()
