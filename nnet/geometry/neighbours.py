@@ -11,6 +11,8 @@ SAME_POINT = 0.01  # Å: closer atoms have no direction between them
 SAME_SHELL = 1e-4  # Å: well above the rounding of float32 positions
 THINNEST_CELL = 0.1  # Å: thinner than any real cell; the number of images grows without bound below it
 ISOLATION_DISTANCE = 7.0  # Å: a single atom this far from its images is an isolated atom, not a crystal
+MAX_NEIGHBOURS = 10_000  # per atom, on average. Diamond has 1,300 within 12 Å
+SAMPLED_PAIRS = 10_000  # enough to know that average to about 10% near the limit
 
 
 class Neighbours(NamedTuple):
@@ -29,9 +31,55 @@ def find_neighbours(
 
     A limit that falls among equidistant atoms keeps their whole shell, so that symmetry survives.
     """
+    check_geometry(positions, cell, pbc, cutoff)
+    try:
+        return _search(positions, cell, pbc, cutoff, limit)
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and "allocate" not in str(error):  # vesin has no error of its own for it
+            raise
+    raise UserError(
+        f"the neighbours of {len(positions):,} atoms within {cutoff:.3g} Å do not fit in memory. "
+        "Check that the atoms do not overlap, lower the cutoff, or ask for more memory."
+    )
+
+
+def check_geometry(positions: np.ndarray, cell: np.ndarray, pbc: np.ndarray, cutoff: float) -> None:
+    """Refuse a structure whose neighbours cannot be listed, before any memory is taken for them."""
     if not (np.isfinite(positions).all() and np.isfinite(cell).all()):
         raise UserError("a position or a cell vector is not finite. Correct or remove the structure.")
-    _check_cell(cell[pbc])
+    lattice = cell[pbc]
+    # The smallest singular value is the least distance between opposite faces, to within a factor of √3.
+    squared = np.linalg.eigvalsh(lattice @ lattice.T)[0] if len(lattice) else np.inf
+    if squared < THINNEST_CELL**2:
+        raise UserError(
+            f"the cell is under about {THINNEST_CELL} Å thick along a periodic axis. "
+            "Give the cell in Å, or set pbc to False for that axis."
+        )
+    if len(positions) * (2 * cutoff / squared**0.5 + 1) ** len(lattice) <= MAX_NEIGHBOURS:
+        return  # an upper bound, which spares most structures the estimate
+    if (estimate := _mean_neighbours(positions, lattice, cutoff)) > MAX_NEIGHBOURS:
+        raise UserError(
+            f"each atom has about {float(f'{estimate:.2g}'):,.0f} neighbours within {cutoff:.3g} Å, and the limit is "
+            f"{MAX_NEIGHBOURS:,}. Check the cutoff, the positions and the cell, which are all taken to be in Å. "
+            "For a file in nm, pass units=nm."
+        )
+
+
+def _mean_neighbours(positions: np.ndarray, lattice: np.ndarray, cutoff: float) -> float:
+    """Estimate the neighbours per atom from the share of random pairs of an atom and an image that lie within reach."""
+    random = np.random.default_rng(0)
+    first, second = random.integers(len(positions), size=(2, SAMPLED_PAIRS))
+    vectors = positions[first] - positions[second]
+    candidates = float(len(positions))
+    if len(lattice):
+        reach = np.floor(cutoff * np.linalg.norm(np.linalg.pinv(lattice), axis=0) + 0.5)  # in cells, along each axis
+        shifts = np.floor(random.random((SAMPLED_PAIRS, len(lattice))) * (2 * reach + 1)) - reach
+        vectors = nearest_image(vectors, lattice) + shifts @ lattice
+        candidates *= np.prod(2 * reach + 1)
+    return float(candidates * np.mean(np.linalg.norm(vectors, axis=1) < cutoff))
+
+
+def _search(positions: np.ndarray, cell: np.ndarray, pbc: np.ndarray, cutoff: float, limit: int | None) -> Neighbours:
     search = vesin.NeighborList(cutoff=cutoff, full_list=True, n_threads=1)
     target, source, vectors, lengths = search.compute(positions, cell * pbc[:, None], pbc.tolist(), "ijDd")
     source, target = source.astype(np.int64), target.astype(np.int64)
@@ -60,12 +108,3 @@ def is_isolated_atom(atoms: int, cell: np.ndarray, pbc: np.ndarray) -> bool:
 def nearest_image(differences: np.ndarray, periodic_cell: np.ndarray) -> np.ndarray:
     """Wrap [n, 3] to fractional coordinates within ±½. The cell's rows are zero for open axes."""
     return differences - np.round(differences @ np.linalg.pinv(periodic_cell)) @ periodic_cell
-
-
-def _check_cell(periodic_vectors: np.ndarray) -> None:
-    # The smallest singular value is the least distance between opposite faces, to within a factor of √3.
-    if len(periodic_vectors) and np.linalg.eigvalsh(periodic_vectors @ periodic_vectors.T)[0] < THINNEST_CELL**2:
-        raise UserError(
-            f"the cell is under about {THINNEST_CELL} Å thick along a periodic axis. "
-            "Give the cell in Å, or set pbc to False for that axis."
-        )

@@ -1,3 +1,5 @@
+from unittest.mock import Mock
+
 import ase
 import ase.build
 import numpy as np
@@ -5,7 +7,7 @@ import pytest
 from ase.neighborlist import neighbor_list
 
 from nnet import UserError
-from nnet.geometry.neighbours import find_neighbours
+from nnet.geometry.neighbours import check_geometry, find_neighbours
 
 
 def neighbours(atoms, cutoff=5.0, limit=None):
@@ -50,3 +52,46 @@ def test_a_limit_keeps_the_nearest():
 def test_impossible_geometry_is_refused(atoms, message):
     with pytest.raises(UserError, match=message):
         neighbours(atoms)
+
+
+CROWDED = {
+    "a huge cutoff": (ase.build.bulk("Cu", cubic=True), 500.0),
+    "atoms at one point": (ase.Atoms([1] * 12_000), 5.0),
+    "atoms at one point in a large cell": (ase.Atoms([1] * 12_000, cell=[90] * 3, pbc=True), 5.0),
+    "a tiny cell": (ase.Atoms("H7", np.linspace(0, 0.09, 21).reshape(7, 3), cell=[0.11] * 3, pbc=True), 5.0),
+    "a tiny sheet": (ase.Atoms("H7", np.linspace(0, 0.09, 21).reshape(7, 3), cell=[0.11] * 3, pbc=[1, 1, 0]), 5.0),
+}
+
+
+@pytest.mark.parametrize("name", CROWDED)
+def test_too_many_neighbours_are_refused_before_the_search(name, monkeypatch):
+    monkeypatch.delattr("vesin.NeighborList")
+    with pytest.raises(UserError, match=r"each atom has about [\d,]+ neighbours within .* the limit is 10,000"):
+        neighbours(*CROWDED[name])
+
+
+@pytest.mark.parametrize("pbc", [(1, 1, 1), (1, 1, 0), (1, 0, 0), (0, 0, 0)])
+def test_the_limit_holds_to_within_a_fifth_for_any_periodicity(pbc, monkeypatch):
+    atoms = ase.build.bulk("Cu").repeat(3)
+    atoms.pbc = pbc
+    mean = len(neighbours(atoms, 9.0).source) / len(atoms)
+    monkeypatch.setattr("nnet.geometry.neighbours.MAX_NEIGHBOURS", 1.2 * mean)
+    neighbours(atoms, 9.0)
+    monkeypatch.setattr("nnet.geometry.neighbours.MAX_NEIGHBOURS", 0.8 * mean)
+    with pytest.raises(UserError, match="each atom has about"):
+        neighbours(atoms, 9.0)
+
+
+@pytest.mark.parametrize("repeats", [1, 24])
+def test_diamond_with_a_long_cutoff_is_within_the_limit_at_any_size(repeats):
+    atoms = ase.build.bulk("C", cubic=True).repeat(repeats)
+    check_geometry(atoms.positions, atoms.cell.array, atoms.pbc, 12.0)
+    with pytest.raises(UserError, match="each atom has about"):
+        check_geometry(atoms.positions, atoms.cell.array, atoms.pbc, 30.0)
+
+
+@pytest.mark.parametrize("error", [MemoryError(), RuntimeError("could not allocate memory for growing neighbor list")])
+def test_a_list_that_memory_cannot_hold_is_explained(error, monkeypatch):
+    monkeypatch.setattr("vesin.NeighborList.compute", Mock(side_effect=error))
+    with pytest.raises(UserError, match="the neighbours of 1 atoms within 5 Å do not fit in memory"):
+        neighbours(ase.build.bulk("Cu"))
