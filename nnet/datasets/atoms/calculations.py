@@ -194,12 +194,7 @@ class Calculations:
         for split in (self.training, self.validation, self.test):
             if split is None:
                 continue
-            indices = split.indices
-            if len(indices) > MAX_CHECKED:
-                log.info("Checking %s of the %s %s frames.", f"{MAX_CHECKED:,}", f"{len(indices):,}", split.role)
-                # Runs of ten frames keep the neighbours that the check of forces against energies needs.
-                indices = np.concatenate([each[:10] for each in np.array_split(indices, MAX_CHECKED // 10)])
-            splits[split.role] = list(split.entries(indices))
+            splits[split.role] = list(split.entries(findings.to_check(split.indices, MAX_CHECKED, split.role)))
         keys = self.training._keys
         stress_key = keys.stress or keys.virial
         if stress_key and all(each.frame.stress is None for each in splits["training"]):

@@ -1,6 +1,6 @@
 """Any atomistic file, folder or glob as a dataset."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -10,6 +10,7 @@ import numpy as np
 from torch.utils.data import Dataset
 from torch_geometric.data import Data
 
+from nnet.datasets.atoms.checks import findings
 from nnet.datasets.atoms.discovery import find_files, open_files
 from nnet.datasets.atoms.formats.base import Reader
 from nnet.datasets.atoms.frame import Frame
@@ -17,6 +18,7 @@ from nnet.datasets.atoms.labels import LabelKeys
 from nnet.datasets.atoms.sample import to_sample
 
 S = TypeVar("S", bound="Structures")
+MAX_CHECKED = 2000  # frames
 
 
 class Structures(Dataset[Data]):
@@ -117,6 +119,17 @@ class Structures(Dataset[Data]):
     def inputs_at(self, path: str | Path, to_relax: bool = False) -> Mapping[str, "Structures"]:
         """Return the structures at `path` as named datasets to predict or relax, read as this one is."""
         return {"input": self._as_input(Structures(path, batch_size=self.batch_size))}
+
+    def check_data(self, required: Collection[str]) -> None:
+        """Warn of what is suspect in a training set. `required` labels should be on every frame."""
+        if type(self) is not Structures:  # a subclass may choose other frames, and change their labels
+            return
+        entries = []
+        for index in findings.to_check(range(len(self)), MAX_CHECKED, "training").tolist():
+            frame, origin = self._frame_at(index)
+            reader = self._readers[int(np.searchsorted(self._starts, index, side="right")) - 1]
+            entries.append(findings.LocatedFrame(frame, reader.path, origin))
+        findings.check({"training": entries}, required, self._keys.is_property, whole_training_set=False, advisory=True)
 
     def _as_input(self, other: S) -> S:
         """Make `other` read labels as this dataset does, but leave out an ambiguous label rather than refuse it."""

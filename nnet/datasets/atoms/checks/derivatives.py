@@ -38,6 +38,7 @@ class Factor(NamedTuple):
     value: float
     tolerance: float  # the ratio within which it is known
     frames: tuple[int, ...]  # a pair of frames that shows it, if there is one
+    against_forces: bool = False  # for a stress: the energies told nothing, so the forces were taken to be right
 
     @property
     def is_wrong(self) -> bool:
@@ -99,8 +100,12 @@ def _common_ratio(rows: np.ndarray) -> Factor | None:
     return Factor(ratio, 1.6, tuple(rows[agreeing][0, 2:].astype(int).tolist())) if agreeing.mean() > 0.7 else None
 
 
-def from_pair_potential(frames: Sequence[Frame]) -> dict[str, Factor]:
-    """Fit a pair potential to the forces alone, and compare its energies and stresses with the labels."""
+def from_pair_potential(frames: Sequence[Frame], of_forces: Factor | None) -> dict[str, Factor]:
+    """Fit a pair potential to the forces alone, and compare its energies and stresses with the labels.
+
+    `of_forces` is the forces' factor, if it is known. Forces say little of how the energy changes with the volume, so
+    the energies of cells of many sizes may give none, and only the shear components of the stress are compared.
+    """
     numbers = [number for number, frame in enumerate(frames) if frame.forces is not None and frame.forces.any()]
     if len(numbers) < MIN_FITTED_FRAMES:
         return {}
@@ -123,17 +128,17 @@ def from_pair_potential(frames: Sequence[Frame]) -> dict[str, Factor]:
         return {}  # it explains under half of the forces
 
     kinds = [frame.numbers.tobytes() + frame.config_type.encode() for frame in fitted]
-    of_forces = _slope(np.array(energies) @ weights, np.array([frame.energy for frame in fitted]), kinds)
-    if of_forces is None:
-        return {}
-    factors = {"forces": Factor(of_forces, FIT_TOLERANCE, ())}
+    if slope := _slope(np.array(energies) @ weights, np.array([frame.energy for frame in fitted]), kinds):
+        of_forces = Factor(slope, FIT_TOLERANCE, ())
+    factors = {"forces": of_forces} if of_forces else {}
     rows = [row for row, frame in enumerate(fitted) if frame.stress is not None and frame.pbc.all()]
     shear = [virials[row] @ weights / abs(np.linalg.det(fitted[row].cell)) for row in rows]
     labels = [fitted[row].stress[3:] for row in rows]
     if len(rows) >= MIN_FITTED_FRAMES:
         of_stress = _slope(np.ravel(shear), np.ravel(labels), [b""] * 3 * len(rows))
         if of_stress:
-            factors["stress"] = Factor(of_forces / of_stress, FIT_TOLERANCE, ())
+            scale = of_forces.value if of_forces else 1.0
+            factors["stress"] = Factor(scale / of_stress, FIT_TOLERANCE, (), against_forces=of_forces is None)
     return factors
 
 

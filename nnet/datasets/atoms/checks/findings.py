@@ -10,21 +10,30 @@ from typing import NamedTuple
 import numpy as np
 from ase.data import chemical_symbols
 
+from nnet.arithmetic import ceil_div
 from nnet.datasets.atoms.checks import derivatives
 from nnet.datasets.atoms.checks.energies import MIN_FRAMES, excess_energies, find_offsets, is_outlier
-from nnet.datasets.atoms.checks.frames import close_atoms, non_finite_label, zeroed_forces
+from nnet.datasets.atoms.checks.frames import (
+    WEIGHTED,
+    close_atoms,
+    non_finite_label,
+    seems_in_nanometres,
+    with_counted_labels,
+    zeroed_forces,
+)
 from nnet.datasets.atoms.frame import Frame
 from nnet.datasets.atoms.splits import bonded_elements, geometry_key
 from nnet.datasets.atoms.units import mistaken_for
 from nnet.errors import UserError
+from nnet.geometry.neighbours import check_geometry
 
 log = logging.getLogger(__name__)
 
 MAX_NAMED = 5  # places of a finding, on the screen
+MAX_PROBED = 5  # frames of a file, for its unit of length
 MAX_FITTED_FILES = 20  # a pair potential is fitted to this many of the largest files
 # No data of interest have these as their typical size. They are in eV/Å and eV/Å³.
 IMPLAUSIBLE = {"forces": 10.0, "stress": 2.0}
-DROP = "Correct them, or pass drop=true to leave them out."
 CONVERGED = "Check that those calculations converged."
 
 
@@ -44,23 +53,41 @@ class Finding:
     places: list[str] = field(default_factory=list)
 
     def text(self, limit: int | None) -> str:
+        if self.stops and len(self.places) == 1:
+            return f"{self.title}: {self.places[0]}. {self.cure}"
         lines = [f"  {origin}" for origin in self.places[:limit]]
         if len(lines) < len(self.places):
             lines.append(f"  and {len(self.places) - len(lines)} more")
         return "\n".join([f"{self.title}. {self.cure}", *lines])
 
 
+def to_check(indices: np.ndarray | range, limit: int, role: str) -> np.ndarray:
+    """Choose at most `limit` of a set's frames."""
+    if len(indices) <= limit:
+        return np.asarray(indices)
+    log.info("Checking %s of the %s %s frames.", f"{limit:,}", f"{len(indices):,}", role)
+    # Runs of ten frames keep the neighbours that the check of forces against energies needs.
+    starts = np.arange(limit // 10) * len(indices) // (limit // 10)
+    return np.concatenate([indices[start : start + 10] for start in starts.tolist()])
+
+
 def check(
-    splits: Mapping[str, Sequence[LocatedFrame]], required: Collection[str], is_property: bool, whole_training_set: bool
+    splits: Mapping[str, Sequence[LocatedFrame]],
+    required: Collection[str],
+    is_property: bool,
+    whole_training_set: bool,
+    advisory: bool = False,
 ) -> None:
     """Warn of what is suspect, and refuse what cannot be trained on. The first split is the training set.
 
     `required` labels must be on every frame. With `is_property`, the scalar label is not an energy, and has no
     derivatives to check. `whole_training_set` says that all training frames are here, and not a sample of them.
+    An `advisory` check is for a dataset without `drop`: it only warns, and leaves any refusal to the model.
     """
-    entries = [entry for split in splits.values() for entry in split]
-    findings, sound = _of_single_frames(entries, required, is_property)
-    findings += _of_splits(splits, whole_training_set)
+    entries = [each._replace(frame=with_counted_labels(each.frame)) for split in splits.values() for each in split]
+    in_nanometres, entries = _of_length_units(entries)
+    findings, sound = _of_single_frames(entries, required, is_property, can_drop=not advisory)
+    findings += [in_nanometres, *_of_splits(splits, whole_training_set), _of_charge_and_spin(sound)]
     labelled = [entry for entry in sound if entry.frame.scalar_label is not None and bonded_elements(entry.frame).any()]
     if not is_property:
         findings += _of_derivatives(sound)
@@ -70,6 +97,7 @@ def check(
     counts = ", ".join(f"{len(split):,} {name}" for name, split in splits.items())
     log.info("Checked %s frames: %s finding%s.", counts, len(findings) or "no", "" if len(findings) == 1 else "s")
     for finding in findings:
+        finding.stops &= not advisory
         if not finding.stops:
             log.warning(finding.text(MAX_NAMED))
             if len(finding.places) > MAX_NAMED:
@@ -78,30 +106,53 @@ def check(
         raise UserError("\n".join(stopping))
 
 
-def _of_single_frames(
-    entries: Sequence[LocatedFrame], required: Collection[str], is_property: bool
-) -> tuple[list[Finding], list[LocatedFrame]]:
-    """Return the findings, and the entries that can be trained on."""
-    geometry = Finding("some geometries are impossible", DROP, stops=True)
-    finite = Finding("some labels are not finite", DROP, stops=True)
-    naming = "target=" if is_property else "energy_key= and forces_key="
-    absent = Finding(
-        "some labels are missing",
-        f"Name them with {naming}, or pass missing=mask. drop=true leaves out frames that have none.",
+def _of_length_units(entries: Sequence[LocatedFrame]) -> tuple[Finding, list[LocatedFrame]]:
+    """Find the files whose lengths are in nm, by a few frames of each. Return also the entries of the other files."""
+    finding = Finding(
+        "some lengths are about ten times too small for Å",
+        "If they are in nm, pass units=nm, or units=kJ/mol,nm if the energies are in kJ/mol.",
         stops=True,
     )
+    files: dict[Path, list[LocatedFrame]] = defaultdict(list)
+    for entry in entries:
+        if len(entry.frame.numbers) > 2 or entry.frame.pbc.any():
+            files[entry.file].append(entry)
+    refused = set()
+    for file, own in files.items():
+        probed = own[:: ceil_div(len(own), MAX_PROBED)]
+        if len(small := [each for each in probed if seems_in_nanometres(each.frame)]) > len(probed) / 2:
+            finding.places.append(f"from {small[0].origin} on")
+            refused.add(file)
+    return finding, [entry for entry in entries if entry.file not in refused]
+
+
+def _of_single_frames(
+    entries: Sequence[LocatedFrame], required: Collection[str], is_property: bool, can_drop: bool
+) -> tuple[list[Finding], list[LocatedFrame]]:
+    """Return the findings, and the entries that can be trained on."""
+    leave_out = "pass drop=true" if can_drop else "remove those frames"
+    correct = "Correct them, or pass drop=true to leave them out." if can_drop else "Correct or remove those frames."
+    geometry = Finding("some geometries are impossible", correct, stops=True)
+    finite = Finding("some labels are not finite", correct, stops=True)
+    naming = "target=" if is_property else "energy_key= and forces_key="
+    masking = "pass missing=mask. drop=true leaves out frames that have none" if can_drop else leave_out
+    absent = Finding("some labels are missing", f"Name them with {naming}, or {masking}.", stops=True)
     close = Finding("some atoms overlap", "Check those calculations, unless they are meant to teach repulsion.")
     zeroed = Finding(
         "some forces were zeroed, as a constraint does",
         "Write the true forces (apply_constraint=False in ASE). Only atoms marked as fixed are left out of the loss.",
     )
-    unconverged = Finding("some electronic steps did not converge", "They reached NELM. Raise it, or pass drop=true.")
+    unconverged = Finding(
+        "some electronic steps did not converge",
+        f"Run those calculations again with a higher limit on SCF iterations, or {leave_out}.",
+    )
     sound = []
     for entry in entries:
         frame, _, origin = entry
         try:
             if pair := close_atoms(frame):
                 close.places.append(f"{origin}: {pair}")
+                check_geometry(frame.positions, frame.cell.astype(float), frame.pbc, derivatives.PAIR_CUTOFF)
         except UserError as error:
             geometry.places.append(f"{origin}: {str(error).partition('. ')[0]}")
             continue
@@ -112,7 +163,8 @@ def _of_single_frames(
         if frame.unconverged:
             unconverged.places.append(origin)
         for label in required:
-            if getattr(frame, label) is None and not (label == "forces" and len(frame.numbers) == 1):
+            counts = frame.weights[WEIGHTED.index(label)] and not (label == "forces" and len(frame.numbers) == 1)
+            if counts and getattr(frame, label) is None:
                 name = "target" if is_property else label
                 absent.places.append(f"{origin}: no {name}. It has {frame.other_keys or 'no other keys'}")
         if not is_property and (count := zeroed_forces(frame)):
@@ -136,6 +188,26 @@ def _of_splits(splits: Mapping[str, Sequence[LocatedFrame]], whole_training_set:
             if new := sorted(set(frame.numbers[~known[frame.numbers]].tolist())):
                 unseen.places.append(f"{origin}: {', '.join(chemical_symbols[number] for number in new)}")
         yield from (shared, unseen)
+
+
+def _of_charge_and_spin(entries: Sequence[LocatedFrame]) -> Finding:
+    """Find whether frames differ in what no network is told. A frame that states no charge is taken to be neutral."""
+    origins: dict[str, dict[float, list[str]]] = {"charge": defaultdict(list), "spin": defaultdict(list)}
+    for frame, _, origin in entries:
+        origins["charge"][round(frame.charge or 0, 2)].append(origin)
+        if frame.spin is not None and len(frame.numbers) > 1:  # an isolated atom has a spin of its own
+            origins["spin"][round(abs(frame.spin))].append(origin)  # a metal's moment wavers from frame to frame
+    varying = {name: values for name, values in origins.items() if len(values) > 1}
+    return Finding(
+        f"the {' and '.join(varying)} {'vary' if len(varying) > 1 else 'varies'} between frames",
+        "The model sees only elements and positions, so it cannot tell such frames apart. "
+        "Train a model for each state, unless the state follows from the structure.",
+        places=[
+            f"{name} {value:g}: {len(own):,} of {len(entries):,} frames, such as {own[0]}"
+            for name, values in varying.items()
+            for value, own in sorted(values.items(), key=lambda item: -len(item[1]))
+        ],
+    )
 
 
 def _by_file(entries: Sequence[LocatedFrame]) -> dict[str, list[int]]:
@@ -215,15 +287,17 @@ def _of_signs_and_units(entries: Sequence[LocatedFrame], files: Mapping[str, lis
         ),
         "stress": Finding(
             "some stresses disagree with the energies",
-            "Tension is positive. Correct them, or say so with units=, as in units=-kbar.",
+            "Tension is positive. Correct them, or say so with units=, as in units=-eV/Ang^3 or units=-kbar.",
         ),
     }
     for size_rank, (name, numbers) in enumerate(sorted(files.items(), key=lambda item: -len(item[1]))):
         frames = [entries[number].frame for number in numbers]
+        if any(frame.relaxed_positions is not None for frame in frames):  # the energy is that of another geometry
+            continue
         factors = derivatives.from_nearby_frames(frames)
         wanted = {label for label in findings if any(getattr(frame, label) is not None for frame in frames)}
         if wanted - factors.keys() and size_rank < MAX_FITTED_FILES:
-            factors = derivatives.from_pair_potential(frames) | factors
+            factors = derivatives.from_pair_potential(frames, factors.get("forces")) | factors
         for label, factor in factors.items():
             if factor.is_wrong:
                 shown = " and ".join(entries[numbers[each]].origin for each in factor.frames)
@@ -238,4 +312,4 @@ def _in_words(label: str, factor: derivatives.Factor) -> str:
     if factor._replace(value=size).is_wrong:
         amount = f"{1 / size:.2g} times too large" if size < 1 else f"{size:.2g} times too small"
         words.append(f"the unit differs (about {amount}; nearest to {mistaken_for(label, size)})")
-    return " and ".join(words)
+    return " and ".join(words) + (" if the forces are right" if factor.against_forces else "")

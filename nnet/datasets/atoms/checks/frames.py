@@ -1,5 +1,8 @@
 """What can be wrong with one frame."""
 
+from dataclasses import replace
+from typing import Any
+
 import numpy as np
 from ase.data import chemical_symbols, covalent_radii
 
@@ -9,12 +12,34 @@ from nnet.errors import UserError
 from nnet.geometry.neighbours import Neighbours, find_neighbours
 
 TOO_CLOSE = 0.5  # of the sum of two covalent radii; triple bonds and the shortest metal bonds have over 0.6
+IN_NANOMETRES = (0.05, 0.2)  # of that sum: where bonds fall if their lengths in nm are taken for Å
 SURROUNDINGS = 3.5  # Å: the cutoff within which two atoms' neighbourhoods are compared
 UNBALANCED = 0.01  # eV/Å: forces add up to less than this, unless some were changed
+WEIGHTED = ("energy", "forces", "stress")  # the labels of `Frame.weights`
 
 
 def edges_within(frame: Frame, cutoff: float) -> Neighbours:
     return find_neighbours(frame.positions.astype(float), frame.cell.astype(float), frame.pbc, cutoff, None)
+
+
+def with_counted_labels(frame: Frame) -> Frame:
+    """Return the frame without the labels of weight 0, which may be placeholders."""
+    left_out: dict[str, Any] = {name: None for name, weight in zip(WEIGHTED, frame.weights, strict=True) if not weight}
+    return replace(frame, **left_out) if left_out else frame
+
+
+def seems_in_nanometres(frame: Frame) -> bool:
+    """Whether most atoms are about a tenth of a bond from their nearest neighbour. A dimer may be so on purpose."""
+    radii = covalent_radii[frame.numbers]
+    shortest, longest = IN_NANOMETRES
+    try:
+        edges = edges_within(frame, 2 * longest * radii.max())
+    except UserError:
+        return False
+    nearest = np.full(len(radii), np.inf)
+    lengths = np.linalg.norm(edges.vectors, axis=1)
+    np.minimum.at(nearest, edges.target, lengths / (radii[edges.source] + radii[edges.target]))
+    return len(lengths) > 2 and bool(shortest < np.median(nearest) < longest)
 
 
 def non_finite_label(frame: Frame, is_property: bool) -> str | None:
@@ -42,7 +67,7 @@ def close_atoms(frame: Frame) -> str | None:
 
 
 def is_usable(frame: Frame, is_property: bool) -> bool:
-    """Whether `drop=true` keeps the frame."""
+    """Whether `drop=true` keeps the frame. Weights play no part, so that earlier runs resume on the same frames."""
     try:
         close_atoms(frame)
     except UserError:
