@@ -1,7 +1,7 @@
 """How a checkpoint describes a model: stable names and plain arguments, never module paths."""
 
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NotRequired, TypedDict
 
 
@@ -12,6 +12,7 @@ class ArchitectureSpec(TypedDict):
     settings: dict[str, Any]  # may change between two runs on the same weights: dropout, loss weights
     parts: dict[str, "ArchitectureSpec"]  # arguments that are modules themselves
     class_name: NotRequired[str]  # of a user's subclass that states a `NAME`. The first release saved either
+    kept: NotRequired[dict[str, Any]]  # the value of each of `_changed_defaults`, which a resume takes from here
 
 
 class HasArchitectureSpec:
@@ -19,12 +20,17 @@ class HasArchitectureSpec:
 
     A built-in class states a `NAME`, which models/registry.py lists, and its constructor fills in the two dicts.
     A class that only inherits its `NAME`, or has no dicts, is the user's own.
+
+    To change a default without changing the runs that have begun, make it a class attribute `_name` with the new
+    value, and give `_changed_defaults[name]` the old one, beside the entries of the base class. A resumed run then
+    keeps the value that it began with.
     """
 
     NAME: str
     _spec_parts: tuple[str, ...] = ()  # the attributes that have a spec of their own
     _spec_arguments: dict[str, Any]
     _spec_settings: dict[str, Any]
+    _changed_defaults: Mapping[str, Any] = {}  # what a run had whose checkpoint lacks the name
 
     def _arguments_and_settings(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """Override this where a config may change the values after the constructor."""
@@ -41,7 +47,21 @@ class HasArchitectureSpec:
         spec = ArchitectureSpec(name=name, built_in=built_in, arguments=arguments, settings=settings, parts=parts)
         if built_in and not type(self).__module__.startswith("nnet."):
             spec["class_name"] = type(self).__name__
+        if self._changed_defaults:
+            spec["kept"] = {name: getattr(self, f"_{name}") for name in self._changed_defaults}
         return spec
+
+    def _keep_defaults_of(self, saved: ArchitectureSpec | None) -> None:
+        """Take the values that the run in a checkpoint began with, or with None those of a new run."""
+        for name, before in self._changed_defaults.items():
+            value = getattr(type(self), f"_{name}") if saved is None else saved.get("kept", {}).get(name, before)
+            setattr(self, f"_{name}", value)
+        for name in self._spec_parts:
+            getattr(self, name)._keep_defaults_of(saved and saved["parts"].get(name))
+
+    def _effects_of_kept_defaults(self, dataset: Any) -> list[str]:
+        """Say what a run on this training set does differently from a new one, because of the values that it keeps."""
+        return [each for name in self._spec_parts for each in getattr(self, name)._effects_of_kept_defaults(dataset)]
 
 
 def differences(saved: ArchitectureSpec, current: ArchitectureSpec) -> Iterator[str]:

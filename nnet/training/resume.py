@@ -28,7 +28,8 @@ def choose_checkpoint(folder: RunFolder | None, settings: Settings) -> Path | No
 
 
 def identify_run(run: Trainer, validation: EvaluationLoader | None) -> dict[str, Any]:
-    """Return what a checkpoint keeps so that a resume can be compared with it."""
+    """Return what a checkpoint keeps so that a resume can be compared with it. Until `resume`, the run is a new one."""
+    run.model._keep_defaults_of(None)  # the model may have resumed another run before
     data = identify(run.loader.source)
     if not all(same_data(data, other) for other in run.distributed.all_gather(data)):
         raise UserError(
@@ -74,6 +75,7 @@ def resume(run: Trainer, source: Path, identity: Mapping[str, Any], options: Map
         return False
     _check_same_data(checkpoint, source, identity["data"], options)
     log.info("Resuming from %s, after step %d.", source, checkpoint["step"])
+    _keep_defaults(run, checkpoint)
     run.load_state_dict(checkpoint["step"], saved)
     announce_changes(saved["recipe"] | checkpoint["options"], {**identity["recipe"], **options})
     in_place = run.distributed.all_gather(run.is_main and run.path is not None and RunFolder(run.path).is_last(source))[
@@ -88,6 +90,17 @@ def resume(run: Trainer, source: Path, identity: Mapping[str, Any], options: Map
         run.best = None  # those weights stay with the other run
         run.validations_since_best = 0
     return in_place
+
+
+def _keep_defaults(run: Trainer, checkpoint: Checkpoint) -> None:
+    """Go on with the defaults that the run began with, and warn where today's would give another result."""
+    run.model._keep_defaults_of(checkpoint["architecture"])
+    for effect in run.model._effects_of_kept_defaults(run.loader.source.dataset):
+        log.warning(
+            "this run began with an earlier nnet, and continues as it began: %s. "
+            "To change that, start a new run, without --load_last or -i.",
+            effect,
+        )
 
 
 def _check_same_data(checkpoint: Checkpoint, path: Path, data: Mapping[str, Any], options: Mapping[str, Any]) -> None:

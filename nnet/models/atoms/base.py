@@ -1,5 +1,6 @@
 """What the tasks on atomic structures share: a network with a normaliser, graphs, statistics and predictions."""
 
+import copy
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -10,10 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from nnet.datasets.atoms.labels import RELAXED_POSITIONS
 from nnet.errors import UserError
 from nnet.geometry.graph import AtomGraph
 from nnet.models.atoms.batch import (
     MASKED,
+    UNWEIGHTED,
     AtomBatch,
     Structure,
     as_sample,
@@ -25,7 +28,7 @@ from nnet.models.atoms.batch import (
 )
 from nnet.models.atoms.checks import check_statistics, refuse_unseen_elements, warn_of_energy_offset, warn_of_no_tags
 from nnet.models.atoms.normaliser import Normaliser
-from nnet.models.atoms.statistics import MAX_STRUCTURES, DatasetStatistics, fit_references, robust_rms
+from nnet.models.atoms.statistics import MAX_STRUCTURES, DatasetStatistics, fit_references, has_weights, robust_rms
 from nnet.models.model import Model
 from nnet.networks.atoms.base import ELEMENTS, AtomisticNetwork, AtomOutputs
 from nnet.training.collate import to_device
@@ -78,6 +81,8 @@ class AtomModel(Model):
     learns_positions = False
     vector_output = "displacements"  # the field of `Prediction` that the network's vector per atom fills
     missing = "error"  # with "mask", a structure may lack a label
+    _uses_label_weights = True
+    _changed_defaults: Mapping[str, Any] = {"uses_label_weights": False}
 
     def __init__(self, network: AtomisticNetwork, **training: Any) -> None:
         super().__init__(**training)
@@ -131,6 +136,18 @@ class AtomModel(Model):
 
     # Training.
 
+    @property
+    def _labels_to_read(self) -> tuple[str, ...]:
+        return self.labels if self._uses_label_weights else (*self.labels, UNWEIGHTED)
+
+    def _effects_of_kept_defaults(self, dataset: Dataset) -> list[str]:
+        effects = super()._effects_of_kept_defaults(dataset)
+        if not self._uses_label_weights and has_weights(dataset, MAX_CHECKED):
+            effects.append(
+                f"the per-frame weights of {describe(dataset)} are not used, so even labels of weight 0 count"
+            )
+        return effects
+
     def forward(self, batch: AtomBatch) -> Prediction:
         graph = self._graph(batch)
         normaliser = self.normaliser
@@ -149,7 +166,7 @@ class AtomModel(Model):
         return outputs.energy.double() * self.normaliser.energy_scale + self.normaliser.baseline(graph)
 
     def preprocess(self, sample: Any) -> Structure:
-        return to_structure(sample, self.network, self.labels)
+        return to_structure(sample, self.network, self._labels_to_read)
 
     def cost(self, sample: Structure) -> int:
         return len(sample.neighbours.source)
@@ -224,12 +241,31 @@ class AtomModel(Model):
         )
 
     def _training_statistics(self, dataset: Dataset, max_samples: int) -> DatasetStatistics:
-        statistics = DatasetStatistics.of(dataset, self.network, self.labels, max_samples)
-        if "energy" in self.labels and (lacking := int(np.isnan(statistics.energies).sum())):
+        statistics = DatasetStatistics.of(dataset, self.network, self._labels_to_read, max_samples)
+        if (statistics.weights != 1).any():
+            self._announce_weights(statistics, describe(dataset))
+        lacking = int((np.isnan(statistics.energies) & (statistics.weights[:, 0] > 0)).sum())
+        if "energy" in self.labels and lacking:
             if not len(statistics.with_energy[1]):
                 raise UserError(f"no structure of {describe(dataset)} has the label '{self.target}'. Check its name.")
             log.info("%d of %d structures have no %s, which is masked.", lacking, len(statistics.energies), self.target)
         return statistics
+
+    def _announce_weights(self, statistics: DatasetStatistics, subject: str) -> None:
+        """Say how many labels count, and refuse a set in which none does."""
+        found = {
+            "energy": ("energies" if self.target == "energy" else "targets", np.isfinite(statistics.energies).sum()),
+            "forces": ("sets of forces", len(statistics.force_sizes)),
+            "stress": ("stresses", len(statistics.stress_sizes)),
+            RELAXED_POSITIONS: ("sets of relaxed positions", len(statistics.move_sizes)),
+        }
+        found = {label: each for label, each in found.items() if label in self.labels}
+        counts = [f"{count:,} of {len(statistics.energies):,} {plural}" for plural, count in found.values()]
+        log.info("Per-frame weights multiply the loss. These labels count: %s.", ", ".join(counts))
+        if not any(count for _, count in found.values()):
+            raise UserError(f"no label of {subject} has a weight above 0, so nothing can be learnt. Check the weights.")
+        if "energy" in self.labels and not len(statistics.with_energy[1]):
+            log.warning("no energy counts, so the predicted energies will have an arbitrary offset.")
 
     def _adapt(self, dataset: Dataset, statistics: DatasetStatistics, refit: bool) -> None:
         """Fit a pretrained model to a new training set. Its scales stay, and a new element needs a reference anyway."""
@@ -259,18 +295,20 @@ class AtomModel(Model):
             binding, rank = fit_references(compositions, energies - compositions @ isolated)
             self.normaliser.references.copy_(torch.from_numpy(isolated + binding))
             baseline = compositions @ (isolated + binding)
-            if rank < len(statistics.elements):
+            if len(energies) and rank < len(statistics.elements):
                 log.info("These compositions do not fix a value per element, so the model will not transfer to others.")
         else:
-            baseline = energies.mean()
+            baseline = energies.mean() if len(energies) else 0.0
             self.normaliser.energy_shift.fill_(baseline)
         scale = max(robust_rms(energies - baseline), least_scale, SMALLEST_SCALE)
         self.normaliser.energy_scale.fill_(scale)
         return scale
 
     def check(self, dataset: Dataset) -> None:
-        statistics = DatasetStatistics.of(dataset, self.network, self.labels, MAX_CHECKED)
+        statistics = DatasetStatistics.of(dataset, self.network, self._labels_to_read, MAX_CHECKED)
         check_statistics(self.normaliser, statistics, describe(dataset))
+        if not self._uses_label_weights and has_weights(dataset, MAX_CHECKED):
+            log.warning("this run's metrics count every label of %s, whatever its weight.", describe(dataset))
         if self.target == "energy" and "energy" in self.labels:
             warn_of_energy_offset(self.normaliser, statistics, describe(dataset))
 
@@ -296,12 +334,14 @@ class AtomModel(Model):
         def rows(group: Sequence[Structure]) -> list[dict[str, Any]]:
             batch = to_device(make_batch(group), device_of(self))
             refuse_unseen_elements(self.normaliser, batch)
-            outputs = self._outputs(self(batch), group)
+            outputs = self._outputs(model(batch), group)
             return [{name: x[row] for name, x in outputs.items() if x[row] is not None} for row in range(len(group))]
 
-        return budget.map(
-            rows, structures, [SampleCost(origin_of(each.sample), self.cost(each)) for each in structures]
-        )
+        costs = [SampleCost(origin_of(each.sample), self.cost(each)) for each in structures]
+        # Forces need autograd, which takes no tensor that was made in inference mode.
+        with torch.inference_mode(False), torch.no_grad():
+            model = copy.deepcopy(self) if next(self.parameters()).is_inference() else self
+            return budget.map(rows, structures, costs)
 
     def checking_tags(self, samples: Iterator[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
         """Pass numbered samples on, with a warning at the first that has no tags."""

@@ -21,6 +21,9 @@ from nnet.models.atoms.denoising import DeNS
 from nnet.networks.atoms.base import AtomisticNetwork
 
 MASKED = "masked"  # among a model's labels: a structure may lack its energy or its forces
+UNWEIGHTED = "unweighted"  # among them: the samples' `label_weights` are ignored
+# Each label's column in `label_weights`. Relaxed positions take the place of the forces.
+WEIGHT_COLUMNS = {"energy": 0, "forces": 1, RELAXED_POSITIONS: 1, "stress": 2}
 
 
 class Structure(NamedTuple):
@@ -36,6 +39,8 @@ class Structure(NamedTuple):
     has_energy: np.ndarray
     has_forces: np.ndarray
     has_stress: np.ndarray
+    has_relaxed: np.ndarray
+    weights: np.ndarray
     energy: np.ndarray | None
     forces: np.ndarray | None
     stress: np.ndarray | None
@@ -48,9 +53,11 @@ class AtomBatch:
     graph: AtomGraph
     cell: Tensor  # [structures, 3, 3], in Å; the rows of open axes are zero
     per_volume: Tensor  # [structures], in Å⁻³; 0 unless all three axes are periodic
-    has_energy: Tensor  # [structures]: where `energy` holds a label
+    has_energy: Tensor  # [structures]: where `energy` holds a label, of a weight above 0
     has_forces: Tensor  # [atoms]: the free ones for which `forces` does
     has_stress: Tensor  # [structures]
+    has_relaxed: Tensor  # [atoms]: the free ones for which `to_relaxed` does
+    weights: Tensor  # [structures, 3], float64: see `WEIGHT_COLUMNS`
     energy: Tensor | None  # [structures], float64, in eV
     forces: Tensor | None  # [atoms, 3], in eV/Å
     stress: Tensor | None  # [structures, 3, 3], in eV/Å³
@@ -61,6 +68,16 @@ class AtomBatch:
     @property
     def free(self) -> Tensor:
         return self.graph.free
+
+    def weighted_sum(self, errors: Tensor, label: str) -> Tensor:
+        """Add up a label's errors, each times its structure's weight.
+
+        `errors` is [atoms, ...] for forces and relaxed positions, and otherwise [structures].
+        """
+        weights = self.weights[:, WEIGHT_COLUMNS[label]]
+        if label in ("forces", RELAXED_POSITIONS):
+            weights = weights[self.graph.structure]
+        return (errors * weights.reshape(-1, *[1] * (errors.ndim - 1))).sum()
 
     def energy_errors(self, predicted: Tensor) -> Tensor:
         """Return [structures], zero where there is no label."""
@@ -98,9 +115,28 @@ def label_of(sample: Any, name: str) -> np.ndarray:
     return value.astype(np.float64)
 
 
+def weights_of(sample: Any, labels: Collection[str]) -> list[float]:
+    """Return the weights of the energy, the forces and the stress."""
+    given = None if UNWEIGHTED in labels or not labels else array_of(sample, "label_weights")
+    if given is None:
+        return [1.0, 1.0, 1.0]
+    weights: list[float] = given.astype(np.float64).ravel().tolist()
+    if len(weights) != 3 or not all(0 <= weight < np.inf for weight in weights):
+        raise UserError(
+            f"{origin_of(sample)}: label_weights is {weights}. "
+            "Give three finite numbers of at least 0, for the energy, the forces and the stress."
+        )
+    return weights
+
+
+def is_wanted(sample: Any, name: str, labels: Collection[str]) -> bool:
+    """Whether a label is among `labels`, with a weight above 0. Any other may be a placeholder, and is not read."""
+    return name in labels and weights_of(sample, labels)[WEIGHT_COLUMNS[name]] > 0
+
+
 def wanted_label(sample: Any, name: str, labels: Collection[str]) -> np.ndarray | None:
-    """Return a label if it is among `labels`, unless the sample lacks it and `labels` has `MASKED`."""
-    if name not in labels:
+    """Return a label if it is wanted, unless the sample lacks it and `labels` has `MASKED`."""
+    if not is_wanted(sample, name, labels):
         return None
     if array_of(sample, name) is None and (MASKED in labels or (name == "forces" and len(sample.pos) == 1)):
         return None  # a single atom has no force to learn
@@ -146,9 +182,13 @@ def periodicity(sample: Any) -> tuple[np.ndarray, np.ndarray]:
     return np.zeros((3, 3)) if cell is None else cell.astype(np.float64).reshape(3, 3), pbc
 
 
-def stress_of(sample: Any) -> np.ndarray | None:
-    """Return the label [3, 3] of a structure that has one, and a volume that gives it meaning."""
-    if array_of(sample, "stress") is None or not periodicity(sample)[1].all():
+def stress_of(sample: Any, labels: Collection[str] = ("stress",)) -> np.ndarray | None:
+    """Return the label [3, 3] if it is wanted, and the structure has one and a volume that gives it meaning."""
+    if (
+        not is_wanted(sample, "stress", labels)
+        or array_of(sample, "stress") is None
+        or not periodicity(sample)[1].all()
+    ):
         return None
     stress = label_of(sample, "stress").ravel()
     if len(stress) not in (6, 9):
@@ -187,7 +227,9 @@ def to_structure(
     if denoising is not None:
         noise = denoising.draw(has_forces, forces)
         displacement = noise * denoising.spread
-    stress = stress_of(sample) if "stress" in labels and not np.any(displacement) else None
+    stress = None if np.any(displacement) else stress_of(sample, labels)
+    has_relaxed = is_wanted(sample, RELAXED_POSITIONS, labels)
+    to_relaxed = displacement_to_relaxed(sample) - displacement if has_relaxed else np.zeros((len(free), 3))
     cell, pbc = periodicity(sample)
     return Structure(
         sample=sample,
@@ -200,11 +242,13 @@ def to_structure(
         has_energy=np.array([energy is not None]),
         has_forces=has_forces,
         has_stress=np.array([stress is not None]),
+        has_relaxed=free & has_relaxed,
+        weights=np.array([weights_of(sample, labels)]),
         energy=(np.zeros(1) if energy is None else energy.reshape(1)) if "energy" in labels else None,
         forces=forces if "forces" in labels else None,
         stress=(np.zeros((3, 3)) if stress is None else stress)[None] if "stress" in labels else None,
         noise=noise,
-        to_relaxed=displacement_to_relaxed(sample) - displacement if RELAXED_POSITIONS in labels else None,
+        to_relaxed=to_relaxed if RELAXED_POSITIONS in labels else None,
     )
 
 

@@ -37,6 +37,7 @@ class ForceField(AtomModel):
 
     The loss is a weighted sum of three mean errors, divided by the spread of the training energies: the absolute error
     of the energy, the length of the force error on free atoms, and the absolute error of the nine stress components.
+    A sample's `label_weights` multiply its three errors.
     `predict` returns `energy` and `forces`. With gradient forces or a stress head, it adds ASE's six `stress`
     components for a structure that is periodic along all three axes.
 
@@ -130,7 +131,7 @@ class ForceField(AtomModel):
         return energy if self.limits is None else energy + self.limits(graph)
 
     def preprocess(self, sample: Any) -> Structure:
-        return to_structure(sample, self.network, self.labels, self.denoising if self.training else None)
+        return to_structure(sample, self.network, self._labels_to_read, self.denoising if self.training else None)
 
     def counts(self, batch: AtomBatch) -> dict[str, float]:
         labelled = {"energy": batch.has_energy, "stress": batch.has_stress}
@@ -139,19 +140,21 @@ class ForceField(AtomModel):
 
     def _losses(self, predicted: Prediction, batch: AtomBatch) -> dict[str, Tensor]:
         errors = batch.energy_errors(predicted.energy).abs()
-        losses = {"energy": self.energy_weight * (errors / batch.graph.sizes() if self.per_atom else errors).sum()}
+        errors = errors / batch.graph.sizes() if self.per_atom else errors
+        losses = {"energy": self.energy_weight * batch.weighted_sum(errors, "energy")}
         noised = batch.graph.noised
         if predicted.forces is not None and batch.forces is not None:
             scored = batch.has_forces if noised is None else batch.has_forces & ~noised.atoms
-            losses["forces"] = self.force_weight * ((predicted.forces - batch.forces).norm(dim=1) * scored).sum()
+            errors = (predicted.forces - batch.forces).norm(dim=1) * scored
+            losses["forces"] = self.force_weight * batch.weighted_sum(errors, "forces")
         if batch.stress is not None:
-            losses["stress"] = self.stress_weight * _stress_error(predicted, batch)
+            losses["stress"] = self.stress_weight * batch.weighted_sum(_stress_errors(predicted, batch), "stress")
         losses = {name: loss / self.normaliser.energy_scale for name, loss in losses.items()}
         if noised is not None and self.denoising is not None:
             assert predicted.forces is not None and batch.noise is not None
             predicted_noise = predicted.forces / self.normaliser.vector_scale  # on the noised atoms
             errors = (predicted_noise - batch.noise).norm(dim=1)
-            losses["denoising"] = self.denoising.weight * (errors * noised.atoms).sum()
+            losses["denoising"] = self.denoising.weight * batch.weighted_sum(errors * noised.atoms, "forces")
         return losses
 
     def _baseline(self, batch: AtomBatch) -> Prediction:
@@ -164,13 +167,13 @@ class ForceField(AtomModel):
         metrics: dict[str, SumAndCount] = {"energy_mae": (errors.abs().sum(), batch.has_energy.sum())}
         if predicted.forces is not None and batch.forces is not None:
             forces = predicted.forces[scored].double(), batch.forces[scored]
-            metrics |= force_metrics(*forces, batch.graph.structure[scored], errors)
+            metrics |= force_metrics(*forces, batch.graph.structure[scored], errors, batch.weights[:, :2].all(dim=1))
             if self.missing == "mask":  # a label that is absent would count as met
                 del metrics["efwt"]
         if self.per_atom:
             metrics["energy_per_atom_mae"] = (errors.abs() / batch.graph.sizes()).sum(), batch.has_energy.sum()
         if batch.stress is not None:
-            metrics["stress_mae"] = _stress_error(predicted, batch), batch.has_stress.sum()
+            metrics["stress_mae"] = _stress_errors(predicted, batch).sum(), batch.has_stress.sum()
         return metrics
 
     def prepare(self, dataset: Dataset) -> None:
@@ -261,7 +264,7 @@ def require_force_field(model: Model, purpose: str) -> ForceField:
     return model
 
 
-def _stress_error(predicted: Prediction, batch: AtomBatch) -> Tensor:
-    """Sum the mean absolute error of the nine components over the structures that have a label."""
+def _stress_errors(predicted: Prediction, batch: AtomBatch) -> Tensor:
+    """Return the mean absolute error of the nine components, [structures], zero where there is no label."""
     assert predicted.stress is not None and batch.stress is not None
-    return ((predicted.stress - batch.stress).abs().mean(dim=(1, 2)) * batch.has_stress).sum()
+    return (predicted.stress - batch.stress).abs().mean(dim=(1, 2)) * batch.has_stress

@@ -27,8 +27,13 @@ FORCE_UNITS: Mapping[str, str] = {
 RELAXED_UNITS: Mapping[str, str] = {"energy_mae": "eV", "positions_error": "Å"}
 
 
-def force_metrics(predicted: Tensor, label: Tensor, structure: Tensor, energy_error: Tensor) -> dict[str, SumAndCount]:
-    """Score the free atoms' forces [atoms, 3]. `structure` [atoms] indexes `energy_error` [structures]."""
+def force_metrics(
+    predicted: Tensor, label: Tensor, structure: Tensor, energy_error: Tensor, has_both: Tensor
+) -> dict[str, SumAndCount]:
+    """Score the free atoms' forces [atoms, 3]. `structure` [atoms] indexes `energy_error` [structures].
+
+    `has_both` [structures] marks those whose energy and forces both count.
+    """
     error = (predicted - label).abs()
     atoms = len(label)
     worst = torch.zeros_like(energy_error).scatter_reduce(0, structure, error.amax(dim=1), "amax")
@@ -38,7 +43,7 @@ def force_metrics(predicted: Tensor, label: Tensor, structure: Tensor, energy_er
         **{f"forces_{axis}_mae": (error[:, column].sum(), atoms) for column, axis in enumerate("xyz")},
         "forces_cosine": (torch.cosine_similarity(predicted, label, dim=1).sum(), atoms),
         "forces_magnitude_mae": ((predicted.norm(dim=1) - label.norm(dim=1)).abs().sum(), atoms),
-        "efwt": (within.sum(), len(energy_error)),
+        "efwt": ((within & has_both).sum(), has_both.sum()),
     }
 
 
@@ -58,8 +63,8 @@ def position_metrics(error: np.ndarray, periodic_cell: np.ndarray) -> dict[str, 
 
 def displacement_metrics(predicted: Tensor, batch: AtomBatch) -> dict[str, SumAndCount]:
     assert batch.to_relaxed is not None
-    error = (predicted - batch.to_relaxed)[batch.free].numpy(force=True)
-    structure = batch.graph.structure[batch.free].numpy(force=True)
+    error = (predicted - batch.to_relaxed)[batch.has_relaxed].numpy(force=True)
+    structure = batch.graph.structure[batch.has_relaxed].numpy(force=True)
     cells = enumerate(batch.cell.numpy(force=True))
     totals = sum_by_key(position_metrics(error[structure == number], cell) for number, cell in cells)
     return {name: (total, count) for name, (total, count) in totals.items()}

@@ -77,7 +77,8 @@ class Property(AtomModel):
         return {"property": int(batch.has_energy.sum())}
 
     def _losses(self, predicted: Prediction, batch: AtomBatch) -> dict[str, Tensor]:
-        return {"property": batch.energy_errors(predicted.energy).abs().sum() / self.normaliser.energy_scale}
+        errors = batch.energy_errors(predicted.energy).abs()
+        return {"property": batch.weighted_sum(errors, "energy") / self.normaliser.energy_scale}
 
     def _metrics(self, predicted: Prediction, batch: AtomBatch) -> dict[str, SumAndCount]:
         return {self.main_metric: (batch.energy_errors(predicted.energy).abs().sum(), batch.has_energy.sum())}

@@ -9,7 +9,7 @@ from torch import Tensor
 from nnet.datasets.atoms.labels import RELAXED_POSITIONS
 from nnet.errors import UserError
 from nnet.models.atoms.base import AtomModel, Prediction, per_structure
-from nnet.models.atoms.batch import AtomBatch, Structure, displacement_to_relaxed, free_atoms, to_structure
+from nnet.models.atoms.batch import AtomBatch, Structure, displacement_to_relaxed, free_atoms, is_wanted, to_structure
 from nnet.models.atoms.denoising import NoisyNodes
 from nnet.models.atoms.metrics import (
     RELAXED_UNITS,
@@ -50,28 +50,29 @@ class RelaxedEnergy(AtomModel):
         return ("energy", RELAXED_POSITIONS) if self.noisy_nodes else ("energy",)
 
     def preprocess(self, sample: Any) -> Structure:
-        if not (self.training and self.noisy_nodes):
+        labels = self._labels_to_read
+        if not (self.training and self.noisy_nodes and is_wanted(sample, RELAXED_POSITIONS, labels)):
             return super().preprocess(sample)
         moves = self.noisy_nodes.draw(free_atoms(sample), displacement_to_relaxed(sample))
-        return to_structure(sample, self.network, self.labels, displacement=moves)
+        return to_structure(sample, self.network, labels, displacement=moves)
 
     def counts(self, batch: AtomBatch) -> dict[str, float]:
-        return {"positions": 3 * int(batch.free.sum())}
+        return {"energy": int(batch.has_energy.sum()), "positions": 3 * int(batch.has_relaxed.sum())}
 
     def _losses(self, predicted: Prediction, batch: AtomBatch) -> dict[str, Tensor]:
-        assert batch.energy is not None
-        losses = {"energy": (predicted.energy - batch.energy).abs().sum() / self.normaliser.energy_scale}
+        errors = batch.energy_errors(predicted.energy).abs()
+        losses = {"energy": batch.weighted_sum(errors, "energy") / self.normaliser.energy_scale}
         if self.noisy_nodes and self.training:
-            assert predicted.displacements is not None and batch.to_relaxed is not None
-            error = ((predicted.displacements - batch.to_relaxed).abs() * batch.free[:, None]).sum()
+            assert predicted.vectors is not None and batch.to_relaxed is not None
+            errors = (predicted.vectors - batch.to_relaxed).abs() * batch.has_relaxed[:, None]
+            error = batch.weighted_sum(errors, RELAXED_POSITIONS)
             losses["positions"] = self.noisy_nodes.weight_at(self.progress) * error / self.normaliser.vector_scale
         return losses
 
     def _metrics(self, predicted: Prediction, batch: AtomBatch) -> dict[str, SumAndCount]:
-        assert batch.energy is not None
-        metrics = energy_metrics(predicted.energy - batch.energy)
-        if batch.to_relaxed is not None and predicted.displacements is not None:
-            metrics |= displacement_metrics(predicted.displacements, batch)
+        metrics = energy_metrics(batch.energy_errors(predicted.energy)[batch.has_energy])
+        if batch.to_relaxed is not None and predicted.vectors is not None:
+            metrics |= displacement_metrics(predicted.vectors, batch)
         return metrics
 
     def _take_statistics(self, statistics: DatasetStatistics) -> str:
@@ -80,8 +81,8 @@ class RelaxedEnergy(AtomModel):
 
     def _outputs(self, predicted: Prediction, structures: Sequence[Structure]) -> dict[str, Sequence[Any]]:
         outputs = super()._outputs(predicted, structures)
-        if predicted.displacements is not None:
-            pairs = zip(per_structure(predicted.displacements, structures), structures, strict=True)
+        if predicted.vectors is not None:
+            pairs = zip(per_structure(predicted.vectors, structures), structures, strict=True)
             outputs["displacement"] = [moves * each.free[:, None] for moves, each in pairs]
         return outputs
 

@@ -44,15 +44,16 @@ class RelaxedPositions(AtomModel):
         return (RELAXED_POSITIONS,)
 
     def counts(self, batch: AtomBatch) -> dict[str, float]:
-        return {"positions": int(batch.free.sum())}
+        return {"positions": int(batch.has_relaxed.sum())}
 
     def _losses(self, predicted: Prediction, batch: AtomBatch) -> dict[str, Tensor]:
-        assert predicted.displacements is not None and batch.to_relaxed is not None
-        return {"positions": ((predicted.displacements - batch.to_relaxed).norm(dim=1) * batch.free).sum()}
+        assert predicted.vectors is not None and batch.to_relaxed is not None
+        errors = (predicted.vectors - batch.to_relaxed).norm(dim=1) * batch.has_relaxed
+        return {"positions": batch.weighted_sum(errors, RELAXED_POSITIONS)}
 
     def _metrics(self, predicted: Prediction, batch: AtomBatch) -> dict[str, SumAndCount]:
-        assert predicted.displacements is not None
-        return displacement_metrics(predicted.displacements, batch)
+        assert predicted.vectors is not None
+        return displacement_metrics(predicted.vectors, batch)
 
     def _take_statistics(self, statistics: DatasetStatistics) -> str:
         scale = robust_rms(statistics.move_sizes)
@@ -61,6 +62,6 @@ class RelaxedPositions(AtomModel):
         return f"displacement scale {scale:.3g} Å"
 
     def _outputs(self, predicted: Prediction, structures: Sequence[Structure]) -> dict[str, Sequence[Any]]:
-        assert predicted.displacements is not None
-        pairs = zip(per_structure(predicted.displacements, structures), structures, strict=True)
+        assert predicted.vectors is not None
+        pairs = zip(per_structure(predicted.vectors, structures), structures, strict=True)
         return {"displacement": [moves * each.free[:, None] for moves, each in pairs]}

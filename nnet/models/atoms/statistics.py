@@ -11,8 +11,10 @@ from nnet.datasets.atoms.labels import RELAXED_POSITIONS
 from nnet.errors import UserError
 from nnet.geometry.neighbours import is_isolated_atom
 from nnet.models.atoms.batch import (
+    array_of,
     displacement_to_relaxed,
     free_atoms,
+    is_wanted,
     neighbours_of,
     numbers_of,
     origin_of,
@@ -20,6 +22,7 @@ from nnet.models.atoms.batch import (
     stress_of,
     tags_of,
     wanted_label,
+    weights_of,
 )
 from nnet.networks.atoms.base import ELEMENTS, AtomisticNetwork
 from nnet.training.data.sources import Source, fixed_subset, open_source
@@ -36,6 +39,7 @@ class DatasetStatistics:
 
     compositions: np.ndarray  # [structures, ELEMENTS]: atoms of each element
     energies: np.ndarray  # [structures], in eV; NaN where there is none, or they are not among the labels
+    weights: np.ndarray  # [structures, 3]: of the energy, the forces and the stress
     isolated: np.ndarray  # [structures]: single atoms, far from any image
     force_sizes: np.ndarray  # [structures with free atoms]: the mean absolute component, in eV/Å
     stress_sizes: np.ndarray  # [crystals with a stress]: the same, in eV/Å³
@@ -59,6 +63,7 @@ class DatasetStatistics:
         return cls(
             np.concatenate([part.compositions for part in parts]),
             np.concatenate([part.energies for part in parts]),
+            np.concatenate([part.weights for part in parts]),
             np.concatenate([part.isolated for part in parts]),
             np.concatenate([part.force_sizes for part in parts]),
             np.concatenate([part.stress_sizes for part in parts]),
@@ -80,6 +85,7 @@ class DatasetStatistics:
     ) -> "DatasetStatistics":
         compositions = np.zeros((len(indices), ELEMENTS), dtype=np.int32)
         energies = np.full(len(indices), np.nan)
+        weights = np.ones((len(indices), 3))
         isolated = np.zeros(len(indices), dtype=bool)
         force_sizes = []
         stress_sizes = []
@@ -97,6 +103,7 @@ class DatasetStatistics:
                     first_with.setdefault(number, origin_of(sample))
                 has_crystals |= bool(periodicity(sample)[1].all())
                 tagged |= bool(tags_of(sample, network).any())
+                weights[row] = weights_of(sample, labels)
                 if (energy := wanted_label(sample, "energy", labels)) is not None:
                     energies[row] = energy.item()
                 if "forces" in labels and hasattr(sample, RELAXED_POSITIONS):
@@ -104,18 +111,20 @@ class DatasetStatistics:
                         f"{origin_of(sample)} is an IS2RE record: its energy is that of the relaxed structure. "
                         "Train forces on S2EF data, or use this with an IS2RE config."
                     )
-                if RELAXED_POSITIONS in labels and len(moves := displacement_to_relaxed(sample)[free_atoms(sample)]):
+                if is_wanted(sample, RELAXED_POSITIONS, labels) and len(
+                    moves := displacement_to_relaxed(sample)[free_atoms(sample)]
+                ):
                     move_sizes.append(np.abs(moves).mean())
                 if (forces := wanted_label(sample, "forces", labels)) is not None and free_atoms(sample).any():
                     force_sizes.append(np.abs(forces[free_atoms(sample)]).mean())
-                if "stress" in labels and (stress := stress_of(sample)) is not None:
+                if (stress := stress_of(sample, labels)) is not None:
                     stress_sizes.append(np.abs(stress).mean())
                 if index in with_graph or len(numbers) == 1:
                     graph_sizes.append((len(neighbours_of(sample, network).source), len(numbers)))
                     isolated[row] = is_isolated_atom(len(numbers), *periodicity(sample))
                 progress.update()
         sizes = np.array(force_sizes), np.array(stress_sizes), np.array(move_sizes), np.reshape(graph_sizes, (-1, 2))
-        return cls(compositions, energies, isolated, *sizes, has_crystals, tagged, first_with)
+        return cls(compositions, energies, weights, isolated, *sizes, has_crystals, tagged, first_with)
 
     @property
     def bonded(self) -> np.ndarray:
@@ -148,6 +157,13 @@ class DatasetStatistics:
     @property
     def mean_atoms(self) -> float:
         return float(self.compositions.sum(axis=1).mean())
+
+
+def has_weights(dataset: Dataset, max_samples: int) -> bool:
+    """Whether any of a fixed subset of the samples has a weight other than 1."""
+    source = open_source(dataset, "the dataset", needs_size=False)
+    weights = (array_of(source.read(index), "label_weights") for index in source.subset(max_samples).tolist())
+    return any(each is not None and (each != 1).any() for each in weights)
 
 
 def fit_references(compositions: np.ndarray, energies: np.ndarray) -> tuple[np.ndarray, int]:

@@ -83,17 +83,18 @@ def _measure(sample: Any, network: AtomisticNetwork, target: str) -> dict[str, A
     numbers = batch.required(sample, "atomic_numbers").astype(int)
     free = batch.free_atoms(sample)
     edges = len(batch.neighbours_of(sample, network).source)
-    has_energy = hasattr(sample, "energy")
+    labels = [name for name in batch.WEIGHT_COLUMNS if hasattr(sample, name)]
+    has_energy = batch.is_wanted(sample, "energy", labels)
     values: dict[str, Any] = {"composition": np.bincount(numbers, minlength=ELEMENTS), "has_energy": has_energy}
     values |= {"atoms": len(numbers), "edges": edges, "degree": edges / len(numbers)}
     if has_energy:
         values[target] = batch.label_of(sample, "energy")
         values[f"{target}_per_atom"] = values[target] / len(numbers)
-    if hasattr(sample, "forces"):
+    if batch.is_wanted(sample, "forces", labels):
         values["forces"] = batch.label_of(sample, "forces")[free]
     if (stress := batch.stress_of(sample)) is not None:
         values["stress"] = stress[np.triu_indices(3)]
-    if hasattr(sample, RELAXED_POSITIONS):
+    if batch.is_wanted(sample, RELAXED_POSITIONS, labels):
         values["displacement"] = np.linalg.norm(batch.displacement_to_relaxed(sample)[free], axis=1)
     return values
 

@@ -154,5 +154,5 @@ def _probe(model: ForceField, samples: Sequence[Data], md_steps: int) -> Iterato
 
 
 def _mean_force(sample: Data) -> float:
-    forces = batch.array_of(sample, "forces")
+    forces = batch.wanted_label(sample, "forces", (batch.MASKED, "forces"))
     return np.inf if forces is None else float(np.abs(forces).mean())
