@@ -1,7 +1,7 @@
 """`nnet.Calculator`: trained potentials as an ASE calculator."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,29 @@ from nnet.training.evaluation import evaluating
 
 Source = str | Path | Model
 _OUTPUTS = ("energy", "forces", "stress")
+
+
+class _Results(dict[str, Any]):
+    """A calculator's results. A committee's `spreads` are found by name, but are not among the keys.
+
+    ASE refuses keys that it does not know, in `get_properties` and in `SinglePointCalculator(atoms, **results)`.
+    """
+
+    def __init__(self, means: Mapping[str, Any], spreads: Mapping[str, Any]) -> None:
+        super().__init__(means)
+        self.spreads = dict(spreads)
+
+    def __missing__(self, name: str) -> Any:
+        return self.spreads[name]
+
+    def __contains__(self, name: object) -> bool:
+        return super().__contains__(name) or name in self.spreads
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return super().get(name, self.spreads.get(name, default))
+
+    def copy(self) -> "_Results":
+        return _Results(self, self.spreads)
 
 
 class Calculator(calculator.Calculator):
@@ -57,7 +80,8 @@ class Calculator(calculator.Calculator):
         device = device or ("cuda" if torch.cuda.is_available() else "cpu")
         if str(device).startswith("cuda") and not torch.cuda.is_available():
             raise UserError(f"device is '{device}', but torch sees no GPU. Leave it out to use the CPU.")
-        self._models = [_ready(source).to(device, getattr(torch, dtype) if dtype else None) for source in sources]
+        with torch.inference_mode(False):  # autograd could not use weights that were made in that mode
+            self._models = [_ready(source).to(device, getattr(torch, dtype) if dtype else None) for source in sources]
         self._to_check_tags = [model for model in self._models if model.normaliser.tagged]
         spreads = [f"{name}_std" for name in _OUTPUTS] if len(sources) > 1 else []
         self.implemented_properties = [*_OUTPUTS, "free_energy", *spreads]
@@ -76,18 +100,18 @@ class Calculator(calculator.Calculator):
         if self._to_check_tags and not self.atoms.get_tags().any():
             warn_of_no_tags(self._to_check_tags[0].normaliser, sample.origin)
             self._to_check_tags = []
-        with torch.no_grad():
-            rows = [
-                model.predict_structures([to_structure(sample, model.network)], MicroBatchBudget(None, "edges"))[0]
-                for model in self._models
-            ]
-        self.results = {}
+        rows = [
+            model.predict_structures([to_structure(sample, model.network)], MicroBatchBudget(None, "edges"))[0]
+            for model in self._models
+        ]
+        means = {}
+        spreads = {}
         for name in (name for name in _OUTPUTS if all(name in row for row in rows)):
             values = np.array([row[name] for row in rows], dtype=np.float64)
-            self.results[name] = values.mean(axis=0)
+            means[name] = values.mean(axis=0)
             if len(rows) > 1:
-                self.results[f"{name}_std"] = values.std(axis=0, ddof=1)
-        self.results["free_energy"] = self.results["energy"]
+                spreads[f"{name}_std"] = values.std(axis=0, ddof=1)
+        self.results = _Results(means | {"free_energy": means["energy"]}, spreads)
         if "stress" not in self.results and any(name.startswith("stress") for name in properties):
             raise calculator.PropertyNotImplementedError(
                 "stress needs a structure that is periodic along all three axes, "

@@ -20,6 +20,7 @@ FAR_OUT = 8  # times the typical error, for a frame
 WORST_LISTED = 10
 MAX_GROUPS = 120
 MAX_POINTS = 20_000
+DIVERGED = "Check whether training diverged, and whether those frames have overlapping atoms."
 
 
 class ComparedFrame(NamedTuple):
@@ -43,7 +44,14 @@ def _joined(frames: Sequence[ComparedFrame], name: str) -> np.ndarray:
 
 
 def _mae(pairs: np.ndarray) -> float:
-    return float(np.abs(pairs[1] - pairs[0]).mean()) if pairs.size else np.nan
+    """Return NaN for no data. A prediction that is not finite gives infinity, so that it is the worst of any."""
+    if not pairs.size:
+        return np.nan
+    return float(np.abs(pairs[1] - pairs[0]).mean()) if np.isfinite(pairs).all() else np.inf
+
+
+def _is_finite(frame: ComparedFrame) -> bool:
+    return all(np.isfinite(pairs).all() for pairs in (frame.energy, frame.forces, frame.stress))
 
 
 def _relative_mae(pairs: np.ndarray) -> float:
@@ -80,7 +88,10 @@ def curves(records: Sequence[Mapping[str, Any]], step: int, total_steps: int | N
     losses = [record[judged] for record in validations if record.get(judged)]
     verdict: Verdict = "caution"
     last = max(step, *(record["step"] for record in records))  # not every step is logged
-    if last < total_steps / 2:
+    if validations and validations[-1].get(judged, 0) is None:  # as the log has a number that is not finite
+        verdict = "fail"
+        finding = "Diverged: the last validation error is not finite. Use -i best, or train again with a lower lr=."
+    elif last < total_steps / 2:
         finding = f"Undertrained: the run has stopped at step {last:,} of {total_steps:,}. Continue with --load_last."
     elif last < MIN_STEPS:  # a falling rate flattens any curve
         finding = f"Undertrained: {last} steps are too few, however flat the curve. Raise epochs=."
@@ -142,7 +153,10 @@ def parity(frames: Sequence[ComparedFrame]) -> Section:
         is_good = _mae(energy) < GOOD_ENERGY or _relative_mae(energy) < GOOD_RELATIVE_ENERGY
         verdicts.append("pass" if is_good else "caution")
     verdict: Verdict = max(verdicts, key=SEVERITY.index, default="pass")
-    if verdict != "pass":
+    if not all(map(_is_finite, frames)):
+        verdict = "fail"
+        sentences = ["Some predictions are not finite.", DIVERGED]
+    elif verdict != "pass":
         sentences.append("Train longer, at a larger size, or on more frames.")
     rule = (
         f"Passes with forces within {GOOD_FORCES:.0%} (fails beyond {POOR_FORCES:.0%}), and energies within "
@@ -157,7 +171,9 @@ def by_element(frames: Sequence[ComparedFrame]) -> Section:
     numbers = np.concatenate([frame.numbers for frame in frames])
     groups = {chemical_symbols[number]: forces[:, numbers == number] for number in np.unique(numbers)}
     rows = [[name, f"{x.shape[1]:,}", _milli(_mae(x)), f"{_relative_mae(x):.1%}"] for name, x in groups.items()]
-    return _of_groups("elements", "element", groups, [["element", "atoms", "force MAE, meV/Å", "of their size"], *rows])
+    header = ["element", "atoms", "force MAE, meV/Å", "of their size"]
+    broken = [name for name, pairs in groups.items() if not np.isfinite(pairs).all()]
+    return _of_groups("elements", "element", groups, broken, [header, *rows])
 
 
 def by_config_type(frames: Sequence[ComparedFrame]) -> Section:
@@ -171,13 +187,19 @@ def by_config_type(frames: Sequence[ComparedFrame]) -> Section:
     for name in sorted(members, key=lambda name: -np.nan_to_num(_mae(groups[name])))[:MAX_GROUPS]:
         errors = (_milli(_mae(_joined(members[name], label))) for label in ("energy", "forces", "stress"))
         rows.append([name, f"{len(members[name]):,}", *errors])
-    return _of_groups("config_types", "config_type", groups, rows)
+    broken = [name for name, each in members.items() if not all(map(_is_finite, each))]
+    return _of_groups("config_types", "config_type", groups, broken, rows)
 
 
-def _of_groups(name: str, kind: str, groups: Mapping[str, np.ndarray], rows: Sequence[Sequence[str]]) -> Section:
-    """Judge whether any group's force error stands out from the overall one."""
+def _of_groups(
+    name: str, kind: str, groups: Mapping[str, np.ndarray], broken: Sequence[str], rows: Sequence[Sequence[str]]
+) -> Section:
+    """Judge whether any group's force error stands out from the overall one. `broken` groups fail."""
     groups = {key: forces for key, forces in groups.items() if forces.size}
     title = f"Errors by {kind}"
+    if broken:
+        finding = f"Predictions are not finite for {', '.join(broken[:WORST_LISTED])}. {DIVERGED}"
+        return Section(name, title, "fail", finding, table=rows)
     if not groups:
         return Section(name, title, "skipped", "These frames have no forces.", table=rows if len(rows) > 1 else [])
     worst = max(groups, key=lambda key: _mae(groups[key]))
@@ -192,8 +214,8 @@ def _of_groups(name: str, kind: str, groups: Mapping[str, np.ndarray], rows: Seq
 
 def worst_frames(frames: Sequence[ComparedFrame]) -> Section:
     label = "forces" if any(frame.forces.size for frame in frames) else "energy"
-    labelled = [frame for frame in frames if getattr(frame, label).size]
-    frames = sorted(labelled, key=lambda frame: -_mae(getattr(frame, label)))
+    labelled = [frame for frame in frames if getattr(frame, label).size or not _is_finite(frame)]
+    frames = sorted(labelled, key=lambda frame: -_mae(getattr(frame, label)) if _is_finite(frame) else -np.inf)
     if not frames:
         return Section("worst", "Worst frames", "skipped", "These frames have no labels.")
     errors = np.array([_mae(getattr(frame, label)) for frame in frames])
@@ -202,6 +224,9 @@ def worst_frames(frames: Sequence[ComparedFrame]) -> Section:
         [each.origin, each.config_type, str(each.atoms), _milli(_mae(each.energy)), _milli(_mae(each.forces))]
         for each in frames[:WORST_LISTED]
     ]
+    if broken := sum(not _is_finite(frame) for frame in frames):
+        finding = f"Predictions are not finite for {broken:,} of {len(frames):,} frames. {DIVERGED}"
+        return Section("worst", "Worst frames", "fail", finding, table=rows)
     typical = max(float(np.quantile(errors, 0.75, method="lower")), 1e-6)
     finding = f"The worst frame has {errors[0] / typical:.1f} times the typical error."
     far = int((errors > FAR_OUT * typical).sum())
