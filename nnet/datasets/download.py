@@ -3,14 +3,20 @@
 import hashlib
 import logging
 import os
-from collections.abc import Callable
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from http import HTTPStatus
 from pathlib import Path
 
 import requests
 
+from nnet import __version__
 from nnet.console import Progress
 from nnet.errors import UserError, first_line
+from nnet.files import full_disk_explained
 
 log = logging.getLogger(__name__)
 
@@ -36,37 +42,67 @@ def address(variable: str, official: str, name: str) -> str:
 
 
 def download(url: str, check: FileCheck, path: Path) -> None:
-    """Fetch `url` to `path`, unless the user has put it there, and check it either way."""
-    partial = path if path.exists() else path.with_name(f"{path.name}.part")
-    if partial != path:
-        log.info("Downloading %s", url)
-        try:
-            _fetch_rest(url, partial)
-        except OSError as error:
-            raise UserError(
-                f"cannot download {url} ({first_line(error)}). Run again to continue, with --mode pass on a machine "
-                f"that has a network if this one has none, or download the file yourself to {path}."
-            ) from None
+    """Fetch `url` to `path`, and refuse it if it fails `check`.
+
+    A file that the user has put at `path` is used instead. Its fault is only a warning, since a host may change a file
+    after its checksum was recorded.
+    """
+    if path.exists():
+        if fault := _fault_of(path, check):
+            log.warning("%s %s. It is used as it is. To download it instead, delete it.", path, fault)
+        return
+    partial = path.with_name(f"{path.name}.part")
+    rejected = path.with_name(f"{path.name}.rejected")
+    by_hand = f"download the file yourself to {path}"
+    log.info("Downloading %s", url)
     try:
-        fault = check(partial)
-    except Exception as error:  # parsers raise anything on damaged input
-        fault = f"cannot be read ({first_line(error)})"
-    if fault and partial == path:
-        raise UserError(f"{path} {fault}. Delete it, and run again.")
-    if fault:
-        partial.unlink()
-        raise UserError(f"the download of {url} {fault}, and was deleted. Run again.")
+        _fetch_rest(url, partial)
+    except requests.HTTPError as error:
+        raise UserError(f"cannot download {url}: {error}. Try a browser, and {by_hand}.") from None
+    except OSError as error:
+        raise UserError(
+            f"cannot download {url} ({first_line(error)}). Run again to continue, with --mode pass on a machine "
+            f"that has a network if this one has none, or {by_hand}."
+        ) from None
+    if fault := _fault_of(partial, check):
+        partial.replace(rejected)
+        raise UserError(
+            f"the download of {url} {fault}, and is kept as {rejected}. If the host has changed the file and you "
+            f"trust it, take .rejected off its name. Otherwise {by_hand}."
+        )
     partial.rename(path)
+    rejected.unlink(missing_ok=True)
+
+
+def _fault_of(path: Path, check: FileCheck) -> str | None:
+    try:
+        return check(path)
+    except Exception as error:  # parsers raise anything on damaged input
+        return f"cannot be read ({first_line(error)})"
+
+
+@contextmanager
+def unpacking(archive: Path) -> Iterator[None]:
+    """Name an archive that cannot be unpacked, which one that the user put in the cache may be."""
+    try:
+        with full_disk_explained(archive.parent):
+            yield
+    except (OSError, EOFError, zlib.error, zipfile.BadZipFile, tarfile.TarError) as error:
+        raise UserError(
+            f"{archive} cannot be unpacked ({first_line(error)}). Replace it, or delete it to have it downloaded."
+        ) from None
 
 
 def _fetch_rest(url: str, partial: Path) -> None:
     """Append what `partial` still lacks, or start again if the server ignores the range."""
     fetched = partial.stat().st_size if partial.exists() else 0
-    headers = {"Range": f"bytes={fetched}-", "Accept-Encoding": "identity"}
+    # Zenodo has refused the default User-Agent of requests.
+    headers = {"Range": f"bytes={fetched}-", "Accept-Encoding": "identity", "User-Agent": f"nnet/{__version__}"}
     with requests.get(url, headers=headers, stream=True, timeout=60) as response:
         if fetched and response.status_code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:  # nothing is left
             return
-        response.raise_for_status()
+        if response.status_code not in (HTTPStatus.OK, HTTPStatus.PARTIAL_CONTENT):  # figshare turns scripts away by 202
+            raise requests.HTTPError(f"the host answered HTTP {response.status_code} {response.reason}, not the file")
         if response.status_code != HTTPStatus.PARTIAL_CONTENT:
             fetched = 0
         total = fetched + int(response.headers.get("Content-Length", 0))

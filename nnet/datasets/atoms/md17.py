@@ -1,8 +1,9 @@
 """MD17 (Chmiela et al., Sci. Adv. 2017) and its revision rMD17 (Christensen and von Lilienfeld 2020)."""
 
+import io
 import logging
 import re
-import shutil
+import tarfile
 import zipfile
 from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
@@ -15,15 +16,31 @@ from nnet.datasets.atoms.discovery import entries_of, find_files
 from nnet.datasets.atoms.formats.training_sets.sgdml import load_trajectory
 from nnet.datasets.atoms.splits import SPLITS, equiformer_split
 from nnet.datasets.atoms.structures import Structures
-from nnet.datasets.download import address, download
-from nnet.errors import UserError, one_of
+from nnet.datasets.download import address, download, wrong_md5
+from nnet.errors import UserError, first_line, one_of
 from nnet.files import atomic_write, cache_entry, cache_folder
 
 log = logging.getLogger(__name__)
 
 MD17_URL = "http://www.quantum-machine.org/gdml/data/npz"
-RMD17_URL = "https://figshare.com/ndownloader/articles"
-RMD17_ARCHIVE = "12672038/versions/3"
+RMD17_URL = "https://ndownloader.figshare.com/files"
+# Version 4 of figshare's article 12672038: each file's id and MD5. The checksums are second-hand, so a file with
+# another one is only warned of.
+RMD17_FILES = {
+    "aspirin": (62265757, "17fd6fb69066888613f7e16b358a7553"),
+    "azobenzene": (62265754, "be79df918468eb3579aa73a0becf7390"),
+    "benzene": (62265739, "18c9242bc90fbf28215f6dd81e650f16"),
+    "ethanol": (62265733, "eb837fb8deb27d4e0d52f71a03aff776"),
+    "malonaldehyde": (62265736, "cdc1d70c0c34062ddde6e5071eb6fe21"),
+    "naphthalene": (62265751, "0efba19c9907e3852318b1e6008b3b9e"),
+    "paracetamol": (62265760, "ba10784f7b67635427085f6d7ec2dd97"),
+    "salicylic": (62265748, "900fedf242da438400fa4293348d7dd1"),
+    "toluene": (62265742, "0f2913d51f8149c90ab28d697a076f64"),
+    "uracil": (62265745, "992a4479c28a07e0cce6da964805be31"),
+}
+# Version 3 has all molecules in the tar, and the tar in the zip.
+RMD17_ZIP = "rmd17.zip"
+RMD17_TAR = "rmd17.tar.bz2"
 _ORIGINAL = {
     "aspirin": 211_762,
     "benzene": 627_983,
@@ -134,22 +151,19 @@ def _downloaded(edition: str, molecule: str) -> Path:
     path = cache_folder() / "md17" / name
     frames = FRAMES[edition][molecule]
     with cache_entry(path) as missing:
-        if missing and edition == "md17":
+        if missing and not (edition == "rmd17" and _take_from_archive(path, frames)):
+            title = "MD17" if edition == "md17" else "rMD17"
             log.info(
-                "MD17's %s, %s frames, goes to %s. data= takes local files instead.", name, f"{frames:,}", path.parent
+                "%s's %s, %s frames, goes to %s. data= takes local files instead.",
+                title,
+                name,
+                f"{frames:,}",
+                path.parent,
             )
-            download(address("NNET_MD17_URL", MD17_URL, name), partial(_check_trajectory, frames), path)
-        elif missing:
-            archive = path.with_name("rmd17.zip")
-            with cache_entry(archive) as to_fetch:
-                if to_fetch:
-                    log.info(
-                        "rMD17, one archive of ten molecules, goes to %s. data= takes local files instead.", archive
-                    )
-                check = partial(_check_archive, name, frames)
-                download(address("NNET_RMD17_URL", RMD17_URL, RMD17_ARCHIVE), check, archive)
-            with zipfile.ZipFile(archive) as members, atomic_write(path) as file:
-                shutil.copyfileobj(members.open(_members(members)[name]), file)
+            if edition == "md17":
+                download(address("NNET_MD17_URL", MD17_URL, name), partial(_check_trajectory, frames), path)
+            else:
+                _download_rmd17(molecule, frames, path)
     return path
 
 
@@ -158,11 +172,53 @@ def _check_trajectory(frames: int, file: Path | IO[bytes]) -> str | None:
     return None if found == frames else f"has {found:,} frames, not {frames:,}"
 
 
-def _members(archive: zipfile.ZipFile) -> dict[str, str]:
-    return {PurePosixPath(name).name: name for name in archive.namelist()}
+def _download_rmd17(molecule: str, frames: int, path: Path) -> None:
+    number, md5 = RMD17_FILES[molecule]
+    url = address("NNET_RMD17_URL", RMD17_URL, str(number))
+    download(url, lambda file: None if _is_archive(file) else _check_trajectory(frames, file), path)
+    if _is_archive(path):  # a mirror of version 3
+        path.replace(path.with_name(RMD17_ZIP))
+        if not _take_from_archive(path, frames):
+            raise UserError(f"{url} is an archive without a usable {path.name}. Download the file yourself to {path}.")
+    elif fault := wrong_md5(md5)(path):
+        log.warning("%s %s. It has the expected %s frames, and is used.", path, fault, f"{frames:,}")
 
 
-def _check_archive(name: str, frames: int, path: Path) -> str | None:
+def _is_archive(path: Path) -> bool:
+    """Whether a zip holds trajectories. A single npz is a zip too, of arrays."""
     with zipfile.ZipFile(path) as archive:
-        members = _members(archive)
-        return _check_trajectory(frames, archive.open(members[name])) if name in members else f"has no {name}"
+        return any(name.endswith((".npz", RMD17_TAR)) for name in archive.namelist())
+
+
+def _take_from_archive(path: Path, frames: int) -> bool:
+    """Write a molecule's file from an archive of version 3 beside it. Return whether there was one that has it."""
+    for archive in filter(Path.is_file, (path.with_name(RMD17_ZIP), path.with_name(RMD17_TAR))):
+        log.info("Unpacking %s from %s", path.name, archive)
+        try:
+            with archive.open("rb") as packed:
+                content = (_from_zip if archive.name == RMD17_ZIP else _from_tar)(packed, path.name)
+            fault = _check_trajectory(frames, io.BytesIO(content)) if content else "is absent"
+        except Exception as error:  # parsers raise anything on damaged input
+            content, fault = None, f"cannot be read ({first_line(error)})"
+        if content and not fault:
+            with atomic_write(path) as file:
+                file.write(content)
+            return True
+        log.warning("%s is not used: its %s %s.", archive, path.name, fault)
+    return False
+
+
+def _from_zip(packed: IO[bytes], name: str) -> bytes | None:
+    with zipfile.ZipFile(packed) as archive:
+        members = {PurePosixPath(member).name: member for member in archive.namelist()}
+        if name in members:
+            return archive.read(members[name])
+        return _from_tar(archive.open(members[RMD17_TAR]), name) if RMD17_TAR in members else None
+
+
+def _from_tar(packed: IO[bytes], name: str) -> bytes | None:
+    with tarfile.open(fileobj=packed, mode="r|bz2") as archive:
+        for member in archive:
+            if PurePosixPath(member.name).name == name and (content := archive.extractfile(member)):
+                return content.read()
+    return None

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import math
 import re
 import tarfile
 from collections.abc import Iterator
@@ -21,6 +22,7 @@ from nnet.datasets.atoms.frame import Frame
 from nnet.datasets.atoms.labels import LabelKeys
 from nnet.datasets.atoms.splits import SPLITS, equiformer_split
 from nnet.datasets.atoms.structures import Structures
+from nnet.datasets.atoms.units import parse_units
 from nnet.datasets.download import address, download
 from nnet.errors import UserError, one_of
 from nnet.files import cache_entry, cache_folder
@@ -62,7 +64,8 @@ class QM9(Structures):
         target: The property to learn: "mu", "alpha", "homo", "lumo", "gap", "r2", "zpve", "U0", "U", "H", "G" or
             "Cv". The values of the free atoms are subtracted from "U0", "U", "H" and "G".
         **arguments: Keywords of `Structures`: `batch_size`, `shuffle`, `num_workers`, `collate_fn` and
-            `persistent_workers`.
+            `persistent_workers`. For files of your own, `units` gives their units if those are not Hartree and Å, and
+            `energy_key` the key that holds the target if it is not the target's name.
 
     Attributes:
         UNITS: The unit of each target. Energies are in meV.
@@ -83,7 +86,14 @@ class QM9(Structures):
     def __init__(self, data: str | Path, split: str, *, target: str = "U0", **arguments: Any) -> None:
         one_of("split", split, (*SPLITS, "all"))
         one_of("target", target, self.UNITS)
-        super().__init__(data, energy_key=target, **arguments)
+        key = arguments.pop("energy_key", None) or target
+        if key != target and key in self.UNITS:
+            raise UserError(f"energy_key is {key}, and target is {target}. Choose the property with target={key} alone.")
+        super().__init__(data, target=key, **arguments)  # as a property, it keeps the file's unit until `_read`
+        units = parse_units(self._keys.units or "", HARTREE)
+        # ASE's Hartree differs from that of `ATOM_ENERGIES` in the ninth digit.
+        self._energy_unit = HARTREE if math.isclose(units.energy, HARTREE, rel_tol=1e-6) else units.energy
+        self._has_own_units = (self._energy_unit, units.length) != (HARTREE, 1.0)
         self.split = split
         self.target = target
 
@@ -91,19 +101,32 @@ class QM9(Structures):
         return f"{self.path} ({self.split})"
 
     def inputs_at(self, path: str | Path, to_relax: bool = False) -> dict[str, "QM9"]:
-        return {"input": QM9(path, "all", target=self.target, batch_size=self.batch_size)}
+        labels = {"units": self._keys.units, "energy_key": self._keys.energy}
+        return {"input": QM9(path, "all", target=self.target, batch_size=self.batch_size, **labels)}
 
     @cached_property
     def _readers(self) -> list[Reader]:
         path = Path(self.path).expanduser()
         if str(self.path).lower() == "qm9" and not path.exists():
+            self._refuse_own_units()
             return [_convert_originals(_downloaded_archive(), [], self._keys)]
         if path.name.endswith(".tar.bz2") and path.is_file():
+            self._refuse_own_units()
             return [_convert_originals(path, [], self._keys)]
         originals = sorted(path.glob("dsgdb9nsd_*.xyz"))  # looking into each of so many would take minutes
         if originals and is_original(originals[0]):
+            self._refuse_own_units()
             return [_convert_originals(path, originals, self._keys)]
-        return open_files(find_files(self.path), self._keys)
+        files = find_files(self.path)
+        if self._has_own_units and any(map(is_original, files)):
+            self._refuse_own_units()
+        return open_files(files, self._keys)
+
+    def _refuse_own_units(self) -> None:
+        if self._has_own_units:
+            raise UserError(
+                f"{self.path}: QM9's original files are in Hartree and Å, not {self._keys.units}. Leave out units=."
+            )
 
     @cached_property
     def _chosen(self) -> np.ndarray | None:
@@ -123,7 +146,7 @@ class QM9(Structures):
             per_atom = dict(zip(ELEMENTS, ATOM_ENERGIES.get(self.target, [0.0] * len(ELEMENTS)), strict=True))
             if not per_atom.keys() >= set(frame.numbers.tolist()):
                 raise UserError(f"{reader.path}, frame {number}: QM9 has only H, C, N, O and F. Remove the molecule.")
-            frame.energy = 1000 * (value * HARTREE - sum(per_atom[each] for each in frame.numbers.tolist()))
+            frame.energy = 1000 * (value * self._energy_unit - sum(per_atom[each] for each in frame.numbers.tolist()))
         return frame
 
 
@@ -188,6 +211,9 @@ def _uncharacterised(source: Path) -> set[int]:
 
     beside = source / LEFT_OUT, source.absolute().parent / LEFT_OUT
     path = next(filter(Path.is_file, beside), cache_folder() / "qm9" / LEFT_OUT)
-    with cache_entry(path):
-        download(address("NNET_QM9_URL", URL, "3195404"), fault, path)
+    with cache_entry(path) as missing:
+        if missing:
+            download(address("NNET_QM9_URL", URL, "3195404"), fault, path)
+    if wrong := fault(path):
+        raise UserError(f"{path} {wrong}. Replace it, or delete it to have it downloaded.")
     return listed(path)

@@ -3,10 +3,10 @@
 import zipfile
 from pathlib import Path
 
-from nnet.datasets.download import address, download, wrong_md5
+from nnet.datasets.download import address, download, unpacking, wrong_md5
 from nnet.datasets.proteins.layouts import LAYOUTS
 from nnet.errors import UserError, suggestion
-from nnet.files import atomic_folder, cache_entry, cache_folder, full_disk_explained
+from nnet.files import atomic_folder, cache_entry, cache_folder
 
 MIRROR = "NNET_PROTEINS_URL"
 ZENODO = {  # the record, and the MD5 of its zip
@@ -61,12 +61,12 @@ def downloaded_layout(layout: str) -> Path:
         if missing:
             packed = folder.with_suffix(".zip")
             download(zenodo_url(layout), wrong_md5(ZENODO[layout][1]), packed)
-            with (
-                full_disk_explained(folder.parent),
-                atomic_folder(folder, "unpacking") as partial,
-                zipfile.ZipFile(packed) as archive,
-            ):
+            with unpacking(packed), atomic_folder(folder, "unpacking") as partial, zipfile.ZipFile(packed) as archive:
                 archive.extractall(partial.parent)  # the zip holds one folder, which has the name of `partial`
+                if not (partial / LAYOUTS[layout][1]).is_file():
+                    raise UserError(
+                        f"{packed} has no {'/'.join(LAYOUTS[layout])}. Replace it, or delete it to have it downloaded."
+                    )
             packed.unlink()
     return folder
 
@@ -74,7 +74,7 @@ def downloaded_layout(layout: str) -> Path:
 def downloaded_alphafold(species: str) -> list[Path]:
     paths = [cache_folder() / "proteins" / "alphafold" / name for name in _tars(species)]
     for path in paths:
-        # The user may have put the tar there, so a marker records that its checksum was verified.
+        # The user may have put the tar there, so a marker records that its checksum was compared.
         checked = path.with_suffix(".checked")
         with cache_entry(checked) as missing:
             if missing or not path.exists():

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nnet.console import Progress
-from nnet.datasets.download import address, download, wrong_md5
+from nnet.datasets.download import address, download, unpacking, wrong_md5
 from nnet.errors import UserError
 from nnet.files import atomic_folder, cache_entry, cache_folder
 
@@ -65,8 +65,10 @@ def unpacked(archive: Archive) -> Path:
         if missing:
             _check_disk(archive, folder.parent)
             tar = _download(archive.file, archive.md5, folder.parent)
-            with atomic_folder(folder, "unpacking") as partial:
+            with unpacking(tar), atomic_folder(folder, "unpacking") as partial:
                 _unpack(archive, tar, partial)
+                if not any(partial.iterdir()):
+                    raise UserError(f"{tar} has none of OC20's files. Replace it, or delete it to have it downloaded.")
             tar.unlink()
     return folder
 
@@ -87,7 +89,8 @@ def _disk_needed(archive: Archive) -> float:
 def _check_disk(archive: Archive, folder: Path) -> None:
     needed = _disk_needed(archive)
     free = shutil.disk_usage(folder).free / 1e9
-    already_here = sum(path.stat().st_size for path in folder.glob(f"{archive.file}*")) / 1e9
+    copies = folder / archive.file, folder / f"{archive.file}.part"
+    already_here = sum(path.stat().st_size for path in copies if path.exists()) / 1e9
     need = f"{archive.file} is a download of about {archive.gigabytes:g} GB and needs about {needed:.1f} GB of disk"
     if free + already_here < needed:
         raise UserError(f"{need}, but {folder} has {free:.1f} GB free. Set NNET_CACHE to a folder on a larger disk.")

@@ -50,7 +50,6 @@ _FIXED = {
     "rescale_degree": False,
     "norm_layer": "layer",
     "proj_drop": 0.0,
-    "out_drop": 0.0,
     "use_attention_head": False,
     "use_attn_head": False,
     "auxiliary_head_dropout": True,
@@ -108,8 +107,11 @@ def build_network(family: Family, arguments: Mapping[str, Any]) -> Equiformer:
         elif name in _FIXED:
             if value != _FIXED[name]:
                 raise UserError(f"{name}={value!r} is not supported; only {name}={_FIXED[name]!r} is.")
+        elif name == "out_drop":
+            if value:
+                log.warning("out_drop=%s is left out. Predictions are the same, and training lacks that dropout.", value)
         elif name not in _WITHOUT_EFFECT | _NORMALISERS:
-            known = [*_OUR_NAMES, *_FIXED, *_NORMALISERS]
+            known = [*_OUR_NAMES, *_FIXED, *_NORMALISERS, "out_drop"]
             raise UserError(f"'{name}' is not one of the authors' arguments.{suggestion(name, known)}")
     if "harmonics" in ours and ours["harmonics"] is None:
         l_max = max(map(degree, parse_irreps(ours.get("features", "1x0e+1x1e"))))

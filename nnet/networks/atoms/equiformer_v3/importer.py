@@ -135,8 +135,7 @@ def import_equiformer_v3(path: Path, arguments: Mapping[str, Any]) -> ImportedNe
 
 
 def _references(content: Mapping[str, Any], arguments: Mapping[str, Any], path: Path) -> Tensor | None:
-    stored = ((content.get("elementrefs") or {}).get("energy") or {}).get("element_references")
-    references = arguments.get("element_references", stored)
+    references = arguments.get("element_references", authors_files.stored_references(content))
     if references is None:
         log.warning(
             "%s has no element references, so its energies lack them. Forces are not affected. "

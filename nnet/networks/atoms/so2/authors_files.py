@@ -82,6 +82,11 @@ def merged_arguments(stored: Any, given: Mapping[str, Any], path: Path) -> dict[
     return dict(given)
 
 
+def stored_references(content: Mapping[str, Any]) -> Any:
+    """Return the energies per element that fairchem's trainer subtracted, or None."""
+    return ((content.get("elementrefs") or {}).get("energy") or {}).get("element_references")
+
+
 def checked_references(references: Any) -> Tensor:
     try:
         values = torch.as_tensor(references, dtype=torch.float64)
