@@ -1,7 +1,8 @@
 """The error that is the user's to fix."""
 
 import difflib
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from numbers import Integral
 
 
@@ -11,6 +12,22 @@ class UserError(ValueError):
     The command line prints it without a traceback, and exits with status 2. Raise it from your own config, model or
     dataset for the same effect.
     """
+
+
+class DataError(UserError):
+    """A fault in the user's data. The line of the config that opened them is not to blame, and is not shown."""
+
+
+@contextmanager
+def reading_data(location: object) -> Iterator[None]:
+    """Raise a fault, or a file or folder that cannot be opened, as a `DataError`."""
+    try:
+        yield
+    except UserError as error:
+        raise DataError(str(error)) from None
+    except OSError as error:
+        cure = "Change its permissions, or work on a copy." if isinstance(error, PermissionError) else "Check the path."
+        raise DataError(f"{error.filename or location} cannot be read ({error.strerror or error}). {cure}") from None
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any
 
 import nnet
-from nnet.errors import UserError, suggestion
+from nnet.errors import DataError, UserError, suggestion
 from nnet.models.model import Model
 from nnet.options import Options, options_in_force
 from nnet.training.evaluation import name_datasets
@@ -85,6 +85,8 @@ def run_config(path: Path, options: Options, seed: int, source: bytes | None = N
         try:
             source = path.read_bytes() if source is None else source
             exec(compile(source, module.__file__, "exec", dont_inherit=True), vars(module))
+        except DataError:
+            raise
         except (Exception, SystemExit) as error:
             raise UserError(_explain(error, path)) from None
     return Config(path, source, vars(module), options)

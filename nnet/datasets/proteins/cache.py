@@ -9,6 +9,7 @@ import logging
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,8 +22,15 @@ from nnet.subprocesses import in_parallel
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
+FORMAT = 2
 ENTRIES_PER_SHARD = 256
+
+
+class Fingerprint(NamedTuple):
+    """Digests of a protein's content."""
+
+    sequence: str
+    positions: str
 
 
 class ResidueStore:
@@ -58,6 +66,15 @@ class ResidueStore:
     def residues(self, index: int) -> np.ndarray:
         shard, offset, count = self._locations[index]
         return np.fromfile(self.shards[shard], RESIDUE, count, offset=offset)
+
+    def fingerprints(self) -> dict[Entry, Fingerprint]:
+        """Identify each entry by its residues, whatever the name or format of its file."""
+        found = {}
+        for index, entry in enumerate(self.entries):
+            residues = self.residues(index)
+            digests = (hashlib.sha256(residues[name].tobytes()).hexdigest()[:12] for name in ("letter", "pos"))
+            found[entry] = Fingerprint(*digests)
+        return found
 
 
 def _write_missing(shards: Sequence[Path], groups: Sequence[Sequence[Entry]]) -> None:

@@ -1,25 +1,29 @@
 """Finding structure files in folders and archives, and getting at their bytes."""
 
-import glob
 import hashlib
 import json
+import logging
 import os
 import re
 import tarfile
 import zipfile
 import zlib
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from nnet.datasets.proteins.files import MAX_BYTES, read_file
+from nnet.datasets.proteins.files import read_file, refuse_oversized
 from nnet.errors import UserError, first_line
-from nnet.files import cache_entry, cache_folder, version_of, write_json
+from nnet.files import cache_entry, cache_folder, glob_once, version_of, write_json
+
+log = logging.getLogger(__name__)
 
 # The format is told by the content, so whatever is not plainly something else is tried.
 _OTHER_FILE = re.compile(
-    r"((^|/)(\.|__MACOSX/).*|(^|/)(README|LICEN[CS]E)"
+    r"((^|/)(\.(?!\.?/)|__MACOSX/).*|(^|/)(README|LICEN[CS]E)"
     r"|(?<!\.pdb)(?<!\.cif)\.txt|\.(csv|tsv|md|json|ya?ml|xlsx?|log|fa|fasta|a3m|png|jpe?g|svg|pdf|html|py|sh|ipynb|pkl|npy|npz|pth?|ckpt))"
     r"(\.gz)?$",
     re.IGNORECASE,
@@ -61,25 +65,63 @@ def without_extension(name: str) -> str:
     return _EXTENSION.sub("", name, count=1)
 
 
-def find_entries(location: str | Path) -> list[Entry]:
-    """List a file, a glob, or a folder and all below it. A zip or tar counts as a folder."""
+def find_entries(location: str | Path, with_aliases: bool = False) -> list[Entry]:
+    """List a file, a glob, or a folder and all below it. A zip or tar counts as a folder.
+
+    A file that links give several names is listed once. `with_aliases` also lists the links to single files.
+    """
     root = Path(location).expanduser()
     if root.is_file():
         return _members(root, "") if _is_archive(root) else [Entry(root.name, root)]
-    pattern = os.path.join(glob.escape(str(root)), "**") if root.is_dir() else str(root)
-    paths = sorted(path for path in map(Path, glob.iglob(pattern, recursive=True)) if not path.is_dir())
+    paths = sorted(_files_below(root) if root.is_dir() else (x for x in glob_once(str(root)) if not x.is_dir()))
     if not paths and not root.is_dir():
         raise UserError(f"{location}: no such file or folder. Check the path.")
     base = root if root.is_dir() else os.path.commonpath([path.parent for path in paths])
+    paths = [path for path in paths if not _OTHER_FILE.search(path.relative_to(base).as_posix())]
     entries = []
-    for path in paths:
+    for path in paths if with_aliases else _each_once(paths):
         name = path.relative_to(base).as_posix()
-        if not _OTHER_FILE.search(name):
-            try:
-                entries += _members(path, f"{name}/") if _is_archive(path) else [Entry(name, path)]
-            except UserError:  # it is then named among the files that cannot be read
-                entries.append(Entry(name, path))
+        try:
+            entries += _members(path, f"{name}/") if _is_archive(path) else [Entry(name, path)]
+        except UserError:  # it is then named among the files that cannot be read
+            entries.append(Entry(name, path))
     return entries
+
+
+def _files_below(root: Path) -> Iterator[Path]:
+    """Enter each folder once, under its own name rather than a link's, and follow no link to a folder above `root`."""
+    visited = set(root.resolve().parents)
+    folders = deque([root])
+    while folders:
+        folder = folders.popleft()
+        if (real := folder.resolve()) in visited:
+            continue
+        visited.add(real)
+        try:
+            with os.scandir(folder) as listing:
+                children = sorted(Path(each) for each in listing if not each.name.startswith("."))
+            subfolders = set(filter(Path.is_dir, children))
+        except PermissionError as error:
+            if folder == root:
+                raise
+            log.warning("%s cannot be read (%s), so its files are left out.", folder, error.strerror)
+            continue
+        for child in children:
+            if child in subfolders:
+                (folders.append if child.is_symlink() else folders.appendleft)(child)
+            elif not child.is_fifo():  # reading a pipe would wait for ever
+                yield child
+
+
+def _each_once(paths: Sequence[Path]) -> list[Path]:
+    """Of the paths that lead to one file, keep the file's own, or else the first."""
+    real_folder = cache(os.path.realpath)
+    links = set(filter(Path.is_symlink, paths))
+    kept: dict[str, Path] = {}
+    for path in sorted(paths, key=links.__contains__):
+        real = os.path.realpath(path) if path in links else os.path.join(real_folder(path.parent), path.name)
+        kept.setdefault(real, path)
+    return list(filter(set(kept.values()).__contains__, paths))
 
 
 def without_duplicates(entries: Sequence[Entry]) -> list[Entry]:
@@ -132,13 +174,16 @@ class EntryReader(ExitStack):
             return read_file(entry.path)
         with _damage_explained():
             if entry.span:
+                refuse_oversized(entry.span[1])
                 with entry.path.open("rb") as file:
                     file.seek(entry.span[0])
-                    return file.read(min(entry.span[1], MAX_BYTES + 1))
+                    return file.read(entry.span[1])
             if entry.path not in self._zips:
                 self._zips[entry.path] = self.enter_context(zipfile.ZipFile(entry.path))
-            with self._zips[entry.path].open(entry.member) as member:
-                return member.read(MAX_BYTES + 1)
+            info = self._zips[entry.path].getinfo(entry.member)
+            refuse_oversized(info.file_size)
+            with self._zips[entry.path].open(info) as member:
+                return member.read(info.file_size + 1)  # a bare read() unpacks all before it checks the stated size
 
 
 @contextmanager

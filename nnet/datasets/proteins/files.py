@@ -5,9 +5,10 @@ import io
 import re
 import zlib
 from collections.abc import Hashable, Iterator
+from functools import cache
 from itertools import count
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import gemmi
 import numpy as np
@@ -20,11 +21,20 @@ from nnet.errors import UserError, first_line
 NAMES = "GLY ALA SER PRO VAL THR CYS ILE LEU ASN ASP GLN LYS GLU MET HIS PHE ARG TYR TRP".split()  # noqa: SIM905
 RESIDUE = np.dtype([("pos", "<f4", 3), ("chain", "<u4"), ("type", "u1"), ("letter", "S1")])
 MAX_BYTES = 2**31  # unpacked; the largest entries of the PDB have a few hundred million
+_MAX_HELD_BYTES = 2**26  # a gzip that unpacks to more is measured first
 _TYPES = {name: number for number, name in enumerate(NAMES)}
 # What AMBER and CHARMM call the states of a residue.
 _STATES = {"CYX": "CYS", "CYM": "CYS", "ASH": "ASP", "GLH": "GLU", "LYN": "LYS"}
 _STATES |= dict.fromkeys(("HID", "HIE", "HIP", "HSD", "HSE", "HSP"), "HIS")
+_GZIP = b"\x1f\x8b"
 _MMCIF = re.compile(rb"(?:\s*+#.*+)*+\s*+data_", re.IGNORECASE)
+# gemmi takes what stands in a PDB field's columns up to the first odd character. This finds the lines of CA atoms whose
+# coordinates are not laid out as the standard says, or whose residue number has overflowed.
+_UNUSUAL_LINE = re.compile(
+    rb"\n(?!(?:ATOM  |HETATM).{16}[^*\n]{4}.{4}" + 3 * rb"[ 0-9-][ 0-9-][ 0-9-][0-9]\.[0-9][0-9][0-9]" + rb")"
+    rb"([ \t]*+(?:ATOM|HETATM).{1,12}?(?<![A-Z])CA.*)"
+)
+_COORDINATE = re.compile(rb" *[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)? *")
 
 
 class AlphaCarbon(NamedTuple):
@@ -72,11 +82,18 @@ def to_sample(residues: np.ndarray, **fields: object) -> Data:
 
 
 def read_file(path: Path) -> bytes:
+    """Return a file's content, unpacked if it is gzipped."""
     try:
+        refuse_oversized(path.stat().st_size)
         with path.open("rb") as file:
-            return file.read(MAX_BYTES + 1 if path.stat().st_size > MAX_BYTES else -1)
+            return _unpacked(file) if file.seekable() and file.peek(2).startswith(_GZIP) else file.read()
     except OSError as error:
-        raise UserError(f"cannot be read ({error.strerror}). Check the path.") from None
+        raise UserError(f"cannot be read ({error.strerror}). Check the path and its permissions.") from None
+
+
+def refuse_oversized(size: int) -> None:
+    if size > MAX_BYTES:
+        raise UserError(f"holds over {MAX_BYTES / 2**30:g} GiB, the most that is read. Split it.")
 
 
 def parse_residues(content: bytes, only_chain: str = "") -> np.ndarray:
@@ -89,10 +106,9 @@ def parse_residues(content: bytes, only_chain: str = "") -> np.ndarray:
     numbers = count()
     try:
         for chain, segment, residue_id, name, position in _alpha_carbons(content):
-            name = _STATES.get(name, name)
-            kind = gemmi.find_tabulated_residue(name)
+            kind = _amino_acid(name)
             # A calcium ion has an atom named CA too. Of alternative residues with one id, the first counts.
-            if kind is None or not kind.is_amino_acid() or (chain, segment, residue_id) == previous:
+            if kind is None or (chain, segment, residue_id) == previous:
                 continue
             names[chain] = None
             previous = chain, segment, residue_id
@@ -102,11 +118,10 @@ def parse_residues(content: bytes, only_chain: str = "") -> np.ndarray:
             chain_number, seen = chains[chain, segment]
             seen.add(residue_id)
             if not (only_chain and chain.strip()) or chain == only_chain:
-                letter = kind.one_letter_code.upper().strip() or "X"
-                rows.append((position, chain_number, _TYPES.get(name, len(NAMES)), letter))
+                rows.append((position, chain_number, *kind))
     except UserError:
         raise
-    except (RuntimeError, ValueError, OSError, EOFError, LookupError, zlib.error) as error:
+    except (RuntimeError, ValueError, OSError, LookupError) as error:
         raise UserError(f"cannot be read ({first_line(error)}). Give a whole PDB or mmCIF file.") from None
     if names and not rows:
         raise UserError(f"has no protein in chain {only_chain}. Name one of its chains: {', '.join(names)}.")
@@ -114,35 +129,75 @@ def parse_residues(content: bytes, only_chain: str = "") -> np.ndarray:
         raise UserError("has no protein residue with a CA atom. Give a PDB or mmCIF file of a protein.")
     residues = np.array(rows, dtype=RESIDUE)
     if not np.isfinite(residues["pos"]).all():
-        raise UserError("has a coordinate that is not finite. Correct the file.")
+        raise UserError("has a coordinate that is not a finite number. Correct the file.")
     return residues
 
 
+@cache
+def _amino_acid(name: str) -> tuple[int, str] | None:
+    """Return a residue's type and letter, or None if it is no amino acid."""
+    name = _STATES.get(name, name)
+    kind = gemmi.find_tabulated_residue(name)
+    if kind is None or not kind.is_amino_acid():
+        return None
+    return _TYPES.get(name, len(NAMES)), kind.one_letter_code.upper().strip() or "X"
+
+
 def _alpha_carbons(content: bytes) -> Iterator[AlphaCarbon]:
-    if content.startswith(b"\x1f\x8b"):
-        content = _unpacked(content)
-    if len(content) > MAX_BYTES:
-        raise UserError(f"is over {MAX_BYTES // 2**30} GiB, the most that is read. Split it.")
+    if content.startswith(_GZIP):
+        content = _unpacked(io.BytesIO(content))
     if content.startswith(b"PK\x03\x04") or content[257:262] == b"ustar":
         raise UserError("is an archive, or a damaged one, and not one structure. Unpack it.")
     return _of_hdf5(content) if content.startswith(b"\x89HDF") else _of_text(content.removeprefix(b"\xef\xbb\xbf"))
 
 
-def _unpacked(content: bytes) -> bytes:
-    file = gzip.GzipFile(fileobj=io.BytesIO(content))
-    pieces = []
-    size = 0
-    while size <= MAX_BYTES and (piece := file.read(2**20)):
-        pieces.append(piece)
-        size += len(piece)
-    return b"".join(pieces)
+def _unpacked(packed: BinaryIO) -> bytes:
+    try:
+        with gzip.GzipFile(fileobj=packed) as file:
+            content = file.read(_MAX_HELD_BYTES)
+            if len(content) < _MAX_HELD_BYTES:
+                return content
+            # A gzip ends with its size, modulo 4 GiB. That of a cut file is noise, so its start must bear it out.
+            position = packed.tell()
+            estimate = len(content) * packed.seek(-4, io.SEEK_END) // position
+            refuse_oversized(min(int.from_bytes(packed.read(4), "little"), 2 * estimate))
+            packed.seek(position)
+            while file.read(2**20):
+                refuse_oversized(file.tell())
+            size = file.tell()
+            file.seek(0)
+            return file.read(size)
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise UserError(f"cannot be read ({first_line(error)}). Give a whole PDB or mmCIF file.") from None
+
+
+def _check_columns(content: bytes) -> None:
+    """Refuse a PDB file with a CA atom, in its first model, that gemmi would misread or pass over."""
+    text = b"\n" + content.partition(b"\nEND")[0]
+    for match in _UNUSUAL_LINE.finditer(text):
+        line = match[1]
+        fields = line[30:38], line[38:46], line[46:54]
+        # A number must lie within its field. One that was pushed across the border has a digit on the other side.
+        is_inside = len(line) >= 54 and line[29:30] == b" " and (line[54:55] in (b"", b" ") or line[50:51] == b".")
+        is_sound = line.startswith((b"ATOM", b"HETATM")) and b"*" not in line[22:26] and is_inside
+        is_calcium = re.search(rb"CA +CA\b", line[:24]) is not None
+        if not (is_sound and all(map(_COORDINATE.fullmatch, fields))) and not is_calcium:
+            number = text.count(b"\n", 0, match.start(1))
+            raise UserError(
+                f"has a malformed atom on line {number}: '{line[:60].decode(errors='replace').rstrip()}'. A PDB line "
+                "has the residue's number in columns 23 to 26, and x, y and z, with decimal points, in columns 31 to "
+                "54. Correct it, or save the structure as mmCIF."
+            )
 
 
 def _of_text(content: bytes) -> Iterator[AlphaCarbon]:
-    content = content.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    if b"\r" in content:
+        content = content.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     if _MMCIF.match(content):
         structure = gemmi.make_structure_from_block(gemmi.cif.read_string(content)[0])
-    else:  # old entries have their own notes where the element and charge now are
+    else:
+        _check_columns(content)
+        # Old entries have their own notes where the element and charge now are.
         structure = gemmi.read_pdb_string(content, max_line_length=76, split_chain_on_ter=True)
     for chain in structure[0] if len(structure) else ():
         name = chain.name

@@ -11,13 +11,15 @@ from itertools import islice
 from pathlib import Path
 
 from nnet.datasets.proteins.entries import Entry, find_entries, without_duplicates, without_extension
+from nnet.datasets.proteins.label_cells import labels_in
 from nnet.datasets.proteins.manifest import Manifest
 from nnet.datasets.tables import TableReader
 from nnet.errors import UserError, first_line, suggestion
 
 log = logging.getLogger(__name__)
 
-FILE_COLUMNS = ("file", "filename", "file_name", "path", "structure", "name", "id", "pdb", "pdb_id", "protein")
+PLAIN_FILE_COLUMNS = ("file", "filename", "file_name", "path")
+FILE_COLUMNS = (*PLAIN_FILE_COLUMNS, "structure", "name", "id", "pdb", "pdb_id", "protein")
 LABEL_COLUMNS = ("label", "labels", "class", "classes", "target")
 OTHER_COLUMNS = ("split", "cluster", "chain", "")
 SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
@@ -51,27 +53,31 @@ def read_table(table: Path, column: str | None, labelled: bool) -> Manifest:
 
     Without `labelled` they are still read if the split has to be drawn, so that the same split is drawn either way.
     """
-    rows = _rows(table)
+    rows = _rows(table, column)
     header = list(rows[0][1])
     states_split = any(cells.get("split") for _, cells in rows)
-    file_column = next(name for name in FILE_COLUMNS if name in header)
+    find = _finder(table.parent)
+    file_column = _file_column(table, rows, find)
+    if not states_split:
+        _warn_of_unread_split(table, rows, column)
     labels: list[tuple[str, ...]] = [()] * len(rows)
     if labelled or not (states_split or {*header} <= {*FILE_COLUMNS, *OTHER_COLUMNS}):
         column = _label_column(table, header, column)
-        labels = _split_labels(table, rows, column)
+        log.info("%s: the files are in the column '%s', and the labels in '%s'.", table, file_column, column)
+        labels = labels_in(table, column, {line: cells[column] for line, cells in rows})
         if not any(labels):
             raise UserError(f"{table}: the column '{column}' is empty. Fill it, or name another with column=.")
     multi_label = any(len(each) > 1 for each in labels)
-    find = _finder(table.parent)
     needs_label = any(labels) and not multi_label
 
     sets = defaultdict(list)
     faults = defaultdict(list)
+    errors: dict[str, str] = {}
     unlabelled = []
     lines: dict[tuple[str, str, str], int] = {}
     for (line, cells), own in zip(rows, labels, strict=True):
         place = f"{table}, line {line}"
-        name = cells[file_column].replace("\\", "/")
+        name = cells[file_column]
         chain = cells.get("chain", "")
         split = SPLITS.get(cells["split"].lower() if states_split else "train")
         if split is None:
@@ -81,6 +87,8 @@ def read_table(table: Path, column: str | None, labelled: bool) -> Manifest:
             raise UserError(f"{place}: '{name}' may be {found[0].name} or {found[1].name}. Write the whole path.")
         if not found:
             faults[split].append(f"{place}: there is no file '{name}'. Give its path from the table's folder.")
+            if split != "train":  # scores on a part of the stated set would pass for those on the whole
+                errors.setdefault(split, f"{faults[split][-1]} Or remove the row.")
             continue
         entry = found[0]._replace(labels=own, chain=chain, cluster=cells.get("cluster", ""))
         earlier = lines.setdefault((*_file_of(entry), chain), line)
@@ -93,8 +101,10 @@ def read_table(table: Path, column: str | None, labelled: bool) -> Manifest:
         else:
             unlabelled.append(entry)
     if not sets:
+        first = next(iter(faults.values()), [f"{table}: no row has a label."])[0]
         raise UserError(
-            f"none of the {len(rows):,} rows can be used. {next(iter(faults.values()), ['Check them.'])[0]}"
+            f"{first} None of the {len(rows):,} rows can be used. The files were looked for under '{file_column}', "
+            f"of the columns {', '.join(filter(None, header))}."
         )
     if table.stem.lower() == "labels":  # a table of another name may well be one of several
         listed = {key[:2] for key in lines}
@@ -104,7 +114,33 @@ def read_table(table: Path, column: str | None, labelled: bool) -> Manifest:
     faults["train"] += [f"{entry.origin} has no row in {table.name}." for entry in unlabelled if labelled]
     names = sorted({label for entries in sets.values() for entry in entries for label in entry.labels})
     ordered = {name: sorted(entries) for name, entries in sets.items()}
-    return Manifest(ordered, names, multi_label, states_split, faults, unlabelled)
+    ordered |= {name: [] for name in errors if name not in sets}
+    return Manifest(ordered, names, multi_label, states_split, faults, errors, unlabelled)
+
+
+def _file_column(table: Path, rows: Rows, find: Callable[[str], list[Entry]]) -> str:
+    """Of several headings that may stand over files, as in `name,pdb,label`, take the one that finds the most."""
+    headings = [name for name in FILE_COLUMNS if name in rows[0][1]]
+    if len(headings) == 1 or (headings[0] in PLAIN_FILE_COLUMNS and any(find(row[headings[0]]) for _, row in rows)):
+        return headings[0]
+    found = {name: [[_file_of(entry) for entry in find(row[name])] for _, row in rows] for name in headings}
+    counts = {name: sum(map(bool, files)) for name, files in found.items()}
+    best = max(headings, key=counts.__getitem__)
+    if rivals := [name for name in headings if counts[name] == counts[best] and found[name] != found[best]]:
+        log.warning(
+            "%s: the columns '%s' and '%s' name different files, and the first is taken. Head the right one 'file'.",
+            table,
+            best,
+            rivals[0],
+        )
+    return best
+
+
+def _warn_of_unread_split(table: Path, rows: Rows, label_column: str | None) -> None:
+    for name in rows[0][1]:
+        splits = {SPLITS.get(row[name].lower()) for _, row in rows}
+        if len(splits) > 1 and None not in splits and name != _column_name(label_column or ""):
+            log.warning("%s: the column '%s' is not read, and a split is drawn. To use it, head it 'split'.", table, name)
 
 
 def _file_of(entry: Entry) -> tuple[str, str]:
@@ -116,7 +152,7 @@ def _column_name(heading: str) -> str:
     return key.removesuffix("_id") if key in ("chain_id", "cluster_id") else key
 
 
-def _rows(table: Path) -> Rows:
+def _rows(table: Path, label_column: str | None) -> Rows:
     """Return the rows under the header, which is the first row of several cells to name a column of files."""
     text = read_text(table)
     for separator in ",;\t| ":
@@ -126,6 +162,7 @@ def _rows(table: Path) -> Rows:
             headers = (list(map(_column_name, cells)) for _, cells in islice(reader, MAX_ABOVE_HEADER))
             header = next((keys for keys in headers if sum(map(bool, keys)) > 1 and {*keys} & {*FILE_COLUMNS}), None)
             if header:
+                _refuse_repeated(table, reader.line, header, label_column)
                 return _rows_under(header, list(reader), table)
         except csv.Error as error:
             if header:
@@ -133,10 +170,16 @@ def _rows(table: Path) -> Rows:
     raise UserError(f"{table} has no header. Begin it with the line 'file,label', and give each structure a row.")
 
 
+def _refuse_repeated(table: Path, line: int, header: Sequence[str], label_column: str | None) -> None:
+    of_labels = (*LABEL_COLUMNS, _column_name(label_column or "label"))
+    for name in filter(None, (*FILE_COLUMNS, *of_labels, *OTHER_COLUMNS)):
+        if header.count(name) > 1:
+            cure = "Keep one, with ; between several labels." if name in of_labels else "Remove or rename one."
+            raise UserError(f"{table}, line {line} has two columns named '{name}'. {cure}")
+
+
 def _rows_under(header: list[str], lines: list[tuple[int, list[str]]], table: Path) -> Rows:
     width = max(column for column, name in enumerate(header) if name) + 1
-    if twice := [name for name in (*FILE_COLUMNS, *LABEL_COLUMNS, "split") if header.count(name) > 1]:
-        raise UserError(f"{table} has two columns named '{twice[0]}'. Keep one, with ; between several labels.")
     rows = []
     for line, cells in lines:
         if cells[0].startswith("#") or list(map(_column_name, cells)) == header:
@@ -161,37 +204,6 @@ def _label_column(table: Path, header: Sequence[str], asked: str | None) -> str:
     return found[0]
 
 
-def _split_labels(table: Path, rows: Rows, column: str) -> list[tuple[str, ...]]:
-    """Return each row's labels.
-
-    A comma may be part of a name, so it separates labels only under a plural heading, and if no row has ; or |.
-    """
-    cells = {line: " ".join(row[column].split()) for line, row in rows}
-    lines = [line for line, cell in cells.items() if "," in cell]
-    is_plural = column in ("labels", "classes")
-    separators = "[;|]"
-    if is_plural and not any(re.search(separators, cell) for cell in cells.values()):
-        separators = ","
-        if lines and all(re.fullmatch(r"\d+,\d+", cells[line]) for line in lines):
-            raise UserError(
-                f"{table}, line {lines[0]}: '{cells[lines[0]]}' may be two labels, or one with a decimal comma. "
-                "Put ; between two, or write the one with a point."
-            )
-    elif is_plural and lines:
-        log.warning(
-            "%s, line %d: the comma is taken as part of a label, since other rows have ; or |.", table, lines[0]
-        )
-    labels = [tuple(sorted({label.strip() for label in re.split(separators, cell)} - {""})) for cell in cells.values()]
-    spellings: dict[str, str] = {}
-    for label in sorted({label for own in labels for label in own}):
-        other = spellings.setdefault(label.casefold(), label)
-        if other != label:
-            log.warning(
-                "%s: '%s' and '%s' are taken as two labels. If they are one, spell it one way.", table, other, label
-            )
-    return labels
-
-
 def _finder(folder: Path) -> Callable[[str], list[Entry]]:
     """Return a function that finds the entries that a row may mean.
 
@@ -201,7 +213,7 @@ def _finder(folder: Path) -> Callable[[str], list[Entry]]:
     @cache
     def index() -> dict[str, list[Entry]]:
         by_name = defaultdict(list)
-        for entry in without_duplicates(find_entries(folder)):
+        for entry in without_duplicates(find_entries(folder, with_aliases=True)):
             ends = {entry.name, entry.name.rpartition("/")[2]}
             for key in {form for end in ends for form in (end, end.removesuffix(".gz"), without_extension(end))}:
                 by_name[key].append(entry)
@@ -209,8 +221,14 @@ def _finder(folder: Path) -> Callable[[str], list[Entry]]:
         return by_name
 
     def find(name: str) -> list[Entry]:
-        if name and (path := folder / Path(name).expanduser()).is_file():
+        name = name.replace("\\", "/")
+        if "\0" in name:
+            return []
+        if name and os.path.isfile(path := folder / os.path.expanduser(name)):
             return [Entry(Path(name).as_posix(), path)]
-        return index().get(name) or index().get("\0" + name.lower(), [])
+        entries = index().get(name) or index().get("\0" + name.lower(), [])
+        if len(entries) > 1:  # links to one file are no ambiguity
+            entries = list({_file_of(entry): entry for entry in reversed(entries)}.values())[::-1]
+        return entries
 
     return find

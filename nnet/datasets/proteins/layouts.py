@@ -1,12 +1,15 @@
 """The layouts of EC and GO (Gligorijević et al. 2021) and of the fold data set (Hermosilla et al. 2021)."""
 
+import csv
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
 from nnet.datasets.proteins.entries import Entry, find_entries
 from nnet.datasets.proteins.label_table import read_text
 from nnet.datasets.proteins.manifest import Manifest
-from nnet.errors import UserError
+from nnet.datasets.tables import TableReader
+from nnet.errors import UserError, first_line
 
 # The folder that each archive unpacks to, and the file by which the layout is recognised.
 LAYOUTS = {
@@ -45,9 +48,8 @@ def _read_ec_or_go(folder: Path, layout: str, branch: str, test_cutoff: float) -
         raise UserError(f"{table}: line {header + 1} is not the header '### PDB-chain'. Download the file again.")
     terms = rows[4 * field + 1]
     labels = {name: "".join(cells[field : field + 1]).split(",") for name, *cells in rows[header + 1 :]}
-    flags = _rows(table.with_name(table.name.replace("annot.tsv", "test.csv")), ",")[1:]
-    column = TEST_CUTOFFS.index(test_cutoff)
-    too_similar = {name for name, *cells in flags if cells[column : column + 1] == ["0"]}
+    identities = table.with_name(table.name.replace("annot.tsv", "test.csv"))
+    is_below = _below_cutoff(identities, test_cutoff)
 
     def chain_of(entry: Entry) -> str:
         return entry.stem.partition("_")[0]
@@ -58,10 +60,43 @@ def _read_ec_or_go(folder: Path, layout: str, branch: str, test_cutoff: float) -
         entries = [
             each
             for each in _structures(folder, file, faults[name])
-            if name != "test" or chain_of(each) not in too_similar
+            if name != "test" or is_below.get(chain_of(each), True)
         ]
         sets[name] = _labelled(entries, chain_of, labels, set(terms), table, faults[name])
-    return Manifest(sets, terms, multi_label=True, faults=faults)
+    errors = {}
+    unlisted = [chain_of(entry) for entry in sets["test"] if chain_of(entry) not in is_below]
+    if unlisted and test_cutoff < max(TEST_CUTOFFS):  # the whole test set is below the greatest
+        errors["test"] = (
+            f"{identities} has no row for {len(unlisted):,} test chains, such as {unlisted[0]}, so "
+            f"test_cutoff={test_cutoff} cannot be applied. Download the file again."
+        )
+    return Manifest(sets, terms, multi_label=True, faults=faults, errors=errors)
+
+
+def _below_cutoff(path: Path, cutoff: float) -> dict[str, bool]:
+    """Read, for each test chain, whether its sequence identity to the training set is below the cutoff."""
+    text = read_text(path)
+    heading = f"<{cutoff:.0%}"
+    for separator in ",;\t":
+        try:
+            rows = list(TableReader(text, separator))
+        except csv.Error as error:
+            raise UserError(f"{path} cannot be read ({first_line(error)}). Download the file again.") from None
+        for number, (_, cells) in enumerate(rows):
+            header = [re.sub(r"[\s#]", "", cell).lower() for cell in cells]
+            if {"pdb-chain", heading} <= {*header}:
+                break
+        else:
+            continue
+        is_below = {}
+        for line, cells in rows[number + 1 :]:
+            row = dict(zip(header, cells, strict=False))
+            chain, flag = row.get("pdb-chain", ""), row.get(heading, "").removesuffix(".0")
+            if flag not in ("0", "1") or any(cells[len(header) :]) or is_below.get(chain, flag == "1") != (flag == "1"):
+                raise UserError(f"{path}, line {line}: give the chain one row, with 0 or 1 under {heading}.")
+            is_below[chain] = flag == "1"
+        return is_below
+    raise UserError(f"{path} has no header with the columns PDB-chain and {heading}. Download the file again.")
 
 
 def _read_fold(folder: Path) -> Manifest:
@@ -71,6 +106,7 @@ def _read_fold(folder: Path) -> Manifest:
         raise UserError(f"{folder / 'class_map.txt'} does not number its folds from 0. Download the file again.")
     folds = [numbered[str(number)] for number in range(len(rows))]
     sets = {}
+    errors = {}
     faults: dict[str, list[str]] = {name: [] for name in _FOLD_FILES}
     for name, file in _FOLD_FILES.items():
         table = folder / f"{file}.txt"
@@ -79,7 +115,12 @@ def _read_fold(folder: Path) -> Manifest:
         sets[name] = _labelled(entries, lambda entry: entry.stem, labels, set(folds), table, faults[name])
         absent = sorted(labels.keys() - {entry.stem for entry in entries})
         faults[name] += [f"{table} lists {domain}, which has no file." for domain in absent]
-    return Manifest(sets, folds, faults=faults)
+        if absent and entries and name != "train":
+            errors[name] = (
+                f"{table} lists {len(absent):,} domains that have no file, such as {absent[0]}. "
+                "Download the set again, or remove their lines."
+            )
+    return Manifest(sets, folds, faults=faults, errors=errors)
 
 
 def _structures(folder: Path, name: str, faults: list[str]) -> list[Entry]:

@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from nnet.datasets.proteins.cache import Fingerprint, ResidueStore
 from nnet.datasets.proteins.entries import Entry
 
 log = logging.getLogger(__name__)
@@ -24,6 +25,7 @@ class Manifest:
     multi_label: bool = False
     states_split: bool = True  # if not, a test set is drawn as well as a validation set
     faults: Mapping[str, Sequence[str]] = field(default_factory=dict)  # what was left out of each set, and why
+    errors: Mapping[str, str] = field(default_factory=dict)  # why a set cannot be used at all
     unlabelled: Sequence[Entry] = ()  # structures without a label, which only pre-training can use
     drawn: Mapping[str, Any] | None = None  # the seed of a split that was drawn, and the names that it held out
 
@@ -31,14 +33,14 @@ class Manifest:
 def with_splits(manifest: Manifest, seed: int, earlier: Mapping[str, Any] | None) -> Manifest:
     """Draw the validation and test sets that the data do not state.
 
-    `earlier` is the draw of the run that is continued. It is kept, even if files were added or moved, as long as more
-    than half of a set's entries are still there.
+    `earlier` is the draw of the run that is continued. It is kept, even if files were added, moved or renamed, as long
+    as more than half of a set's entries are still there.
     """
     sets = dict(manifest.sets)
     pool = manifest.sets["train"]
     wanted = [name for name in (["val"] if manifest.states_split else ["test", "val"]) if name not in sets]
     share = HELD_OUT if manifest.labels else min(HELD_OUT, MAX_HELD_OUT / max(len(pool), 1))
-    earlier_sets = earlier.get("sets", {}) if earlier and earlier.get("seed") == seed else {}
+    earlier = earlier if earlier and earlier.get("seed") == seed else {}
     key_counts = Counter(entry.key for entry in pool)
 
     def key(entry: Entry) -> str:
@@ -46,9 +48,15 @@ def with_splits(manifest: Manifest, seed: int, earlier: Mapping[str, Any] | None
 
     for name in wanted:
         rest = sets["train"]
-        keys = set(earlier_sets.get(name, ()))
+        keys = set(earlier.get("sets", {}).get(name, ()))
         same = [entry for entry in rest if key(entry) in keys or f"{entry.name}:{entry.chain}" in keys]
-        if 2 * len(same) > len(keys):
+        expected = len(keys)
+        if keys and (contents := earlier.get("contents", {}).get(name)):  # runs of version 0.1.0 have only names
+            same = _with_contents([Fingerprint(*each.split(":")) for each in contents], same, rest)
+            expected = len(contents)
+        if 2 * len(same) > expected:
+            if len(same) < expected:
+                log.warning("%d of the run's %d %s proteins are not among these files.", expected - len(same), expected, name)
             sets[name], sets["train"] = _partition(rest, {entry.group for entry in same})
             continue
         if keys:
@@ -58,6 +66,29 @@ def with_splits(manifest: Manifest, seed: int, earlier: Mapping[str, Any] | None
         sets[name], sets["train"] = take_share(rest, share * len(pool) / max(len(rest), 1), seed)
     drawn = {"seed": seed, "sets": {name: list(map(key, sets[name])) for name in wanted}}
     return replace(manifest, sets=sets, drawn=drawn if wanted else None)
+
+
+def _with_contents(contents: Sequence[Fingerprint], named: Sequence[Entry], pool: Sequence[Entry]) -> list[Entry]:
+    """Find the entries that have these contents: among those that have the stored names, and then in the whole pool.
+
+    An entry that kept its name and its sequence counts too, as after a relaxation.
+    """
+    lacking = Counter(contents)
+    found: dict[Entry, None] = {}
+
+    def take(candidates: Mapping[Entry, Any], wanted: Counter[Any]) -> None:
+        for entry, content in candidates.items():
+            if wanted[content] > 0 and entry not in found:
+                wanted[content] -= 1
+                found[entry] = None
+
+    by_name = ResidueStore(named).fingerprints()
+    take(by_name, lacking)
+    if not lacking.total():
+        return list(named)
+    take(ResidueStore(pool).fingerprints(), lacking)
+    take({entry: each.sequence for entry, each in by_name.items()}, Counter(x.sequence for x in lacking.elements()))
+    return [*found, *(entry for entry in named if entry not in by_name)]  # an unreadable one stays, to be named
 
 
 def _partition(entries: Sequence[Entry], groups: Collection[str]) -> tuple[list[Entry], list[Entry]]:

@@ -19,7 +19,7 @@ from nnet.datasets.proteins.files import to_sample
 from nnet.datasets.proteins.label_table import find_table, read_table
 from nnet.datasets.proteins.layouts import BRANCHES, LAYOUTS, TEST_CUTOFFS, layout_of, read_layout, test_sets
 from nnet.datasets.proteins.manifest import Manifest, take_share, with_splits
-from nnet.errors import UserError, one_of
+from nnet.errors import DataError, UserError, one_of, reading_data
 from nnet.files import cache_folder
 from nnet.options import earlier_run, only_help
 
@@ -39,7 +39,15 @@ class ProteinSet(Dataset[Data]):
     indices by `self.labels`.
     """
 
-    def __init__(self, title: str, manifest: Callable[[], Manifest], split: str, batch_size: int) -> None:
+    def __init__(
+        self,
+        title: str,
+        manifest: Callable[[], Manifest],
+        split: str,
+        batch_size: int,
+        earlier_split: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._earlier_split = earlier_split or {}
         self.title = title
         self._manifest = manifest
         self._split = split
@@ -49,10 +57,18 @@ class ProteinSet(Dataset[Data]):
     @classmethod
     def at(cls, path: str | Path, batch_size: int) -> "ProteinSet":
         """Return every structure at a path, without labels."""
-        return cls(str(path), cache(lambda: Manifest({"input": find_entries(path)})), "input", batch_size)
+
+        @cache
+        def manifest() -> Manifest:
+            with reading_data(path):
+                return Manifest({"input": find_entries(path)})
+
+        return cls(str(path), manifest, "input", batch_size)
 
     @cached_property
     def _store(self) -> ResidueStore:
+        if error := self._manifest().errors.get(self._split):
+            raise DataError(error)
         entries = self._manifest().sets.get(self._split, ())
         store = ResidueStore(entries)
         faults = [*store.faults, *self._manifest().faults.get(self._split, ())]
@@ -62,7 +78,23 @@ class ProteinSet(Dataset[Data]):
             raise UserError(f"{self.title} has no protein{where}. {cause}")
         if faults:
             log.warning("%s: %s left out:\n  %s", self.title, f"{len(faults):,}", "\n  ".join(faults))
+        self._warn_of_new_proteins(store)
         return store
+
+    def _warn_of_new_proteins(self, store: ResidueStore) -> None:
+        """Name the proteins of a held-out set that the continued run did not hold out."""
+        held_out = {each for contents in self._earlier_split.get("contents", {}).values() for each in contents}
+        if self._split == "train" or not held_out:
+            return
+        if new := [entry for entry, content in store.fingerprints().items() if ":".join(content) not in held_out]:
+            log.warning(
+                "%s: the run did not hold out %d of these %d proteins, such as %s, or their files have changed. "
+                "If it trained on them, the scores are too high.",
+                self.title,
+                len(new),
+                len(store.entries),
+                new[0].origin,
+            )
 
     @cached_property
     def labels(self) -> Mapping[str, int]:
@@ -80,9 +112,16 @@ class ProteinSet(Dataset[Data]):
     def __len__(self) -> int:
         return len(self.entries)
 
-    @property
-    def stored_split(self) -> Mapping[str, Any] | None:
-        return self._manifest().drawn
+    @cached_property
+    def stored_split(self) -> Mapping[str, Any]:
+        """What the run remembers of its held-out sets: the names if they were drawn, and the contents."""
+        manifest = self._manifest()
+        contents = {
+            name: list(map(":".join, ResidueStore(entries).fingerprints().values()))
+            for name, entries in manifest.sets.items()
+            if name != "train"
+        }
+        return {**(manifest.drawn or {}), "contents": contents}
 
     def labels_of(self, index: int) -> SimpleNamespace:
         """Return a sample without its residues."""
@@ -109,7 +148,7 @@ class Proteins:
     out for validation and a tenth for testing. Samples are those of `read_protein`, with a `name` and any `labels`.
 
     In a config that continues a run, the constructor reads which proteins that run held out, and holds out the same
-    ones even if files were added or moved. Outside a config, or with another seed, the split is drawn anew.
+    ones even if files were added, moved or renamed. Outside a config, or with another seed, the split is drawn anew.
 
     Args:
         data: A folder, a table of labels, or "download" to fetch the `official` data set. Without `labelled`, any
@@ -189,9 +228,10 @@ class Proteins:
     @property
     def _has_labelled_files(self) -> bool:
         """Whether there is a table to read now. The data may be gone, since a trained model predicts without them."""
-        return (
-            self._labelled and not self._only_help and bool(self._data) and Path(str(self._data)).expanduser().exists()
-        )
+        if not self._labelled or self._only_help or not self._data:
+            return False
+        with reading_data(self._data):
+            return Path(self._data).expanduser().exists()
 
     @cached_property
     def validation(self) -> ProteinSet | None:
@@ -210,11 +250,12 @@ class Proteins:
 
     def _set(self, split: str) -> ProteinSet:
         source = self._official if self._data == DOWNLOAD and self._official else self._data
-        return ProteinSet(f"{source} ({split})", lambda: self._manifest, split, self._batch_size)
+        return ProteinSet(f"{source} ({split})", lambda: self._manifest, split, self._batch_size, self._earlier_split)
 
     @cached_property
     def _manifest(self) -> Manifest:
-        manifest = self._find()
+        with reading_data(self._data):
+            manifest = self._find()
         if not manifest.sets.get("train"):
             return manifest
         manifest = with_splits(manifest, self._seed, self._earlier_split)

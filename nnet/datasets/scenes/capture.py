@@ -16,6 +16,7 @@ from nnet.geometry.cameras import Camera, share_without_rays
 HELD_OUT_EVERY = 8  # as LLFF's authors do
 MAX_BYTES = 2**31  # of a list of cameras
 MAX_WITHOUT_RAYS = 0.02  # the share of an image, in its corners, where distortion may be impossible to undo
+MAX_NAMED = 20  # files, in a message
 BLACK = (0.0, 0.0, 0.0)
 WHITE = (1.0, 1.0, 1.0)
 
@@ -53,7 +54,7 @@ def read_bytes(path: Path) -> bytes:
             raise UserError(f"{path} is over 2 GiB, the most that is read. Split the scene.")
         return path.read_bytes()
     except OSError as error:
-        raise UserError(f"{path} cannot be read ({error.strerror}). Check the path.") from None
+        raise UserError(f"{path} cannot be read ({error.strerror}). Check the path and its permissions.") from None
 
 
 def parse_json(content: bytes, path: Path) -> Any:
@@ -81,6 +82,8 @@ def opened(path: Path) -> Iterator[Image.Image]:
     try:
         with Image.open(path) as image:
             yield image
+    except PermissionError as error:
+        raise UserError(f"{path} cannot be read ({error.strerror}). Change its permissions.") from None
     except (OSError, SyntaxError, Image.DecompressionBombError) as error:
         raise UserError(f"{path} cannot be read as an image ({first_line(error)}). Replace or remove it.") from None
 

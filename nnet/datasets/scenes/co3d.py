@@ -27,7 +27,8 @@ ANNOTATIONS = "frame_annotations.jgz"
 def categories_in(folder: Path) -> list[Path]:
     if (folder / ANNOTATIONS).is_file():
         return [folder]
-    return sorted(path.parent for path in folder.glob(f"*/{ANNOTATIONS}"))
+    found = sorted((path.parent for path in folder.glob(f"*/{ANNOTATIONS}")), key=lambda x: (x.is_symlink(), x))
+    return sorted({category.resolve(): category for category in reversed(found)}.values())  # a link is no second one
 
 
 def read_co3d(folder: Path, subset: str | None, sequence: str | None) -> Capture:

@@ -1,6 +1,7 @@
 """COLMAP's sparse model, binary or text."""
 
 import io
+import re
 import struct
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -55,8 +56,11 @@ def read_colmap(scene: Path) -> Capture:
     binary = (folder / "cameras.bin").is_file()
     suffix = "bin" if binary else "txt"
     cameras_file, images_file, points_file = (folder / f"{name}.{suffix}" for name in ("cameras", "images", "points3D"))
-    cameras = dict(_binary_cameras(cameras_file) if binary else _text_cameras(cameras_file))
-    records = _binary_images(images_file) if binary else _text_images(images_file)
+    cameras: dict[int, ColmapCamera] = {}
+    for number, found in _binary_cameras(cameras_file) if binary else _text_cameras(cameras_file):
+        if cameras.setdefault(number, found) != found:
+            raise UserError(f"{cameras_file} has two different cameras numbered {number}. Export the model again.")
+    records = list(_binary_images(images_file) if binary else _text_images(images_file))
     images = image_folder(scene)
     frames = []
     for record in sorted(records):
@@ -77,6 +81,8 @@ def read_colmap(scene: Path) -> Capture:
     read_points = _binary_points if binary else _text_points
     points = np.array(list(read_points(points_file)) if points_file.is_file() else [])
     notes = [f"{folder} poses {len(frames)} images. For COLMAP's other reconstruction, give data={x}" for x in others]
+    if not binary:
+        notes += [*_miscounted(images_file, len(records)), *_miscounted(points_file, len(points))]
     return Capture(images_file, {"train": frames}, depths=_depths(frames, points.reshape(-1, 3)), notes=notes)
 
 
@@ -159,6 +165,15 @@ def _lines(path: Path) -> Iterator[tuple[str, str]]:
     return ((f"{path}, line {n}", line.strip()) for n, line in enumerate(lines, 1) if not line.lstrip().startswith("#"))
 
 
+def _miscounted(path: Path, found: int) -> Iterator[str]:
+    """Yield a warning if the comment at the top of a text file gives another number of records."""
+    if path.is_file():
+        with path.open("rb") as file:
+            stated = re.search(rb"# Number of (images|points): (\d+)", file.read(1024))
+        if stated and int(stated[2]) != found:
+            yield f"{path} has {found:,} {stated[1].decode()}, and its header says {int(stated[2]):,}. It may be cut."
+
+
 def _text_cameras(path: Path) -> Iterator[tuple[int, ColmapCamera]]:
     for place, line in _lines(path):
         if line:
@@ -175,13 +190,23 @@ def _text_cameras(path: Path) -> Iterator[tuple[int, ColmapCamera]]:
 
 
 def _text_images(path: Path) -> Iterator[ColmapImage]:
+    follows_image = False
     for place, line in _lines(path):
         # An image's second line has its points: numbers alone, in threes. Editors drop it when it is empty.
         words = line.split()
-        if len(words) % 3 or not all(word.lstrip("-").isdecimal() for word in words[2::3]):
-            with faults_at(place):
-                _, *pose = line.split(maxsplit=9)
-                yield ColmapImage(pose[8], int(pose[7]), list(map(float, pose[:7])))
+        is_points = len(words) % 3 == 0 and all(word.lstrip("-").isdecimal() for word in words[2::3])
+        if is_points and (follows_image or not words):
+            follows_image = follows_image and not words
+            continue
+        with faults_at(place):
+            number, *pose = line.split(maxsplit=9)
+            if len(pose) < 9 or not number.isdecimal():
+                raise UserError(
+                    f"{place} is neither an image (id, quaternion, translation, camera and name) nor the points of "
+                    "the image above it. Correct it, or export the model again."
+                )
+            yield ColmapImage(pose[8], int(pose[7]), list(map(float, pose[:7])))
+        follows_image = True
 
 
 def _text_points(path: Path) -> Iterator[Sequence[float]]:

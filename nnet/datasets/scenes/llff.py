@@ -8,15 +8,20 @@ import numpy as np
 
 from nnet.datasets.scenes.capture import Capture, PosedImage, checked, faults_at, read_bytes
 from nnet.datasets.scenes.image_folders import image_folder, images_in
-from nnet.errors import UserError
+from nnet.errors import UserError, first_line
 from nnet.geometry.cameras import Camera, from_opengl, looking_at
 
 
 def read_llff(folder: Path) -> Capture:
     path = folder / "poses_bounds.npy"
     images = images_in(image_folder(folder))
-    with faults_at(str(path)):
-        table = np.lib.format.read_array(io.BytesIO(read_bytes(path))).astype(float)
+    content = read_bytes(path)
+    try:
+        table = np.lib.format.read_array(io.BytesIO(content)).astype(float, casting="same_kind")
+    except Exception as error:  # NumPy parses the header as Python, which can fail in many ways
+        raise UserError(
+            f"{path} is not a whole NumPy array of numbers ({first_line(error)}). Copy it again, or export it again."
+        ) from None
     if table.shape != (len(images), 17):
         raise UserError(
             f"{path} holds {' x '.join(map(str, table.shape))} numbers, and {image_folder(folder)} has {len(images)} "

@@ -2,12 +2,13 @@
 
 import glob
 import math
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
 
 from nnet.datasets.scenes.capture import (
+    MAX_NAMED,
     Capture,
     DepthFile,
     PosedImage,
@@ -28,7 +29,9 @@ SPLITS = ("train", "val", "test")
 def read_blender(folder: Path) -> Capture:
     files = {split: folder / f"transforms_{split}.json" for split in SPLITS}
     files = {split: path for split, path in files.items() if path.is_file()}
-    return Capture(files["train"], {split: read_transforms(path).sets["train"] for split, path in files.items()})
+    captures = {split: read_transforms(path) for split, path in files.items()}
+    notes = [note for capture in captures.values() for note in capture.notes]
+    return Capture(files["train"], {split: capture.sets["train"] for split, capture in captures.items()}, notes=notes)
 
 
 def read_transforms(path: Path) -> Capture:
@@ -53,13 +56,32 @@ def read_transforms(path: Path) -> Capture:
             depths = glob.glob(f"{glob.escape(str(image.with_suffix('')))}_depth_*.png") if "rotation" in record else ()
             depth = DepthFile(Path(min(depths)), "blender") if depths else None
             frames.append(PosedImage(name, image, checked(_camera(record, size, place), place), depth=depth))
+    _refuse_unmatched(path, named, [frame.name for frame in frames])
     sets = {split: [frame for frame in frames if frame.name in names] for split, names in named.items() if names}
     held_out = named["val"] | named["test"]
     sets.setdefault("train", [frame for frame in frames if frame.name not in held_out])
-    notes = []
+    notes = [
+        f"{path}: {key} is not used. The lists of a split are train_filenames, val_filenames and test_filenames."
+        for key in content
+        if key.endswith("_filenames") and key.removesuffix("_filenames") not in SPLITS
+    ]
+    if unused := named["train"] and {frame.name for frame in frames} - named["train"] - held_out:
+        notes.append(f"{path}: {len(unused)} frames, such as {min(unused)}, are in no list of filenames and are left out.")
     if any("mask_path" in record for record in records):
         notes.append(f"{path}: mask_path is not used. An object's mask goes into its images' alpha.")
     return Capture(path, sets, notes=notes)
+
+
+def _refuse_unmatched(path: Path, named: dict[str, set[str]], frames: list[str]) -> None:
+    for split, names in named.items():
+        if unmatched := sorted(names.difference(frames)):
+            listed = ", ".join(unmatched[:MAX_NAMED]) + (", ..." if len(unmatched) > MAX_NAMED else "")
+            stem = PurePosixPath(unmatched[0]).stem
+            example = min(frames, key=lambda name: PurePosixPath(name).stem != stem, default="images/0.png")
+            raise UserError(
+                f"{path}: {split}_filenames has {listed}, which no frame has as its file_path. "
+                f"Write each as its frame does, such as {example}, or remove it."
+            )
 
 
 def _name(path: str) -> str:

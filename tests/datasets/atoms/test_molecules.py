@@ -82,7 +82,7 @@ def test_real_md17_files_have_their_check_values(outside):
 def test_md17_downloads_are_checked_and_split_as_the_authors_do(mirror, monkeypatch, messages):
     monkeypatch.setitem(md17.FRAMES["md17"], "benzene", 1100)
     (mirror.folder / "md17_benzene2017.npz").write_bytes(trajectory(1099))
-    with pytest.raises(UserError, match="has 1,099 frames, not 1,100, and was deleted"):
+    with pytest.raises(UserError, match="has 1,099 frames, not 1,100, and is kept as"):
         len(MD17("md17", "train", molecule="benzene"))
     (mirror.folder / "md17_benzene2017.npz").write_bytes(trajectory(1100))
     found = [energies(MD17("md17", split, molecule="benzene")) for split in SPLITS]
@@ -91,16 +91,67 @@ def test_md17_downloads_are_checked_and_split_as_the_authors_do(mirror, monkeypa
     assert messages.text.index("1,100 frames, goes to") < messages.text.index("Downloading")
 
 
-def test_rmd17_comes_out_of_one_archive(mirror, monkeypatch):
-    (mirror.folder / "12672038/versions").mkdir(parents=True)
-    with zipfile.ZipFile(mirror.folder / "12672038/versions/3", "w") as archive:
-        for molecule in ("ethanol", "uracil"):
-            monkeypatch.setitem(md17.FRAMES["rmd17"], molecule, 40)
-            archive.writestr(
-                f"rmd17_{molecule}.npz", trajectory(40, ("nuclear_charges", "coords", "energies", "forces"))
-            )
-    assert [len(MD17("rmd17", "test", molecule=each)) for each in ("ethanol", "uracil")] == [2, 2]
-    assert len(mirror.requests) == 1
+@pytest.fixture
+def rmd17(monkeypatch):
+    """A generated molecule of 40 frames: its `npz`, and the archives that hold it."""
+    monkeypatch.setitem(md17.FRAMES["rmd17"], "ethanol", 40)
+    npz, tar = trajectory(40, ("nuclear_charges", "coords", "energies", "forces")), io.BytesIO()
+    with tarfile.open(fileobj=tar, mode="w:bz2") as archive:
+        member = tarfile.TarInfo("rmd17/npz_data/rmd17_ethanol.npz")
+        member.size = len(npz)
+        archive.addfile(member, io.BytesIO(npz))
+    files = {"npz": npz, "tar": tar.getvalue()}
+    for kind, member in {"flat": ("rmd17_ethanol.npz", npz), "nested": ("rmd17.tar.bz2", files["tar"])}.items():
+        with zipfile.ZipFile(packed := io.BytesIO(), "w") as archive:
+            archive.writestr(*member)
+        files[kind] = packed.getvalue()
+    return files
+
+
+@pytest.mark.parametrize("kind", ["npz", "nested"])
+def test_rmd17_downloads_one_molecule_once_whatever_its_checksum(mirror, rmd17, messages, kind):
+    (mirror.folder / "62265733").write_bytes(rmd17[kind])
+    assert [len(MD17("rmd17", split, molecule="ethanol")) for split in SPLITS] == [36, 2, 2]
+    assert mirror.requests == ["/62265733"] and ("MD5" in messages.text) == (kind == "npz")
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [("rmd17_ethanol.npz", "npz"), ("rmd17.zip", "flat"), ("rmd17.zip", "nested"), ("rmd17.tar.bz2", "tar")],
+)
+def test_a_copy_of_rmd17_in_the_cache_is_used(mirror, rmd17, tmp_path, name, kind):
+    with pytest.raises(UserError, match=f"404.* yourself to {tmp_path}/cache/md17/rmd17_ethanol.npz"):
+        len(MD17("rmd17", "train", molecule="ethanol"))
+    (tmp_path / "cache/md17" / name).write_bytes(rmd17[kind])
+    assert len(MD17("rmd17", "train", molecule="ethanol")) == 36 and len(mirror.requests) == 1
+    assert (tmp_path / "cache/md17" / name).read_bytes() == rmd17[kind]
+
+
+def test_a_cut_archive_of_rmd17_gives_way_to_the_download(mirror, rmd17, tmp_path, messages):
+    (tmp_path / "cache/md17").mkdir(parents=True)
+    (tmp_path / "cache/md17/rmd17.zip").write_bytes(rmd17["nested"][:-40])
+    (mirror.folder / "62265733").write_bytes(rmd17["npz"])
+    assert len(MD17("rmd17", "train", molecule="ethanol")) == 36 and "rmd17.zip is not used" in messages.text
+
+
+def test_qm9_converts_the_units_of_a_users_file_once(tmp_path):
+    def read(info, **arguments):
+        path = tmp_path / f"{len(list(tmp_path.iterdir()))}.extxyz"
+        ase.io.write(path, ase.Atoms("H2", [(0, 0, 0), (0, 0, 1)], info=info))
+        dataset = QM9(path, "all", **arguments)
+        assert energies(dataset.inputs_at(path)["input"]) == energies(dataset)
+        return dataset[0].energy.item(), dataset[0].pos[1, 2].item()
+
+    assert read({"gap": 0.25}, target="gap", units="Hartree") == read({"gap": 0.25}, target="gap")
+    assert read({"gap": 0.25}, target="gap", units="Bohr") == pytest.approx((6802.8466, 0.529177))
+    assert read({"gap": 6.5}, target="gap", units="eV") == (6500, 1)
+    assert read({"mu": 2.5}, target="mu", units="kcal/mol") == (2.5, 1)
+    assert read({"gap": 1.0, "dft_gap": 6.5}, target="gap", units="eV", energy_key="dft_gap") == (6500, 1)
+    with pytest.raises(UserError, match="with target=gap alone"):
+        QM9("qm9", "train", energy_key="gap")
+    (tmp_path / "one.xyz").write_text(original(7))
+    with pytest.raises(UserError, match="original files are in Hartree and Å, not eV"):
+        len(QM9(tmp_path / "one.xyz", "all", units="eV"))
 
 
 @pytest.mark.parametrize(

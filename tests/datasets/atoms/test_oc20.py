@@ -154,12 +154,19 @@ def test_the_validation_set_never_needs_the_training_archive(server):
     assert len(OC20("200k", "val")) == 12 and server == ["/s2ef_val_id.tar"]
 
 
-def test_a_wrong_checksum_leaves_nothing_behind(server, tmp_path):
+def test_a_download_with_another_checksum_is_kept_and_used_once_it_is_renamed(server, tmp_path, messages):
     with (tmp_path / "served/s2ef_train_200K.tar").open("ab") as file:
         file.write(b"x")
-    with pytest.raises(UserError, match="MD5 checksum"):
+    with pytest.raises(UserError, match=r"MD5 checksum.* kept as .*\.rejected.* yourself to .*200K\.tar\.$") as raised:
         len(OC20("200k", "train"))
-    assert [path.suffix for path in (tmp_path / "cache/oc20").iterdir()] == [".lock"]
+    assert "again" not in str(raised.value)
+    path = tmp_path / "cache/oc20/s2ef_train_200K.tar"
+    for content, message in {b"<html>": "cannot be unpacked", bytes(10240): "has none of OC20's files"}.items():
+        path.write_bytes(content)
+        with pytest.raises(UserError, match=rf"200K\.tar {message}"):
+            len(OC20("200k", "train"))
+    path.with_suffix(".tar.rejected").replace(path)
+    assert len(OC20("200k", "train")) == 12 and len(server) == 1 and "It is used as it is" in messages.text
 
 
 def test_a_failed_download_says_where_to_put_the_file_and_then_uses_it(server, tmp_path):
@@ -190,6 +197,24 @@ def test_a_download_that_breaks_off_continues_from_there(tmp_path, monkeypatch):
             download(*arguments)
         download(*arguments)
     assert (tmp_path / "a").read_bytes() == content and starts[1] > 150_000
+
+
+@pytest.mark.parametrize("status", [202, 204, 403, 503])
+def test_a_host_that_sends_no_file_is_quoted_and_told_who_asks(tmp_path, monkeypatch, status):
+    agents = []
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            agents.append(self.headers["User-Agent"])
+            self.send_response(status)
+            self.end_headers()
+
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as loopback:
+        threading.Thread(target=loopback.handle_request, daemon=True).start()
+        with pytest.raises(UserError, match=f"HTTP {status}.* yourself to {tmp_path}/a"):
+            download(f"http://127.0.0.1:{loopback.server_port}/a", wrong_md5(""), tmp_path / "a")
+    assert agents[0].startswith("nnet/") and not list(tmp_path.iterdir())
 
 
 def test_a_cache_that_moves_is_not_converted_again(server, tmp_path, monkeypatch):

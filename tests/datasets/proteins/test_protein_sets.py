@@ -12,6 +12,7 @@ from proteins import write_protein
 from nnet import UserError
 from nnet.datasets import Proteins
 from nnet.datasets.proteins import downloads
+from nnet.experiments.loading import load_datasets
 from nnet.options import EarlierRun, Options, options_in_force
 
 CLEAN = 'file,labels,split\na.pdb,"1.10;1.1",train\nsub/b.pdb,1.1,train\nc.pdb,1.10,valid\nd.pdb,007,test\n'
@@ -48,6 +49,11 @@ def labels_of(proteins):
         CLEAN,
         '\ufeffFile;Labels;Split;\r\n;;;\r\na.pdb;"1.10;1.1";Train;\r\nsub\\b.pdb;1.1;TRAIN;\r\n\r\nc.pdb;1.10;Validation;\r\nd.pdb;007;test;\r\n;;;\r\n',
         "My enzymes\t\t\n\nsplit\tid\tlabel\ntrain\tA\t1.1 | 1.10\ntrain\tb\t1.1\nval\tc.pdb \t 1.10\ntest\td\t007",
+        ",file,labels,split\n0,a,\"['1.10', '1.1']\",train\n1,b,['1.1'],train\n2,c,['1.10'],valid\n3,d,['007'],test",
+        "Unnamed: 0;file;label;split\n0;a;[1.10, 1.1];train\n1;b;[1.1];train\n2;c;[1.10];valid\n3;d;[007];test",
+        "file,label,split\na,['1.10' '1.1'],train\nb,[np.str_('1.1')],train\nc,{'1.10'},valid\nd,\"('007',)\",test",
+        "name,pdb,label,split\nkinase,a,1.1;1.10,train\nc,b,1.1,train\nlyase,c,1.10,valid\nligase,d,007,test",
+        "id,pdb_id,label,split\n0,A,1.1;1.10,train\n1,B,1.1,train\n2,C,1.10,valid\n3,D,007,test",
         'sep=,\rfile name, labels, split\ra.pdb, "1.1, 1.10", train\rb.pdb, 1.1, train\rc.pdb, 1.10, dev\rd.pdb, 007, test\r',  # noqa: E501
     ],
 )
@@ -66,7 +72,15 @@ def test_a_table_as_people_save_it_gives_the_same_labels_as_text(four, text):
         (CLEAN.replace("labels", "family"), "no column 'label'.* column=. It has: file, family, split"),
         ("file;labels\na.pdb;1,1\nc.pdb;1,10", "line 2: '1,1' may be two labels, or one with a decimal comma"),
         (CLEAN.partition("\n")[2], "has no header"),
-        (CLEAN.replace(".pdb", ".cif"), "none of the 4 rows can be used.* line 2: there is no file 'a.cif'"),
+        (CLEAN.replace(".pdb", ".cif"), "line 2: there is no file 'a.cif'.* None of the 4 rows can be used"),
+        ("name,code,label\nkinase,a,x", "looked for under 'name', of the columns name, code, label"),
+        ("file,split,label,split\na,train,x,test", "line 1 has two columns named 'split'. Remove or rename one"),
+        ("file,chain,label,chain\na,A,x,B", "two columns named 'chain'"),
+        ("file,label,label\na,x,y", "two columns named 'label'. Keep one, with ;"),
+        ("file,label\na,['x']\nc,y", "line 3: y is not a whole list"),
+        ("file,label\na,\"['x', 'y\"\nc,['y']", "line 2: .* is not a whole list"),
+        ("file,label\na,['x' 'y' ... 'z']", "line 2: .* is not a whole list"),
+        ('file,label\na,"[0, 1, 0]"\nc,"[1, 0, 0]"', "line 2: .* looks like a flag for each class"),
         (CLEAN.replace('1.1",', "1.1,"), "Check its quotes"),
     ],
 )
@@ -74,6 +88,42 @@ def test_a_faulty_table_is_refused_with_its_line(four, text, message):
     (four / "labels.csv").write_text(text)
     with pytest.raises(UserError, match=message):
         len(Proteins(four).training)
+
+
+def test_an_empty_list_is_no_label_and_a_name_may_stand_in_brackets(four):
+    (four / "labels.csv").write_text("file,label,split\na,\"['x, z', 'y']\",train\nb,[],train\nc,['y'],valid")
+    assert labels_of(Proteins(four))["train"] == {"a.pdb": ("x, z", "y"), "sub/b.pdb": ()}
+    (four / "labels.csv").write_text('file,label,split\na,[2Fe-2S],train\nb,"(2R,3S)",train\nc,[4Fe-4S],valid')
+    assert Proteins(four).label_names() == (["(2R,3S)", "[2Fe-2S]", "[4Fe-4S]"], False)
+
+
+@pytest.mark.parametrize(
+    ("text", "warning"),
+    [
+        ("file,label,set\na,x,train\nb,x,train\nc,x,test\nd,x,test", "the column 'set' is not read"),
+        ("file,label\na,x\nb,nan\nc,x\nd,x", "'nan' is taken as a label"),
+        ("name,pdb,label\na,b,x\nb,c,x\nc,d,x\nd,a,x", "'name' and 'pdb' name different files"),
+    ],
+)
+def test_a_doubtful_column_is_warned_of(four, messages, text, warning):
+    (four / "labels.csv").write_text(text)
+    Proteins(four).label_names()
+    assert warning in "".join(messages.warnings)
+
+
+@pytest.mark.parametrize(("name", "line", "split"), [("c", 4, "val"), ("d", 5, "test")])
+def test_a_held_out_row_without_a_file_is_an_error(four, name, line, split):
+    (four / "labels.csv").write_text(CLEAN)
+    (four / f"{name}.pdb").unlink()
+    with pytest.raises(UserError, match=f"line {line}: there is no file '{name}.pdb'"):
+        len(sets_of(Proteins(four))[split])
+
+
+def test_a_fault_in_the_table_is_shown_without_the_configs_line(four):
+    (four / "labels.csv").write_text(CLEAN.replace("valid", "vaild"))
+    with pytest.raises(UserError) as raised:
+        load_datasets("configs/proteins/classify.py", data=four)
+    assert str(raised.value) == f"{four}/labels.csv, line 4: the split is 'vaild'. Write train, valid or test."
 
 
 def test_spaces_in_a_label_do_not_count_and_letter_case_does_with_a_warning(four, messages):

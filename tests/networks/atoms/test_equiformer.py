@@ -93,6 +93,12 @@ def test_averaged_weights_are_preferred_under_any_prefix(recorded, tmp_path):
     assert results == case.model().predict(case.structures)
 
 
+def test_dropout_of_the_output_is_left_out_with_a_warning(recorded, messages):
+    case = recorded("v1_oc20")
+    assert case.model(out_drop=0.1).predict(case.structures) == case.model().predict(case.structures)
+    assert messages.text.count("out_drop=0.1 is left out") == 1
+
+
 def test_an_imported_model_trains_with_its_own_normalisers(recorded, slabs):
     model = recorded("v1_oc20").model()
     normalisers = {name: value.clone() for name, value in model.named_buffers()}

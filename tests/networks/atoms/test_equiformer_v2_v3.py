@@ -172,6 +172,61 @@ def test_what_is_assumed_for_a_file_without_a_config_is_named(recorded, tmp_path
     assert "has no config, so max_radius" in messages.text
 
 
+def as_fairchem_saves(case, hydra):
+    """Lay a recorded V2 file out as fairchem 1.10 does, with a normaliser's `rmsd` and with element references."""
+    content = torch.load(case.checkpoint)
+    arguments = content["config"]["model_attributes"] | {"use_pbc_single": False}
+    weights = {name.split("module.")[-1]: value for name, value in content["state_dict"].items()}
+    model = {"name": "equiformer_v2", **arguments}
+    if hydra:
+        heads = {"energy": {"module": "equiformer_v2_energy_head"}, "forces": {"module": "equiformer_v2_force_head"}}
+        model = {"name": "hydra", "backbone": {"model": "equiformer_v2_backbone", **arguments}, "heads": heads}
+        parts = {"energy_block": "output_heads.energy", "force_block": "output_heads.forces"}
+        weights = {f"{parts.get(name.split('.')[0], 'backbone')}.{name}": value for name, value in weights.items()}
+    scales = {"energy": content["normalizers"]["target"], "forces": content["normalizers"]["grad_target"]}
+    return {
+        "state_dict": {f"module.{name}": value for name, value in weights.items()},
+        "normalizers": {name: {"mean": each["mean"], "rmsd": each["std"]} for name, each in scales.items()},
+        "elementrefs": {"energy": {"element_references": torch.arange(119.0)}},
+        "config": {"model": model},
+    }
+
+
+@pytest.mark.parametrize("hydra", [False, True])
+def test_a_v2_file_of_fairchem_has_its_cutoff_scales_and_references(recorded, tmp_path, messages, hydra):
+    case = recorded("v2_oc20")
+    content = as_fairchem_saves(case, hydra)
+    arguments = content["config"]["model"].get("backbone", content["config"]["model"])
+    arguments["max_radius"] = 6.0
+    torch.save(content, tmp_path / "fairchem.pt")
+    model = nnet.import_checkpoint(tmp_path / "fairchem.pt", "equiformer_v2")
+    assert model.network.cutoff == 6 and not messages.warnings
+    expected = case.model(max_radius=6.0, element_references=np.arange(119.0)).predict(case.structures)
+    np.testing.assert_equal(model.predict(case.structures), expected)
+    del arguments["max_radius"]
+    torch.save(content, tmp_path / "fairchem.pt")
+    assert nnet.import_checkpoint(tmp_path / "fairchem.pt", "equiformer_v2").network.cutoff == 5
+
+
+def test_references_inside_fairchems_network_are_scaled_with_its_output(recorded, tmp_path):
+    case = recorded("v2_oc20")
+    content = as_fairchem_saves(case, hydra=False)
+    content["config"]["model"] |= {"use_energy_lin_ref": True, "load_energy_lin_ref": True}
+    content["state_dict"]["module.energy_lin_ref"] = torch.ones(90)
+    torch.save(content, tmp_path / "fairchem.pt")
+    references = nnet.import_checkpoint(tmp_path / "fairchem.pt", "equiformer_v2").normaliser.references
+    assert float(references[8]) == pytest.approx(8 + float(content["normalizers"]["energy"]["rmsd"]))
+
+
+@pytest.mark.parametrize("head", [{"module": "rank2_symmetric_head"}, {"module": "EqV2ScalarHead", "reduce": "mean"}])
+def test_a_head_of_fairchem_that_computes_something_else_is_refused(recorded, tmp_path, head):
+    content = as_fairchem_saves(recorded("v2_oc20"), hydra=True)
+    content["config"]["model"]["heads"]["energy"] = head
+    torch.save(content, tmp_path / "fairchem.pt")
+    with pytest.raises(nnet.UserError, match=f"its head 'energy'.*{head['module']}.* is not supported"):
+        nnet.import_checkpoint(tmp_path / "fairchem.pt", "equiformer_v2")
+
+
 def test_a_file_of_another_version_is_refused(recorded):
     with pytest.raises(nnet.UserError, match="not a checkpoint of the authors' EquiformerV3"):
         nnet.import_checkpoint(recorded("v2_oc20").checkpoint, "equiformer_v3")
