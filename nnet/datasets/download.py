@@ -101,7 +101,10 @@ def _fetch_rest(url: str, partial: Path) -> None:
     with requests.get(url, headers=headers, stream=True, timeout=60) as response:
         if fetched and response.status_code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:  # nothing is left
             return
-        if response.status_code not in (HTTPStatus.OK, HTTPStatus.PARTIAL_CONTENT):  # figshare turns scripts away by 202
+        if response.status_code not in (
+            HTTPStatus.OK,
+            HTTPStatus.PARTIAL_CONTENT,
+        ):  # figshare turns scripts away by 202
             raise requests.HTTPError(f"the host answered HTTP {response.status_code} {response.reason}, not the file")
         if response.status_code != HTTPStatus.PARTIAL_CONTENT:
             fetched = 0

@@ -88,7 +88,9 @@ class QM9(Structures):
         one_of("target", target, self.UNITS)
         key = arguments.pop("energy_key", None) or target
         if key != target and key in self.UNITS:
-            raise UserError(f"energy_key is {key}, and target is {target}. Choose the property with target={key} alone.")
+            raise UserError(
+                f"energy_key is {key}, and target is {target}. Choose the property with target={key} alone."
+            )
         super().__init__(data, target=key, **arguments)  # as a property, it keeps the file's unit until `_read`
         units = parse_units(self._keys.units or "", HARTREE)
         # ASE's Hartree differs from that of `ATOM_ENERGIES` in the ninth digit.

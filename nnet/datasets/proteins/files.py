@@ -28,12 +28,14 @@ _STATES = {"CYX": "CYS", "CYM": "CYS", "ASH": "ASP", "GLH": "GLU", "LYN": "LYS"}
 _STATES |= dict.fromkeys(("HID", "HIE", "HIP", "HSD", "HSE", "HSP"), "HIS")
 _GZIP = b"\x1f\x8b"
 _MMCIF = re.compile(rb"(?:\s*+#.*+)*+\s*+data_", re.IGNORECASE)
-# gemmi takes what stands in a PDB field's columns up to the first odd character. This finds the lines of CA atoms whose
-# coordinates are not laid out as the standard says, or whose residue number has overflowed.
-_UNUSUAL_LINE = re.compile(
-    rb"\n(?!(?:ATOM  |HETATM).{16}[^*\n]{4}.{4}" + 3 * rb"[ 0-9-][ 0-9-][ 0-9-][0-9]\.[0-9][0-9][0-9]" + rb")"
-    rb"([ \t]*+(?:ATOM|HETATM).{1,12}?(?<![A-Z])CA.*)"
+# gemmi takes what stands in a PDB field's columns up to the first odd character. This finds each word CA, except in the
+# lines that are laid out as the standard says, so that only the others need a closer look.
+_UNUSUAL_CA = re.compile(
+    rb"CA (?!(?<=\n(?:ATOM  |HETATM).{7}CA ).{6}[^*\n]{4}.{4}"
+    + 3 * rb"[ 0-9-][ 0-9-][ 0-9-][0-9]\.[0-9][0-9][0-9]"
+    + rb")(?<![A-Z]CA )(?<!\nANISOU.{7}CA ).*"
 )
+_ALPHA_CARBON = re.compile(rb"\s*(ATOM|HETATM).{1,12}?CA\s(?! *CA\b)")  # and not a calcium ion
 _COORDINATE = re.compile(rb" *[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)? *")
 
 
@@ -154,12 +156,14 @@ def _alpha_carbons(content: bytes) -> Iterator[AlphaCarbon]:
 def _unpacked(packed: BinaryIO) -> bytes:
     try:
         with gzip.GzipFile(fileobj=packed) as file:
-            content = file.read(_MAX_HELD_BYTES)
-            if len(content) < _MAX_HELD_BYTES:
-                return content
+            pieces = []
+            while file.tell() < _MAX_HELD_BYTES:
+                pieces.append(file.read(2**20))
+                if not pieces[-1]:
+                    return b"".join(pieces)
             # A gzip ends with its size, modulo 4 GiB. That of a cut file is noise, so its start must bear it out.
             position = packed.tell()
-            estimate = len(content) * packed.seek(-4, io.SEEK_END) // position
+            estimate = file.tell() * packed.seek(-4, io.SEEK_END) // position
             refuse_oversized(min(int.from_bytes(packed.read(4), "little"), 2 * estimate))
             packed.seek(position)
             while file.read(2**20):
@@ -173,21 +177,31 @@ def _unpacked(packed: BinaryIO) -> bytes:
 
 def _check_columns(content: bytes) -> None:
     """Refuse a PDB file with a CA atom, in its first model, that gemmi would misread or pass over."""
-    text = b"\n" + content.partition(b"\nEND")[0]
-    for match in _UNUSUAL_LINE.finditer(text):
-        line = match[1]
-        fields = line[30:38], line[38:46], line[46:54]
-        # A number must lie within its field. One that was pushed across the border has a digit on the other side.
-        is_inside = len(line) >= 54 and line[29:30] == b" " and (line[54:55] in (b"", b" ") or line[50:51] == b".")
-        is_sound = line.startswith((b"ATOM", b"HETATM")) and b"*" not in line[22:26] and is_inside
-        is_calcium = re.search(rb"CA +CA\b", line[:24]) is not None
-        if not (is_sound and all(map(_COORDINATE.fullmatch, fields))) and not is_calcium:
-            number = text.count(b"\n", 0, match.start(1))
+    for match in _UNUSUAL_CA.finditer(content):
+        start = content.rfind(b"\n", 0, match.start()) + 1
+        line = content[start : match.end()]
+        if _ALPHA_CARBON.match(line) and not _is_aligned(line):
+            if content.find(b"\nEND", 0, start) >= 0:
+                return
+            number = content.count(b"\n", 0, start) + 1
             raise UserError(
                 f"has a malformed atom on line {number}: '{line[:60].decode(errors='replace').rstrip()}'. A PDB line "
                 "has the residue's number in columns 23 to 26, and x, y and z, with decimal points, in columns 31 to "
                 "54. Correct it, or save the structure as mmCIF."
             )
+
+
+def _is_aligned(line: bytes) -> bool:
+    """Whether an atom's fields lie within their columns, whatever their numbers of decimals."""
+    return (
+        line.startswith((b"ATOM", b"HETATM"))
+        and len(line) >= 54
+        and line[17:20].isalnum()  # the residue's name
+        and b"*" not in line[22:26]
+        and line[29:30] == b" "
+        and all(_COORDINATE.fullmatch(line[start : start + 8]) for start in (30, 38, 46))
+        and (line[54:55] in (b"", b" ") or line[50:51] == b".")  # z has not run on into the occupancy
+    )
 
 
 def _of_text(content: bytes) -> Iterator[AlphaCarbon]:
@@ -203,12 +217,10 @@ def _of_text(content: bytes) -> Iterator[AlphaCarbon]:
         name = chain.name
         for residue in chain:
             if atom := residue.find_atom("CA", "*"):
-                same = residue["CA"]
+                same, seqid = residue["CA"], residue.seqid
                 if len(same) > 1 and not any(each.has_altloc() for each in same):
-                    raise UserError(
-                        f"has residue {residue.seqid} twice in chain '{name}'. Give each chain its own letter."
-                    )
-                residue_id = residue.seqid.num, residue.seqid.icode
+                    raise UserError(f"has residue {seqid} twice in chain '{name}'. Give each chain its own letter.")
+                residue_id = seqid.num, seqid.icode
                 yield AlphaCarbon(name, residue.segment, residue_id, residue.name, atom.pos.tolist())
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -26,7 +27,7 @@ def labels_in(table: Path, column: str, cells: Mapping[int, str]) -> list[tuple[
     labels = [tuple(sorted({label.strip() for label in own} - {""})) for own in found]
     spellings: dict[str, str] = {}
     for label in sorted({label for own in labels for label in own}):
-        other = spellings.setdefault(label.casefold(), label)
+        other = spellings.setdefault(unicodedata.normalize("NFKC", label).casefold(), label)
         if other != label:
             log.warning(
                 "%s: '%s' and '%s' are taken as two labels. If they are one, spell it one way.", table, other, label
@@ -82,7 +83,7 @@ def _items(cell: str) -> list[str] | None:
         return None
     inside = next(group for group in bracketed.groups() if group is not None)
     if not re.search(r"""['"(\[{]""", inside):  # NumPy puts only spaces between numbers, and "..." for those it omits
-        items = inside.split() if re.fullmatch(r"[\d. ]*", inside) else inside.split(",")
+        items = inside.split() if re.fullmatch(r"[\d. ]*", inside) else re.split(" ?, ?", inside.strip())
         return None if "..." in items else items
     if _ITEM.sub("", inside).strip(", "):
         return None

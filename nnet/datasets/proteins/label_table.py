@@ -140,7 +140,9 @@ def _warn_of_unread_split(table: Path, rows: Rows, label_column: str | None) -> 
     for name in rows[0][1]:
         splits = {SPLITS.get(row[name].lower()) for _, row in rows}
         if len(splits) > 1 and None not in splits and name != _column_name(label_column or ""):
-            log.warning("%s: the column '%s' is not read, and a split is drawn. To use it, head it 'split'.", table, name)
+            log.warning(
+                "%s: the column '%s' is not read, and a split is drawn. To use it, head it 'split'.", table, name
+            )
 
 
 def _file_of(entry: Entry) -> tuple[str, str]:

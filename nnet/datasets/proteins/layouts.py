@@ -82,14 +82,12 @@ def _below_cutoff(path: Path, cutoff: float) -> dict[str, bool]:
             rows = list(TableReader(text, separator))
         except csv.Error as error:
             raise UserError(f"{path} cannot be read ({first_line(error)}). Download the file again.") from None
-        for number, (_, cells) in enumerate(rows):
-            header = [re.sub(r"[\s#]", "", cell).lower() for cell in cells]
-            if {"pdb-chain", heading} <= {*header}:
-                break
-        else:
+        headers = [[re.sub(r"[\s#]", "", cell).lower() for cell in cells] for _, cells in rows]
+        header = next((each for each in headers if {"pdb-chain", heading} <= {*each}), None)
+        if header is None:
             continue
-        is_below = {}
-        for line, cells in rows[number + 1 :]:
+        is_below: dict[str, bool] = {}
+        for line, cells in rows[headers.index(header) + 1 :]:
             row = dict(zip(header, cells, strict=False))
             chain, flag = row.get("pdb-chain", ""), row.get(heading, "").removesuffix(".0")
             if flag not in ("0", "1") or any(cells[len(header) :]) or is_below.get(chain, flag == "1") != (flag == "1"):

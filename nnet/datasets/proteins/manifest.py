@@ -56,7 +56,9 @@ def with_splits(manifest: Manifest, seed: int, earlier: Mapping[str, Any] | None
             expected = len(contents)
         if 2 * len(same) > expected:
             if len(same) < expected:
-                log.warning("%d of the run's %d %s proteins are not among these files.", expected - len(same), expected, name)
+                log.warning(
+                    "%d of the run's %d %s proteins are not among these files.", expected - len(same), expected, name
+                )
             sets[name], sets["train"] = _partition(rest, {entry.group for entry in same})
             continue
         if keys:

@@ -91,7 +91,9 @@ def _each_once(frames: list[PosedImage], files: dict[Path, str | None], source: 
     present = [frame for frame in frames if files[frame.image]]
     repeats = [x for x in present if kept.setdefault((files[x.image], x.camera.row().tobytes()), x) is not x]
     if repeats:
-        log.warning("%s: %d frames, such as %s, repeat another and are left out.", source, len(repeats), repeats[0].name)
+        log.warning(
+            "%s: %d frames, such as %s, repeat another and are left out.", source, len(repeats), repeats[0].name
+        )
     return list(kept.values())
 
 

@@ -66,7 +66,9 @@ def read_transforms(path: Path) -> Capture:
         if key.endswith("_filenames") and key.removesuffix("_filenames") not in SPLITS
     ]
     if unused := named["train"] and {frame.name for frame in frames} - named["train"] - held_out:
-        notes.append(f"{path}: {len(unused)} frames, such as {min(unused)}, are in no list of filenames and are left out.")
+        notes.append(
+            f"{path}: {len(unused)} frames, such as {min(unused)}, are in no list of filenames and are left out."
+        )
     if any("mask_path" in record for record in records):
         notes.append(f"{path}: mask_path is not used. An object's mask goes into its images' alpha.")
     return Capture(path, sets, notes=notes)

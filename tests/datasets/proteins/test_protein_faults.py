@@ -30,6 +30,7 @@ FIRST = LINE.replace("   2    ", "   1    ")
         LINE[:46] + " " + LINE[46:],
         LINE.replace("      2  CA", "  100002  CA"),
         " " + LINE,
+        LINE[:5] + LINE[6:],
         LINE.replace("   2.313", "********"),
         LINE.replace("   2.313", "-1002.313"),
         LINE.replace("   2.313", "        "),

@@ -45,7 +45,9 @@ def write_colmap(scene):
 
 
 def write_llff(scene):
-    rows = [np.column_stack([x.as_matrix(), place, [8, 8, 9.5]]).ravel() for x, place in zip(TURNS, PLACES, strict=True)]
+    rows = [
+        np.column_stack([x.as_matrix(), place, [8, 8, 9.5]]).ravel() for x, place in zip(TURNS, PLACES, strict=True)
+    ]
     np.save(scene / "poses_bounds.npy", np.column_stack([rows, [[1.0, 9.0]] * 5]))
 
 

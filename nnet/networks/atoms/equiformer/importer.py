@@ -109,7 +109,9 @@ def build_network(family: Family, arguments: Mapping[str, Any]) -> Equiformer:
                 raise UserError(f"{name}={value!r} is not supported; only {name}={_FIXED[name]!r} is.")
         elif name == "out_drop":
             if value:
-                log.warning("out_drop=%s is left out. Predictions are the same, and training lacks that dropout.", value)
+                log.warning(
+                    "out_drop=%s is left out. Predictions are the same, and training lacks that dropout.", value
+                )
         elif name not in _WITHOUT_EFFECT | _NORMALISERS:
             known = [*_OUR_NAMES, *_FIXED, *_NORMALISERS, "out_drop"]
             raise UserError(f"'{name}' is not one of the authors' arguments.{suggestion(name, known)}")
