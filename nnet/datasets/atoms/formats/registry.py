@@ -4,7 +4,7 @@ from pathlib import Path
 
 from nnet.datasets.atoms.formats import ase_database, ase_files, id_prop, oc20_shards, qm9_xyz
 from nnet.datasets.atoms.formats.base import Format
-from nnet.datasets.atoms.formats.dft import espresso, vasp
+from nnet.datasets.atoms.formats.dft import aims, castep, espresso, gaussian, vasp
 from nnet.datasets.atoms.formats.training_sets import ani, deepmd, sgdml
 
 # The first that recognises a path reads it.
@@ -18,6 +18,9 @@ FORMATS = (
     ani.FORMAT,
     ase_database.FORMAT,
     espresso.FORMAT,
+    aims.FORMAT,
+    castep.FORMAT,
+    gaussian.FORMAT,
     vasp.FORMAT,
     ase_files.ANY_FORMAT,
 )

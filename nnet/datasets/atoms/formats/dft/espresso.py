@@ -15,7 +15,8 @@ from ase.data import atomic_numbers
 from ase.units import create_units
 
 from nnet.datasets.atoms.formats.base import Format, Note, ending, head
-from nnet.datasets.atoms.formats.dft.text import Lines, Section, open_lines, row, sections, table, unfinished
+from nnet.datasets.atoms.formats.dft.runs import BROKEN, NOT_CONVERGED, Run, is_finite, read_runs, vectors
+from nnet.datasets.atoms.formats.dft.text import Section, row
 from nnet.datasets.atoms.frame import Frame, make_frame
 from nnet.datasets.atoms.labels import LabelKeys, voigt
 from nnet.datasets.atoms.units import EV
@@ -28,7 +29,7 @@ BOHR: float = _CODATA["Bohr"]
 _HEADINGS = {
     "iteration": "iteration #",
     "accuracy": "estimated scf accuracy",
-    "program": r"Program (?:PWSCF|\S+ +v\.)",
+    "start": r"Program (?:PWSCF|\S+ +v\.)",
     "atoms": "number of atoms/cell",
     "electrons": "number of electrons +=",
     "threshold": "(?:scf )?convergence threshold +=",
@@ -56,7 +57,7 @@ _HEADINGS = {
     "stopped": r"Maximum CPU time exceeded|Program stopped by user|Calculation (?:\(EXX\) )?stopped",
     "done": "JOB DONE",
 }
-_NUMBER = r"(?:-?\d*\.\d{6,}|\*+|NaN)"
+_NUMBER = r"(?:-?\d*\.\d+|\*+|NaN)"
 _VECTOR = rf"({_NUMBER} *{_NUMBER} *{_NUMBER})"
 _ROWS = {
     "axes": re.compile(r" *a\(\d\) = \((.*)\)"),
@@ -68,13 +69,9 @@ _ROWS = {
     "positions": re.compile(rf" *([A-Za-z]\S*) +{_VECTOR}((?: +[01]){{3}})?\s*$"),
 }
 
-NOT_CONVERGED = Note("a step whose SCF did not converge is left out")
 NO_POSITIONS = Note("a step whose positions pw.x did not print, as after a restart or under a driver, is left out")
-BROKEN = Note("a step with a missing line, or a number that overflowed, is left out")
 NO_STRESS = Note("pw.x began to compute a stress, but printed none")
 NO_LABELS = Note("a bands or nscf run has no total energy or forces, so it is left out")
-NO_ENERGY = Note("pw.x computed no total energy, so the file is left out")
-EARLIER_RUN = Note("a run before the file's last did not finish; its complete frames are read")
 
 
 @dataclass
@@ -94,27 +91,23 @@ class _Step:
 
 
 @dataclass
-class _Run:
+class _Run(Run):
     """Follows the sections of one run."""
 
-    keys: LabelKeys
     step: _Step = field(default_factory=_Step)
     atoms: int = 0
     alat: float | None = None
     cell: np.ndarray | None = None
     next_cell: np.ndarray | None = None
     species: dict[str, tuple[float, str]] = field(default_factory=dict)  # each label's valence and element
-    numbers: list[int] = field(default_factory=list)
     electrons: float | None = None
     charge: float | None = None
     spin: float | None = None
     threshold: float = math.inf
     has_stress: bool = False
     is_polaron: bool = False
-    stopped: bool = False
 
     def follow(self, section: Section) -> Iterator[Frame | Note]:
-        """Take in a section, and yield the step that it ends, if any."""
         match section.name:
             case "atoms" | "electrons" | "threshold" | "alat" | "axes" | "species":
                 self._summary(section)
@@ -123,7 +116,7 @@ class _Run:
             case "volume":
                 self.next_cell = np.full((3, 3), math.nan)  # until it is printed
             case "cell" if self.numbers:
-                self.next_cell = _vectors(section, 3) * self._length_unit(section.line)
+                self.next_cell = vectors(section, 3) * self._length_unit(section.line)
             case "positions" if self.numbers:
                 yield from self._move(section)
             case "scf_end" | "iteration" if self.step.energy is not None and not self.is_polaron:
@@ -148,7 +141,7 @@ class _Run:
             case "alat":
                 self.alat = _value(section.line) * BOHR
             case "axes" if self.alat is not None:
-                self.next_cell = self.alat * _vectors(section, 3)
+                self.next_cell = self.alat * vectors(section, 3)
             case "species":
                 self.species = {label: (float(valence), element) for label, valence, element in section.rows}
 
@@ -161,7 +154,7 @@ class _Run:
             self.numbers = []
             return
         labels = [label for label, _ in section.rows]
-        positions = _vectors(section, self.atoms, 1) * self.alat
+        positions = vectors(section, self.atoms, 1) * self.alat
         cell, self.next_cell = self.next_cell, None
         if self.step.energy is None and _agree(self.step.positions, positions) and _agree(self.cell, cell):
             return
@@ -191,7 +184,7 @@ class _Run:
         yield from self.end_step()
         if self.next_cell is not None:
             self.cell, self.next_cell = self.next_cell, None
-        positions = _vectors(section, self.atoms, 1)
+        positions = vectors(section, self.atoms, 1)
         assert self.cell is not None
         if "crystal" in section.line:  # by rows, as ASE does: a product of matrices rounds differently
             self.step.positions = np.array([np.dot(position, self.cell) for position in positions])
@@ -232,11 +225,11 @@ class _Run:
             case "failed":
                 step.fault = NOT_CONVERGED
             case "forces":
-                step.forces = _vectors(section, self.atoms) * RYDBERG / BOHR
+                step.forces = vectors(section, self.atoms) * RYDBERG / BOHR
             case "stress_begins":
                 step.wants_stress = True
             case "stress":
-                step.stress = voigt(_vectors(section, 3)) * (-RYDBERG / BOHR**3)
+                step.stress = voigt(vectors(section, 3)) * (-RYDBERG / BOHR**3)
                 self.has_stress = True
             case "moved":
                 step.positions = None
@@ -250,10 +243,8 @@ class _Run:
                 self.stopped = True
 
     def end_step(self) -> Iterator[Frame | Note]:
-        """Yield the step's frame, or why it has none, and begin the next."""
         step, self.step = self.step, _Step()
         labels = {"energy": step.energy, "free_energy": step.energy, "forces": step.forces, "stress": step.stress}
-        arrays = [each for each in (step.positions, self.cell, *labels.values()) if each is not None]
         if step.fault:
             yield step.fault
         elif step.energy is None:
@@ -261,7 +252,7 @@ class _Run:
                 yield BROKEN
         elif step.positions is None or self.cell is None:
             yield NO_POSITIONS
-        elif not all(np.isfinite(each).all() for each in arrays):
+        elif not is_finite(step.positions, self.cell, *labels.values()):
             yield BROKEN
         else:
             if step.wants_stress and step.stress is None:
@@ -270,24 +261,15 @@ class _Run:
             frame = make_frame(self.numbers, step.positions, self.cell, True, values, self.keys, EV, step.fixed)
             yield replace(frame, unconverged=True) if step.unconverged else frame
 
-    def end_early(self) -> Iterator[Frame | Note]:
-        """Yield the last step of a run that was cut short, if it is whole."""
+    def is_step_whole(self) -> bool:
         step = self.step
         needed = [step.forces, step.stress] if step.wants_stress or self.has_stress else [step.forces]
-        if step.fault is NOT_CONVERGED or all(each is not None and np.isfinite(each).all() for each in needed):
-            yield from self.end_step()
+        return step.fault is NOT_CONVERGED or (all(each is not None for each in needed) and is_finite(*needed))
 
 
 def _value(line: str) -> float:
     """Return the number after the first equals sign."""
     return row("".join(line.partition("=")[2].split()[:1]), 1)[0]
-
-
-def _vectors(section: Section, count: int, column: int = 0) -> np.ndarray:
-    """Return a section's vectors, or NaN unless there are `count` of them."""
-    if len(section.rows) != count:
-        return np.full((3, 3), math.nan)
-    return table([groups[column] for groups in section.rows], 3)
 
 
 def _agree(known: np.ndarray | None, rounded: np.ndarray) -> bool:
@@ -299,44 +281,9 @@ def _element(label: str) -> int:
     return atomic_numbers.get(label[:2].capitalize()) or atomic_numbers.get(label[0].upper(), 0)
 
 
-def _read_runs(lines: Lines, keys: LabelKeys) -> Iterator[Frame | Note | None]:
-    """Yield the frames and notes of each run, and then None if the last did not finish."""
-    run: _Run | None = _Run(keys)  # None in the output of another program of the suite
-    finished = False
-    for section in sections(lines, _HEADINGS, _ROWS):
-        if section.name == "program":
-            if run and run.numbers:
-                yield from run.end_early()
-                yield EARLIER_RUN
-            run = _Run(keys) if "PWSCF" in section.line else None
-            finished &= run is None
-        elif run and section.name == "done":
-            yield from run.end_step()
-            finished = not run.stopped
-            run = _Run(keys)
-        elif run:
-            yield from run.follow(section)
-            finished &= not run.numbers
-    if run and "JOB DONE" in lines.rest:
-        yield from run.end_step()
-    elif not finished:
-        yield from run.end_early() if run else ()
-        yield None
-
-
 def read_output(path: Path, keys: LabelKeys) -> Iterator[Frame | Note]:
-    """Yield a frame for each converged SCF. Raise `Unfinished` after the last if the last run did not finish."""
-    frames = 0
-    item: Frame | Note | None = NO_ENERGY
-    with open_lines(path) as lines:
-        for item in _read_runs(lines, keys):
-            frames += isinstance(item, Frame)
-            if item is not None:
-                yield item
-    if item is None:
-        raise unfinished(frames)
-    if item is NO_ENERGY:
-        yield item
+    """Yield a frame for each converged SCF. The output of the suite's other programs is passed over."""
+    return read_runs(path, _HEADINGS, _ROWS, lambda start: _Run(keys) if not start or "PWSCF" in start else None)
 
 
 def is_output(path: Path) -> bool:
