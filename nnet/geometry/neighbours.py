@@ -13,6 +13,8 @@ THINNEST_CELL = 0.1  # Å: thinner than any real cell; the number of images grow
 ISOLATION_DISTANCE = 7.0  # Å: a single atom this far from its images is an isolated atom, not a crystal
 MAX_NEIGHBOURS = 10_000  # per atom, on average. Diamond has 1,300 within 12 Å
 SAMPLED_PAIRS = 10_000  # enough to know that average to about 10% near the limit
+FEW_EDGES = 5_000_000  # a structure that cannot have more is spared the estimate
+BYTES_PER_EDGE = 130  # a little under what the search takes at its peak
 
 
 class Neighbours(NamedTuple):
@@ -37,10 +39,7 @@ def find_neighbours(
     except (MemoryError, RuntimeError) as error:
         if isinstance(error, RuntimeError) and "allocate" not in str(error):  # vesin has no error of its own for it
             raise
-    raise UserError(
-        f"the neighbours of {len(positions):,} atoms within {cutoff:.3g} Å do not fit in memory. "
-        "Check that the atoms do not overlap, lower the cutoff, or ask for more memory."
-    )
+    raise _out_of_memory(len(positions), cutoff)
 
 
 def check_geometry(positions: np.ndarray, cell: np.ndarray, pbc: np.ndarray, cutoff: float) -> None:
@@ -55,28 +54,48 @@ def check_geometry(positions: np.ndarray, cell: np.ndarray, pbc: np.ndarray, cut
             f"the cell is under about {THINNEST_CELL} Å thick along a periodic axis. "
             "Give the cell in Å, or set pbc to False for that axis."
         )
-    if len(positions) * (2 * cutoff / squared**0.5 + 1) ** len(lattice) <= MAX_NEIGHBOURS:
-        return  # an upper bound, which spares most structures the estimate
-    if (estimate := _mean_neighbours(positions, lattice, cutoff)) > MAX_NEIGHBOURS:
-        raise UserError(
-            f"each atom has about {float(f'{estimate:.2g}'):,.0f} neighbours within {cutoff:.3g} Å, and the limit is "
-            f"{MAX_NEIGHBOURS:,}. Check the cutoff, the positions and the cell, which are all taken to be in Å. "
-            "For a file in nm, pass units=nm."
-        )
+    upper_bound = len(positions) * (2 * cutoff / squared**0.5 + 1) ** len(lattice)  # of an atom's neighbours
+    if upper_bound > min(MAX_NEIGHBOURS, FEW_EDGES / max(len(positions), 1)):
+        _check_sampled_pairs(positions, lattice, cutoff)
 
 
-def _mean_neighbours(positions: np.ndarray, lattice: np.ndarray, cutoff: float) -> float:
+def _check_sampled_pairs(positions: np.ndarray, lattice: np.ndarray, cutoff: float) -> None:
     """Estimate the neighbours per atom from the share of random pairs of an atom and an image that lie within reach."""
     random = np.random.default_rng(0)
-    first, second = random.integers(len(positions), size=(2, SAMPLED_PAIRS))
-    vectors = positions[first] - positions[second]
+    pairs = random.integers(len(positions), size=(SAMPLED_PAIRS, 2))
+    vectors = positions[pairs[:, 0]] - positions[pairs[:, 1]]
     candidates = float(len(positions))
     if len(lattice):
         reach = np.floor(cutoff * np.linalg.norm(np.linalg.pinv(lattice), axis=0) + 0.5)  # in cells, along each axis
         shifts = np.floor(random.random((SAMPLED_PAIRS, len(lattice))) * (2 * reach + 1)) - reach
         vectors = nearest_image(vectors, lattice) + shifts @ lattice
         candidates *= np.prod(2 * reach + 1)
-    return float(candidates * np.mean(np.linalg.norm(vectors, axis=1) < cutoff))
+    lengths = np.linalg.norm(vectors, axis=1)
+    hits = np.count_nonzero(lengths < cutoff)
+    estimate = candidates * max(hits - 2 * hits**0.5, 0) / SAMPLED_PAIRS  # on the low side, so chance refuses nothing
+    if estimate > MAX_NEIGHBOURS:
+        raise UserError(
+            f"each atom has about {float(f'{estimate:.2g}'):,.0f} neighbours within {cutoff:.3g} Å, and the limit is "
+            f"{MAX_NEIGHBOURS:,}. Check the cutoff, the positions and the cell, which are all taken to be in Å. "
+            "For a file in nm, pass units=nm."
+        )
+    if len(coincident := pairs[(lengths <= SAME_POINT) & (pairs[:, 0] != pairs[:, 1])]):
+        raise _at_one_point(*coincident[0])
+    try:  # vesin may abort the process when it runs out of memory. This reserves addresses, and touches none
+        np.empty(int(estimate * len(positions) * BYTES_PER_EDGE), dtype=np.uint8)
+    except MemoryError:
+        raise _out_of_memory(len(positions), cutoff) from None
+
+
+def _at_one_point(*atoms: int) -> UserError:
+    return UserError(f"atoms {min(atoms)} and {max(atoms)} are at one point. Correct or remove the structure.")
+
+
+def _out_of_memory(atoms: int, cutoff: float) -> UserError:
+    return UserError(
+        f"the neighbours of {atoms:,} atoms within {cutoff:.3g} Å do not fit in memory. "
+        "Check that the atoms do not overlap, lower the cutoff, or ask for more memory."
+    )
 
 
 def _search(positions: np.ndarray, cell: np.ndarray, pbc: np.ndarray, cutoff: float, limit: int | None) -> Neighbours:
@@ -84,8 +103,7 @@ def _search(positions: np.ndarray, cell: np.ndarray, pbc: np.ndarray, cutoff: fl
     target, source, vectors, lengths = search.compute(positions, cell * pbc[:, None], pbc.tolist(), "ijDd")
     source, target = source.astype(np.int64), target.astype(np.int64)
     if len(lengths) and lengths.min() <= SAME_POINT:
-        first, second = sorted((source[lengths.argmin()], target[lengths.argmin()]))
-        raise UserError(f"atoms {first} and {second} are at one point. Correct or remove the structure.")
+        raise _at_one_point(source[lengths.argmin()], target[lengths.argmin()])
 
     order = np.argsort(target * (2.0 * cutoff) + lengths)
     target, lengths = target[order], lengths[order]

@@ -1,3 +1,5 @@
+import resource
+from pathlib import Path
 from unittest.mock import Mock
 
 import ase
@@ -83,7 +85,8 @@ def test_the_limit_holds_to_within_a_fifth_for_any_periodicity(pbc, monkeypatch)
 
 
 @pytest.mark.parametrize("repeats", [1, 24])
-def test_diamond_with_a_long_cutoff_is_within_the_limit_at_any_size(repeats):
+def test_diamond_with_a_long_cutoff_is_within_the_limit_at_any_size(repeats, monkeypatch):
+    monkeypatch.setattr("nnet.geometry.neighbours.BYTES_PER_EDGE", 0)  # whatever this machine's memory
     atoms = ase.build.bulk("C", cubic=True).repeat(repeats)
     check_geometry(atoms.positions, atoms.cell.array, atoms.pbc, 12.0)
     with pytest.raises(UserError, match="each atom has about"):
@@ -95,3 +98,23 @@ def test_a_list_that_memory_cannot_hold_is_explained(error, monkeypatch):
     monkeypatch.setattr("vesin.NeighborList.compute", Mock(side_effect=error))
     with pytest.raises(UserError, match="the neighbours of 1 atoms within 5 Å do not fit in memory"):
         neighbours(ase.build.bulk("Cu"))
+
+
+def test_a_crowd_at_one_point_under_the_limit_is_refused_before_the_search(monkeypatch):
+    monkeypatch.delattr("vesin.NeighborList")
+    with pytest.raises(UserError, match=r"atoms \d+ and \d+ are at one point"):
+        neighbours(ase.Atoms([1] * 9000))
+
+
+@pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="needs Linux")
+def test_a_list_too_long_for_a_cap_on_memory_is_refused_before_the_search(monkeypatch):
+    monkeypatch.delattr("vesin.NeighborList")
+    atoms = ase.build.bulk("C", cubic=True).repeat(16)
+    before = resource.getrlimit(resource.RLIMIT_AS)
+    in_use = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (in_use + 2**31, before[1]))
+    try:
+        with pytest.raises(UserError, match="32,768 atoms within 12 Å do not fit in memory"):
+            neighbours(atoms, 12.0)
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, before)

@@ -261,7 +261,7 @@ class AtomModel(Model):
         }
         found = {label: each for label, each in found.items() if label in self.labels}
         counts = [f"{count:,} of {len(statistics.energies):,} {plural}" for plural, count in found.values()]
-        log.info("Per-frame weights multiply the loss. These labels count: %s.", ", ".join(counts))
+        log.info("Per-frame weights multiply the loss. In training, these labels count: %s.", ", ".join(counts))
         if not any(count for _, count in found.values()):
             raise UserError(f"no label of {subject} has a weight above 0, so nothing can be learnt. Check the weights.")
         if "energy" in self.labels and not len(statistics.with_energy[1]):

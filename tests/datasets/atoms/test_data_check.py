@@ -23,8 +23,8 @@ def potential(cutoff=4.0):
 
 @pytest.mark.parametrize(("name", "words"), [("energy", "20 of 40 energies"), ("stress", "20 of 40 stresses")])
 def test_placeholders_of_weight_zero_are_no_finding_and_do_not_count(messages, name, words):
-    potential().prepare(Structures(CASES / f"zero_weight_{name}.xyz"))
-    assert words in messages.text and "no findings" in messages.text and not messages.warnings
+    potential().prepare(Calculations(CASES / f"zero_weight_{name}.xyz").training)
+    assert f"{words} count" in messages.text and "no findings" in messages.text and not messages.warnings
 
 
 def test_a_label_of_weight_zero_may_be_absent_or_not_finite(tmp_path, messages):

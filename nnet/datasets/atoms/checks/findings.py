@@ -96,6 +96,7 @@ def check(
     findings = [finding for finding in findings if finding.places]
     counts = ", ".join(f"{len(split):,} {name}" for name, split in splits.items())
     log.info("Checked %s frames: %s finding%s.", counts, len(findings) or "no", "" if len(findings) == 1 else "s")
+    _announce_zero_weights(entries, is_property)
     for finding in findings:
         finding.stops &= not advisory
         if not finding.stops:
@@ -104,6 +105,17 @@ def check(
                 log.debug(finding.text(None))
     if stopping := [finding.text(2 * MAX_NAMED) for finding in findings if finding.stops]:
         raise UserError("\n".join(stopping))
+
+
+def _announce_zero_weights(entries: Sequence[LocatedFrame], is_property: bool) -> None:
+    plurals = ["targets"] if is_property else ["energies", "sets of forces", "stresses"]
+    counts = [
+        f"{sum(getattr(each.frame, WEIGHTED[column]) is not None for each in entries):,} of {len(entries):,} {plural}"
+        for column, plural in enumerate(plurals)
+        if not all(each.frame.weights[column] for each in entries)
+    ]
+    if counts:
+        log.info("Some labels have a weight of 0. In the checked frames, %s count.", " and ".join(counts))
 
 
 def _of_length_units(entries: Sequence[LocatedFrame]) -> tuple[Finding, list[LocatedFrame]]:
@@ -151,8 +163,8 @@ def _of_single_frames(
         frame, _, origin = entry
         try:
             if pair := close_atoms(frame):
-                close.places.append(f"{origin}: {pair}")
                 check_geometry(frame.positions, frame.cell.astype(float), frame.pbc, derivatives.PAIR_CUTOFF)
+                close.places.append(f"{origin}: {pair}")
         except UserError as error:
             geometry.places.append(f"{origin}: {str(error).partition('. ')[0]}")
             continue
