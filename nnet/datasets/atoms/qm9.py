@@ -145,11 +145,30 @@ class QM9(Structures):
         if value is None:
             frame.energy_name = self.target
         elif self.UNITS[self.target] == "meV":
+            self._refuse_other_unit(frame, f"{reader.path}, frame {number}")
             per_atom = dict(zip(ELEMENTS, ATOM_ENERGIES.get(self.target, [0.0] * len(ELEMENTS)), strict=True))
             if not per_atom.keys() >= set(frame.numbers.tolist()):
                 raise UserError(f"{reader.path}, frame {number}: QM9 has only H, C, N, O and F. Remove the molecule.")
             frame.energy = 1000 * (value * self._energy_unit - sum(per_atom[each] for each in frame.numbers.tolist()))
         return frame
+
+    def _refuse_other_unit(self, frame: Frame, place: str) -> None:
+        """Refuse a frame whose keys, such as `energy_unit=eV`, state another unit than the one in use."""
+        if frame.extras is None or b"unit" not in frame.extras.data.lower():
+            return
+        pattern = rf"(?:input_)?((?:(?:{re.escape(self._keys.energy or '')}|energy)_)?units?)"
+        for name, text in frame.extras.decode()[0].items():
+            if not (match := re.fullmatch(pattern, name, re.IGNORECASE)):
+                continue
+            try:
+                size = parse_units(str(text), self._energy_unit).energy
+            except UserError:  # no unit that we know
+                continue
+            if not math.isclose(size, self._energy_unit, rel_tol=1e-6):
+                raise UserError(
+                    f"{place} has {match[1]}={text}, but its energies are read in {self._keys.units or 'Hartree'}. "
+                    f"Use QM9(units='{text}'), or correct the key."
+                )
 
 
 def _convert_originals(source: Path, files: list[Path], keys: LabelKeys) -> Reader:

@@ -147,6 +147,10 @@ def test_qm9_converts_the_units_of_a_users_file_once(tmp_path):
     assert read({"gap": 6.5}, target="gap", units="eV") == (6500, 1)
     assert read({"mu": 2.5}, target="mu", units="kcal/mol") == (2.5, 1)
     assert read({"gap": 1.0, "dft_gap": 6.5}, target="gap", units="eV", energy_key="dft_gap") == (6500, 1)
+    assert read({"gap": 6.5, "energy_unit": "eV"}, target="gap", units="eV") == (6500, 1)
+    assert read({"gap": 0.25, "energy_unit": "Hartree"}, target="gap") == pytest.approx((6802.8466, 1))
+    with pytest.raises(UserError, match="has energy_unit=eV, but its energies are read in Hartree"):
+        read({"gap": 6.5, "energy_unit": "eV"}, target="gap")
     with pytest.raises(UserError, match="with target=gap alone"):
         QM9("qm9", "train", energy_key="gap")
     (tmp_path / "one.xyz").write_text(original(7))
