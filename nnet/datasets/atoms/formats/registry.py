@@ -4,7 +4,8 @@ from pathlib import Path
 
 from nnet.datasets.atoms.formats import ase_database, ase_files, id_prop, oc20_shards, qm9_xyz
 from nnet.datasets.atoms.formats.base import Format
-from nnet.datasets.atoms.formats.dft import aims, castep, espresso, gaussian, vasp
+from nnet.datasets.atoms.formats.dft import abacus, aims, castep, espresso, gaussian, orca, vasp
+from nnet.datasets.atoms.formats.dft.cp2k import single_point, trajectory
 from nnet.datasets.atoms.formats.training_sets import ani, deepmd, sgdml
 
 # The first that recognises a path reads it.
@@ -12,11 +13,17 @@ FORMATS = (
     deepmd.FORMAT,
     oc20_shards.FORMAT,
     qm9_xyz.FORMAT,
+    trajectory.FORMAT,
     ase_files.XYZ,
     id_prop.FORMAT,
     sgdml.FORMAT,
     ani.FORMAT,
     ase_database.FORMAT,
+    abacus.FORMAT,
+    abacus.DUMP,
+    single_point.FORMAT,
+    orca.FORMAT,
+    orca.ENGRAD,
     espresso.FORMAT,
     aims.FORMAT,
     castep.FORMAT,

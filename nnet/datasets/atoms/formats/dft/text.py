@@ -4,13 +4,16 @@ import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from ase.data import atomic_numbers
 
-from nnet.datasets.atoms.formats.base import Unfinished, lines_of, open_text, reading
+from nnet.datasets.atoms.formats.base import Note, Unfinished, head, lines_of, open_text, reading
+from nnet.datasets.atoms.frame import Frame
 from nnet.errors import UserError
 
 _NUMBER = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[EeDd][-+]?\d+)?|\*+|[-+]?(?i:nan|inf(?:inity)?)")
@@ -143,3 +146,25 @@ def sections(
                 yield Section(found.lastgroup, line, [])
     if section:
         yield section
+
+
+@lru_cache(maxsize=1024)
+def element_of(label: str) -> int:
+    """Return the atomic number for a label that is a chemical symbol, or one with a mark: Fe, Fe2 or Fe_up."""
+    symbol = re.split(r"[^A-Za-z]", label)[0].capitalize()
+    if not atomic_numbers.get(symbol) or re.search("empty|ghost", label, re.IGNORECASE):
+        raise UserError(f"the label '{label}' names no element. Use labels such as Fe or Fe2, and no ghost atoms.")
+    return atomic_numbers[symbol]
+
+
+def finite(frame: Frame) -> Frame | Note:
+    """Return the frame, or a note in its place if one of its numbers overflowed."""
+    labels = [label for label in (frame.energy, frame.forces, frame.stress) if label is not None]
+    if frame.is_finite and all(np.isfinite(label).all() for label in labels):
+        return frame
+    return Note("left out steps in which a number is NaN or overflowed into stars")
+
+
+def is_bare_geometry(path: Path) -> bool:
+    """Whether a file that a calculation read or wrote exists, and is not an extxyz file with labels of its own."""
+    return path.is_file() and not re.search(r"(?i)(energy|forces?)\w*\s*[=:]", head(path))

@@ -1,0 +1,1 @@
+"""CP2K, which spreads a calculation over its input, its main output and the files of a trajectory."""
