@@ -1,12 +1,15 @@
 """The keys and columns of a structure that nnet does not read, kept so that predictions can give them back."""
 
 import json
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import ase
 import numpy as np
 from ase.io import jsonio
 from ase.outputs import all_outputs
+
+from nnet.datasets.atoms.stated_units import states_other_units
 
 _READ = ("numbers", "positions", "energy", "forces", "stress")
 
@@ -26,8 +29,15 @@ class Extras(NamedTuple):
             if name not in _READ and name in all_outputs:
                 is_per_atom = getattr(all_outputs[name], "shapespec", ())[:1] == ("natoms",)
                 (columns if is_per_atom else info)[name] = value
+        return cls.pack(info, columns)
+
+    @classmethod
+    def pack(cls, info: Mapping[str, Any], columns: Mapping[str, Any]) -> "Extras | None":
+        """Encode the keys of a structure, and its columns with a row for each atom."""
         if not (info or columns):
             return None
+        # What is written beside these keys is in eV and Å, whatever the input was in.
+        info = {f"input_{name}" if states_other_units(name, value) else name: value for name, value in info.items()}
         arrays = {name: np.asarray(values) for name, values in columns.items()}
         arrays = {name: array.astype(str) if array.dtype == object else array for name, array in arrays.items()}
         layout = [[name, array.dtype.str, array.shape] for name, array in arrays.items()]

@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from nnet.datasets.atoms.extras import Extras
-from nnet.datasets.atoms.labels import LabelKeys, find_value, labels_from, stress_is_virial
+from nnet.datasets.atoms.labels import LabelKeys, find_value, labels_from
 from nnet.datasets.atoms.metadata import total_in, weights_in
+from nnet.datasets.atoms.stated_units import Statement, stated_units
 from nnet.datasets.atoms.units import Units
 from nnet.errors import UserError
 
@@ -43,7 +44,8 @@ class Frame:
     charge: float | None = None  # the total, if the file states it
     spin: float | None = None  # the multiplicity or the total moment, as the file states it
     extras: Extras | None = None
-    spellings: tuple[str, ...] = ()  # which labels were found under other names
+    spellings: tuple[str, ...] = ()  # which labels were found under other names, or in other units
+    warnings: tuple[str, ...] = ()  # about the file: see `with_notes`
     other_keys: str = ""  # where a label is missing, what the file has instead
     energy_name: str = ""  # what a message calls a missing `energy`, such as "relaxed energy" or "U0"
 
@@ -84,19 +86,24 @@ def make_frame(
     """Build a frame from numbers in a file's own units.
 
     `values` holds all else that the file has for the structure, with the labels among it. `stated` gives the units,
-    if the file or its format states them.
+    if the format does. Otherwise keys such as `energy_unit` among the values do.
     """
-    units = keys.units_for(stated)
+    values = {name: value for name, value in values.items() if value is not None}
+    statement = Statement(stated) if stated else stated_units(values, keys)
+    units = statement.units
     cell = np.asarray(cell, dtype=np.float64).reshape(3, 3) * units.length
     config_type = find_value(values, "config_type")
     volume = abs(np.linalg.det(np.nan_to_num(cell)))
+    labels = labels_from(values, keys, units, volume)
+    labels["spellings"] += statement.conversions
     return Frame(
         np.asarray(numbers).astype(np.int64),
         np.asarray(positions, dtype=np.float64) * units.length,
         cell,
         np.broadcast_to(np.ravel(pbc), 3).astype(bool),
-        **labels_from(values, keys, units, volume),
-        weights=weights_in(values, stress_is_virial(values, keys)),
+        **labels,
+        warnings=statement.warnings,
+        weights=weights_in(values, keys),
         charge=total_in(values, "charge"),
         spin=total_in(values, "spin"),
         sid=_identifier(values.get("sid")),

@@ -65,6 +65,7 @@ class Spelling(NamedTuple):
     family: str
 
 
+@lru_cache(maxsize=1024)
 def spelling_of(name: str) -> Spelling | None:
     """Split a name such as "REF_energy" into its kind and family. Return None unless it has exactly one kind."""
     words = [word for word in re.split(r"[_.\- ]", name.lower()) if word not in _FILLERS]
@@ -123,8 +124,7 @@ def voigt(stress: ArrayLike) -> np.ndarray:
 
 
 def labels_from(values: Mapping[str, Any], keys: LabelKeys, units: Units, volume: float) -> dict[str, Any]:
-    """Return a `Frame`'s labels, in eV and Å. `volume` is in Å³, and 0 without a cell."""
-    values = {name: value for name, value in values.items() if value is not None}
+    """Return a `Frame`'s labels, in eV and Å. `volume` is in Å³, and 0 without a cell. No value is None."""
     candidates = dict(_candidates(tuple(values), keys))
     relaxed = find_value(values, RELAXED_POSITIONS)
     if relaxed is not None and keys.energy in (None, "energy", RELAXED_ENERGY):
@@ -148,10 +148,10 @@ def labels_from(values: Mapping[str, Any], keys: LabelKeys, units: Units, volume
     return labels | {"other_keys": ", ".join(values) if lacking else "", "spellings": tuple(spellings)}
 
 
-def stress_is_virial(values: Mapping[str, Any], keys: LabelKeys) -> bool:
-    """Whether the file gives the stress only as a virial."""
-    found = _candidates(tuple(name for name, value in values.items() if value is not None), keys)["stress"]
-    return {each.kind for each in found} == {"virial"}
+@lru_cache(maxsize=256)
+def label_names(names: tuple[str, ...], keys: LabelKeys) -> Mapping[str, str]:
+    """Return which of a structure's keys are read as labels, with the kind of each."""
+    return {each.name: each.kind for found in _candidates(names, keys).values() for each in found}
 
 
 def _refuse_mixed(energies: list[Spelling], forces: list[Spelling], keys: LabelKeys) -> None:
@@ -171,6 +171,8 @@ def _refuse_mixed(energies: list[Spelling], forces: list[Spelling], keys: LabelK
 def _converted(found: Spelling, values: Mapping[str, Any], keys: LabelKeys, units: Units, volume: float) -> Label:
     """Return a label in eV and Å. A virial becomes a stress, and a property keeps its unit."""
     try:
+        if isinstance(values[found.name], bool | np.bool_) and not keys.is_property:
+            raise TypeError
         value = np.asarray(values[found.name], dtype=np.float64)
         if found.kind == "energy":
             return value.item() * (1 if keys.is_property else units.energy)
@@ -178,7 +180,7 @@ def _converted(found: Spelling, values: Mapping[str, Any], keys: LabelKeys, unit
             return value.reshape(-1, 3) * units.forces
         if found.kind == "stress":
             return voigt(value) * units.stress
-        return voigt(value) * (-np.sign(units.stress) * units.energy / volume)
+        return voigt(value) * (-np.sign(units.stress) * (units.virial or units.energy) / volume)
     except (TypeError, ValueError):
         option = "target" if keys.is_property else f"{found.kind}_key"
         raise UserError(

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from nnet.datasets.atoms.labels import LabelKeys, label_names
 from nnet.errors import UserError
 
 # Names are in lower case without punctuation. Of two names for one thing, the first counts.
@@ -30,13 +31,14 @@ def _spelt(names: tuple[str, ...]) -> dict[str, list[str]]:
     return {what: own for what, own in found.items() if own}
 
 
-def weights_in(values: Mapping[str, Any], from_virial: bool) -> tuple[float, float, float]:
+def weights_in(values: Mapping[str, Any], keys: LabelKeys) -> tuple[float, float, float]:
     """Return the weights of the energy, the forces and the stress, as MACE names them.
 
     If the stress and the virial both have one, it is that of the label which was read.
     """
     names = _spelt(tuple(values))
     given = {what: _weight(own[0], values[own[0]]) for what, own in names.items() if what.endswith("weight")}
+    from_virial = "stress" not in label_names(tuple(values), keys).values()
     first, second = ("virial_weight", "stress_weight") if from_virial else ("stress_weight", "virial_weight")
     whole = given.get("config_weight", 1.0)
     stress = given.get(first, given.get(second, 1.0))
@@ -44,7 +46,7 @@ def weights_in(values: Mapping[str, Any], from_virial: bool) -> tuple[float, flo
 
 
 def _weight(name: str, value: object) -> float:
-    weight = 1.0 if value is None else _scalar(np.squeeze(np.asarray(value)))
+    weight = _scalar(np.squeeze(np.asarray(value)))
     if weight is None or weight < 0:
         shown = str(value).partition("\n")[0][:40]
         raise UserError(f"{name} is {shown}. A weight must be one finite number, 0 or more: correct the frame.")

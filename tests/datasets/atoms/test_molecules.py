@@ -164,7 +164,7 @@ def test_qm9_converts_the_units_of_a_users_file_once(tmp_path):
         (trajectory(3, "zREG"), "it has the arrays z, R, E, G"),
         (trajectory(3, "zEGF", R=np.zeros((2, 2, 3))), "shapes of its arrays disagree"),
         (trajectory(3, e_unit="kJ"), "its e_unit is 'kJ'"),
-        (trajectory(3, "GREF", z=np.array([{}])), "cannot be read"),
+        (trajectory(3, "GREF", z=np.array([{}])), "NumPy cannot read it as npz"),
     ],
     ids=["keys", "shapes", "unit", "pickle"],
 )

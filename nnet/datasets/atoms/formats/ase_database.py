@@ -7,20 +7,27 @@ import ase.db
 import numpy as np
 from numpy.typing import ArrayLike
 
-from nnet.datasets.atoms.formats.base import Format, ending, reading, unpacked
+from nnet.datasets.atoms.formats.base import Format, Note, ending, reading, unpacked, with_notes
 from nnet.datasets.atoms.frame import Frame, frame_from_atoms
 from nnet.datasets.atoms.labels import LabelKeys, spelling_of
-from nnet.datasets.atoms.units import Units, unit
+from nnet.datasets.atoms.units import Units, contradiction, unit
 from nnet.errors import UserError
 
 
-def read_database(path: Path, keys: LabelKeys) -> Iterator[Frame]:
-    with reading(path), unpacked(path) as plain:
+def read_database(path: Path, keys: LabelKeys) -> Iterator[Frame | Note]:
+    return with_notes(_rows(path, keys), keys)
+
+
+def _rows(path: Path, keys: LabelKeys) -> Iterator[Frame | Note]:
+    with reading(path, failure="ASE cannot read it as a database"), unpacked(path) as plain:
         database = ase.db.connect(plain, type="db", use_lock_file=False)
         stated = database.metadata.get("_property_unit_dict")
         distance = database.metadata.get("_distance_unit")
         factors = {name: _factor(each) for name, each in (stated or {}).items() if each and _is_label(name, keys)}
         units = Units(length=_factor(distance or "Ang")) if factors or (distance and not keys.units) else None
+        sizes = {spelling.kind: size for name, size in factors.items() if (spelling := spelling_of(name))}
+        if units and (warning := contradiction(sizes | {"length": units.length}, keys.units)):
+            yield Note(warning)
         for row in database.select():
             atoms = row.toatoms(add_additional_information=True)
             data = {

@@ -1,11 +1,18 @@
 """What a file format provides."""
 
+import codecs
+import errno
+import gzip
 import io
+import lzma
+import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+import zlib
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import lru_cache, partial
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple, Protocol, TextIO
 
@@ -66,7 +73,24 @@ def ending(path: Path) -> str:
 
 
 def open_text(path: Path) -> TextIO:
-    return io.TextIOWrapper(open_with_compression(str(path), "rb"), encoding="utf-8-sig", errors="replace")
+    """Open a file of UTF-8, compressed or not. A stray byte, as in a comment in Latin-1, is replaced."""
+    file = open_with_compression(str(path), "rb")
+    try:
+        with suppress(EOFError):  # a cut file is reported where it is read
+            codecs.utf_8_decode(file.peek(1)[:1])  # with replacement, even UTF-16 would pass
+    except Exception:
+        file.close()
+        raise
+    return io.TextIOWrapper(file, encoding="utf-8-sig", errors="replace")
+
+
+def whole_text(path: Path, limit: int) -> str:
+    """Return the text of a file that cannot be parsed in pieces, unless it has over `limit` characters."""
+    with open_text(path) as file:
+        text = "".join(islice(iter(partial(file.read, 2**16), ""), limit // 2**16 + 1))
+    if len(text) > limit:
+        raise UserError(f"it is over {limit // 2**20} MiB, the most that is read. Check that this is the right file.")
+    return text
 
 
 def lines_of(file: TextIO) -> Iterator[str]:
@@ -102,17 +126,55 @@ def unpacked(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def reading(path: Path, frame: int | None = None) -> Iterator[None]:
-    """Turn whatever goes wrong while parsing a user's file into one error that names the place."""
-    place = f"{path}" if frame is None else f"{path}, frame {frame}"
+def reading(path: Path, frame: int | None = None, failure: str = "cannot be read") -> Iterator[None]:
+    """Turn whatever goes wrong while parsing a user's file into one error that names the place and the cause.
+
+    `failure` introduces an error whose cause is unknown. It names the library, as in "ASE cannot read it as cif".
+    """
     try:
         yield
-    except UserError as error:
-        raise UserError(f"{place}: {error}") from None
-    except (FileNotFoundError, PermissionError) as error:
-        raise UserError(f"{place}: {error.strerror}. Check the path and its permissions.") from None
-    except Exception as error:  # parsers raise anything on damaged input
-        raise UserError(
-            f"{place}: cannot be read ({first_line(error)}). "
-            "The file is truncated, damaged or in another format: copy it again, or leave it out."
-        ) from None
+    except Unfinished:
+        raise
+    except Exception as error:  # parsers raise anything
+        place = f"{path}" if frame is None else f"{path}, frame {frame}"
+        raise UserError(f"{place}: {_explanation(error, path, failure)}") from None
+
+
+def _explanation(error: Exception, path: Path, failure: str) -> str:
+    if isinstance(error, UserError):
+        return str(error)
+    if isinstance(error, MemoryError):
+        return "out of memory while reading it. Give the job more memory, or split the file."
+    if isinstance(error, UnicodeDecodeError):
+        return f"it is not UTF-8 ({first_line(error)}). Save it as UTF-8."
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return (
+            f"there is no room for its temporary copy in {tempfile.gettempdir()}: the disk or your quota is full "
+            f"({os.strerror(error.errno)}). Free some space, or set TMPDIR to another folder."
+        )
+    if isinstance(error, OSError) and error.errno:
+        return f"{os.strerror(error.errno)}. Check the path and its permissions."
+    if path.suffix in COMPRESSED and isinstance(error, EOFError):
+        return f"it is truncated ({first_line(error)}). Copy it again."
+    if path.suffix in COMPRESSED and isinstance(error, gzip.BadGzipFile | lzma.LZMAError | zlib.error):
+        return f"it cannot be decompressed ({first_line(error)}). Copy it again, or correct its ending."
+    return (
+        f"{failure} ({type(error).__name__}: {first_line(error)}). "
+        "If the file is whole, convert it to extxyz or leave it out."
+    )
+
+
+def with_notes(items: Iterable[Frame | Note], keys: LabelKeys) -> Iterator[Frame | Note]:
+    """Pass a file's frames on, with their warnings as notes, and with a note on each named key that none has."""
+    named = {"energy": keys.energy, "forces": keys.forces, "stress": keys.stress or keys.virial}
+    absent = {label: key for label, key in named.items() if key and not keys.lenient}
+    last = None
+    for item in items:
+        yield item
+        if isinstance(item, Frame):
+            yield from map(Note, item.warnings)
+            absent = {label: key for label, key in absent.items() if getattr(item, label) is None}
+            last = item
+    for key in absent.values() if last else ():
+        others = f" It has {last.other_keys}." if last and last.other_keys else ""
+        yield Note(f"no frame has a label named '{key}'.{others} Check the name")

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from nnet.datasets.atoms.formats.ase_files import read_frames
-from nnet.datasets.atoms.formats.base import Format, open_text, reading
+from nnet.datasets.atoms.formats.base import Format, Note, lines_of, open_text, reading
+from nnet.datasets.atoms.formats.extxyz import read_extxyz
 from nnet.datasets.atoms.frame import Frame
 from nnet.datasets.atoms.labels import LabelKeys
 from nnet.errors import UserError
@@ -29,12 +29,16 @@ def files_of(shard: Path) -> list[Path]:
     return list(filter(None, (shard, reference_file(shard))))
 
 
-def read_shard(path: Path, keys: LabelKeys) -> Iterator[Frame]:
+def read_shard(path: Path, keys: LabelKeys) -> Iterator[Frame | Note]:
     _, references = files_of(path)
     with reading(references), open_text(references) as file:
-        lines = [line.strip() for line in file if line.strip()]
+        lines = [line.strip() for line in lines_of(file) if line.strip()]
     frames = 0
-    for frames, frame in enumerate(read_frames(path, keys), start=1):
+    for frame in read_extxyz(path, keys):
+        if isinstance(frame, Note):
+            yield frame
+            continue
+        frames += 1
         if frames > len(lines):
             continue
         if not (match := _LINE.fullmatch(lines[frames - 1])):

@@ -7,12 +7,13 @@ from pathlib import Path
 import numpy as np
 from ase.data import atomic_numbers
 
-from nnet.datasets.atoms.formats.base import Format, reading
+from nnet.datasets.atoms.formats.base import Format, reading, whole_text, with_notes
 from nnet.datasets.atoms.frame import Frame, make_frame
 from nnet.datasets.atoms.labels import LabelKeys
 from nnet.errors import UserError
 
 COLUMNS = ("A", "B", "C", "mu", "alpha", "homo", "lumo", "gap", "r2", "zpve", "U0", "U", "H", "G", "Cv")
+MAX_LENGTH = 2**20  # characters
 _START = re.compile(rb"\W*\d+\s+gdb\s+\d+\s", re.IGNORECASE)
 
 
@@ -30,6 +31,10 @@ def parse_original(content: bytes, keys: LabelKeys) -> Frame:
     atoms = rows[: int(count)]
     if len(values) != len(COLUMNS) or len(atoms) < int(count) or any(len(row) != 5 for row in atoms):
         raise UserError(f"expected {len(COLUMNS)} properties, and {count} atoms with a charge. Copy the file again.")
+    if any(len(row) == 5 and row[0].capitalize() in atomic_numbers for row in rows[int(count) :]):
+        raise UserError(f"it has more rows of atoms than the {count} of its first line. Give one molecule per file.")
+    if unknown := [row[0] for row in atoms if row[0].capitalize() not in atomic_numbers]:
+        raise UserError(f"'{unknown[0]}' is no chemical symbol. Check that the file has its {count} rows of atoms.")
     properties = dict(zip(COLUMNS, map(float, values), strict=True)) | {"sid": int(index)}
     numbers = [atomic_numbers[row[0].capitalize()] for row in atoms]
     return make_frame(numbers, [row[1:4] for row in atoms], np.zeros(9), False, properties, keys)
@@ -37,8 +42,8 @@ def parse_original(content: bytes, keys: LabelKeys) -> Frame:
 
 def read_original(path: Path, keys: LabelKeys) -> Iterator[Frame]:
     with reading(path):
-        frame = parse_original(path.read_bytes(), keys)
+        frame = parse_original(whole_text(path, MAX_LENGTH).encode(), keys)
     yield frame
 
 
-FORMAT = Format("QM9 xyz", is_original, read_original)
+FORMAT = Format("QM9 xyz", is_original, lambda path, keys: with_notes(read_original(path, keys), keys))

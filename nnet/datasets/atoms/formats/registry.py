@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from nnet.datasets.atoms.formats import ase_database, ase_files, id_prop, oc20_shards, qm9_xyz
+from nnet.datasets.atoms.formats import ase_database, ase_files, extxyz, id_prop, oc20_shards, qm9_xyz
 from nnet.datasets.atoms.formats.base import Format
 from nnet.datasets.atoms.formats.dft import abacus, aims, castep, espresso, gaussian, orca, vasp
 from nnet.datasets.atoms.formats.dft.cp2k import single_point, trajectory
-from nnet.datasets.atoms.formats.training_sets import ani, deepmd, sgdml
+from nnet.datasets.atoms.formats.training_sets import ani, deepmd, pymatgen_json, sgdml, spice
 
 # The first that recognises a path reads it.
 FORMATS = (
@@ -14,10 +14,12 @@ FORMATS = (
     oc20_shards.FORMAT,
     qm9_xyz.FORMAT,
     trajectory.FORMAT,
-    ase_files.XYZ,
+    extxyz.FORMAT,
     id_prop.FORMAT,
     sgdml.FORMAT,
+    spice.FORMAT,
     ani.FORMAT,
+    pymatgen_json.FORMAT,
     ase_database.FORMAT,
     abacus.FORMAT,
     abacus.DUMP,

@@ -1,13 +1,14 @@
 """ANI's HDF5 files: a group per molecule or size, with its conformers as arrays, in Hartree and Å."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from ase.data import atomic_numbers
 
-from nnet.datasets.atoms.formats.base import Format, ending, reading, unpacked
+from nnet.datasets.atoms.formats.base import Format, Note, ending, reading, unpacked, with_notes
 from nnet.datasets.atoms.frame import Frame, make_frame
 from nnet.datasets.atoms.labels import LabelKeys
 from nnet.datasets.atoms.units import HARTREE
@@ -18,23 +19,33 @@ def is_hdf5(path: Path) -> bool:
     return ending(path) in (".h5", ".hdf5")
 
 
-def has_conformers(path: Path) -> bool:
-    """Tell ANI's layout from the other HDF5 files that calculations leave."""
+@contextmanager
+def open_hdf5(path: Path) -> Iterator[Any]:
     import h5py
 
-    with reading(path), unpacked(path) as plain, h5py.File(plain, "r") as file:
+    with reading(path, failure="h5py cannot read it"), unpacked(path) as plain, h5py.File(plain, "r") as file:
+        yield file
+
+
+def has_conformers(path: Path) -> bool:
+    """Tell ANI's layout from the other HDF5 files that calculations leave."""
+    with open_hdf5(path) as file:
         return bool(file.visit(lambda name: name.lower().rpartition("/")[2] == "coordinates" or None))
 
 
-def read_hdf5(path: Path, keys: LabelKeys) -> Iterator[Frame]:
+def read_hdf5(path: Path, keys: LabelKeys) -> Iterator[Frame | Note]:
+    return with_notes(_frames(path, keys), keys)
+
+
+def _frames(path: Path, keys: LabelKeys) -> Iterator[Frame]:
     import h5py
 
-    with reading(path), unpacked(path) as plain, h5py.File(plain, "r") as file:
+    with open_hdf5(path) as file:
         groups = [file]
         file.visititems(lambda _, item: groups.append(item) if isinstance(item, h5py.Group) else None)
         groups = [group for group in groups if "coordinates" in map(str.lower, group)]
         if not groups:
-            raise UserError("no group has 'coordinates', so it is not in ANI's layout. Convert it to extxyz.")
+            raise UserError("no group has ANI's 'coordinates' or SPICE's 'conformations'. Convert it to extxyz.")
         for group in groups:
             arrays = {name.lower(): item[()] for name, item in group.items() if isinstance(item, h5py.Dataset)}
             with reading(Path(group.name)):

@@ -7,13 +7,14 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from nnet.datasets.atoms.formats.base import Format, ending, reading, unpacked
+from nnet.datasets.atoms.formats.base import Format, Note, ending, reading, unpacked
 from nnet.datasets.atoms.frame import Frame, make_frame
 from nnet.datasets.atoms.labels import LabelKeys
-from nnet.datasets.atoms.units import KCAL_PER_MOL, Units, parse_units
+from nnet.datasets.atoms.units import KCAL_PER_MOL, Units, contradiction, parse_units
 from nnet.errors import UserError
 
 LAYOUTS = (("z", "r", "e", "f"), ("nuclear_charges", "coords", "energies", "forces"))
+_FAILURE = "NumPy cannot read it as npz"
 
 
 class Trajectory(NamedTuple):
@@ -33,7 +34,7 @@ def _names(arrays: Mapping[str, Any]) -> list[str] | None:
 
 def is_trajectory(path: Path) -> bool:
     """Whether an npz has one of the layouts. A damaged one is refused by name, and not skipped."""
-    with reading(path), unpacked(path) as plain, suppress(ValueError), np.load(plain) as arrays:
+    with reading(path, failure=_FAILURE), unpacked(path) as plain, suppress(ValueError), np.load(plain) as arrays:
         return _names(arrays) is not None
     return False
 
@@ -58,11 +59,13 @@ def load_trajectory(file: Path | IO[bytes]) -> Trajectory:
     return Trajectory(numbers.ravel(), positions, energies.ravel(), forces, lattice, stated)
 
 
-def read_npz(path: Path, keys: LabelKeys) -> Iterator[Frame]:
-    with reading(path), unpacked(path) as plain:
+def read_npz(path: Path, keys: LabelKeys) -> Iterator[Frame | Note]:
+    with reading(path, failure=_FAILURE), unpacked(path) as plain:
         numbers, positions, energies, forces, lattice, stated = load_trajectory(plain)
         cell = np.zeros(9) if lattice is None else lattice
         units = keys.units_for(stated, KCAL_PER_MOL)
+        if stated and (warning := contradiction({"energy": stated.energy, "length": stated.length}, keys.units)):
+            yield Note(warning)
         for row, energy in enumerate(energies):
             values = {"energy": energy, "forces": forces[row], "fid": row}
             yield make_frame(numbers, positions[row], cell, lattice is not None, values, LabelKeys(), units)
