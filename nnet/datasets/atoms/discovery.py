@@ -10,7 +10,8 @@ from nnet.datasets.atoms.cache import StoreReader, open_converted
 from nnet.datasets.atoms.formats import ase_files, id_prop
 from nnet.datasets.atoms.formats.aselmdb import AseLmdbReader
 from nnet.datasets.atoms.formats.base import COMPRESSED, Format, Reader, ending
-from nnet.datasets.atoms.formats.dft.vasp import OUTCAR, VASPRUN, Code, code_of
+from nnet.datasets.atoms.formats.dft.outcar import FORMAT as OUTCAR
+from nnet.datasets.atoms.formats.dft.vasprun import FORMAT as VASPRUN
 from nnet.datasets.atoms.formats.oc20_lmdb import OC20LmdbReader
 from nnet.datasets.atoms.formats.registry import format_of
 from nnet.datasets.atoms.formats.training_sets import deepmd
@@ -217,12 +218,12 @@ def _why_no_frames(files: Sequence[Path], converted: Mapping[Path, StoreReader])
 
 def _outcars_beside_vaspruns(files: Sequence[Path]) -> dict[Path, Path]:
     """Pair vasprun.xml with OUTCAR, and vasprun.xml.relax1 with OUTCAR.relax1."""
-    by_run: dict[tuple[Path, str], dict[Code | None, Path]] = {}
+    by_run: dict[tuple[Path, str], dict[Format | None, Path]] = {}
     for file in files:
         name = file.name.lower()
         if re.search("outcar|vasprun", name):
             run = re.sub(r"outcar|vasprun|\.(xml|gz|bz2|xz)\b", "", name)
-            by_run.setdefault((file.parent, run), {})[code_of(file)] = file
+            by_run.setdefault((file.parent, run), {})[format_of(file)] = file
     return {run[VASPRUN]: run[OUTCAR] for run in by_run.values() if VASPRUN in run and OUTCAR in run}
 
 

@@ -4,9 +4,9 @@ from pathlib import Path
 
 from nnet.datasets.atoms.formats import ase_database, ase_files, extxyz, id_prop, oc20_shards, qm9_xyz
 from nnet.datasets.atoms.formats.base import Format
-from nnet.datasets.atoms.formats.dft import abacus, aims, castep, espresso, gaussian, orca, vasp
+from nnet.datasets.atoms.formats.dft import abacus, aims, castep, espresso, gaussian, orca, outcar, vasprun
 from nnet.datasets.atoms.formats.dft.cp2k import single_point, trajectory
-from nnet.datasets.atoms.formats.training_sets import ani, deepmd, pymatgen_json, sgdml, spice
+from nnet.datasets.atoms.formats.training_sets import ani, deepmd, ml_ab, mtp_cfg, n2p2, pymatgen_json, sgdml, spice
 
 # The first that recognises a path reads it.
 FORMATS = (
@@ -30,7 +30,11 @@ FORMATS = (
     aims.FORMAT,
     castep.FORMAT,
     gaussian.FORMAT,
-    vasp.FORMAT,
+    outcar.FORMAT,
+    vasprun.FORMAT,
+    ml_ab.FORMAT,
+    mtp_cfg.FORMAT,
+    n2p2.FORMAT,
     ase_files.ANY_FORMAT,
 )
 

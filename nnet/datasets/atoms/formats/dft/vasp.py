@@ -1,137 +1,149 @@
-"""The output of VASP and Quantum ESPRESSO, also of calculations that crashed or still run."""
+"""What VASP's OUTCAR and vasprun.xml share: which ionic steps are labels, and what is said of the others."""
 
 import math
 import re
-import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import suppress
-from dataclasses import replace
-from itertools import dropwhile
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import NamedTuple
 
-import ase
-import ase.io
 import numpy as np
-from ase.io.vasp_parsers.vasp_outcar_parsers import OutcarHeaderParser, outcarchunks
+from ase.data import atomic_numbers
 
-from nnet.datasets.atoms.formats.base import Format, Unfinished, head, open_text, reading
-from nnet.datasets.atoms.frame import Frame, frame_from_atoms
+from nnet.datasets.atoms.formats.base import COMPRESSED, Note, head
+from nnet.datasets.atoms.formats.dft.text import table, unfinished
+from nnet.datasets.atoms.frame import Frame, make_frame
 from nnet.datasets.atoms.labels import LabelKeys
 from nnet.datasets.atoms.units import EV
+from nnet.errors import UserError
+
+# Why steps are left out. Each follows "left out 3 steps".
+PREDICTED = "that VASP's machine-learned force field predicted"
+NO_ENERGY = "for which it has forces but no energy"
+OVERFLOWED = "with a number that overflowed into stars"
 
 
-class Code(NamedTuple):
-    """How to recognise and parse one kind of output file of a DFT code."""
+def is_named(path: Path, name: str) -> bool:
+    """Whether a file is called `name`, as "OUTCAR.gz" and "relax.OUTCAR" are, or is an empty "OUTCAR.relax1".
 
-    start: re.Pattern[str]  # found near the top of the file
-    end: str  # written when the calculation finishes
-    parse: Callable[[IO[str]], Iterator[ase.Atoms]]
-    # These two count the electronic steps of each frame. No line has their default.
-    electronic_step: str = "\0"  # on one line of each electronic step
-    ionic_step: str = "\0"  # on one line after a frame's last electronic step
-
-
-def _outcar(text: IO[str]) -> Iterator[ase.Atoms]:
-    return (chunk.build() for chunk in outcarchunks(text, header_parser=OutcarHeaderParser()))
-
-
-_NELM = re.compile(r'NELM(?:\s*=|">)\s*(\d+)')
-OUTCAR = Code(
-    start=re.compile(r"\A\s*vasp\.\d.*\s+executed on"),
-    end="General timing and accounting",
-    parse=_outcar,
-    electronic_step="- Iteration ",
-    ionic_step="FREE ENERGIE OF THE ION-ELECTRON SYSTEM",
-)
-VASPRUN = Code(
-    start=re.compile("<modeling>"),
-    end="</modeling>",
-    parse=lambda text: ase.io.iread(text, ":", "vasp-xml"),
-    electronic_step="<scstep>",
-    ionic_step="</calculation>",
-)
-ESPRESSO = Code(
-    start=re.compile("Program PWSCF"),
-    end="JOB DONE",
-    parse=lambda text: ase.io.iread(text, ":", "espresso-out"),
-)
-_NAMES = {"outcar": OUTCAR, "vasprun.xml": VASPRUN, ".pwo": ESPRESSO}
-
-
-def code_of(path: Path) -> Code | None:
-    """Return the kind of output that a file is, or None. The name decides first, since a crash may leave it empty."""
-    name = re.sub(r"\.(gz|bz2|xz)$", "", path.name.lower())
-    for ending, code in _NAMES.items():
-        if name.endswith(ending):
-            return code
-    first = head(path)
-    return next((code for code in _NAMES.values() if code.start.search(first)), None)
-
-
-def read_output(path: Path, keys: LabelKeys) -> Iterator[Frame]:
-    """Yield the complete frames. Raise `Unfinished` after the last if the calculation did not finish."""
-    code = code_of(path)
-    frames = 0
-    failed = False
-    assert code is not None
-    inputs = _structure_with_constraints(path) if code is OUTCAR else None
-    with tempfile.NamedTemporaryFile("w+", encoding="utf-8") as copy:
-        with reading(path):
-            finished, unconverged = _copy_whole_lines(path, copy.file, code)
-        copy.seek(0)
-        try:
-            for atoms in code.parse(copy.file):
-                results = atoms.calc.results if atoms.calc else {}
-                failed = results.get("energy") is None or (not finished and results.get("forces") is None)
-                if failed:
-                    break
-                if inputs is not None and np.array_equal(inputs.numbers, atoms.numbers):
-                    atoms.set_constraint(inputs.constraints)
-                yield replace(frame_from_atoms(atoms, keys, EV), unconverged=frames in unconverged)
-                frames += 1
-        except Exception:  # ASE raises anything where a crash cut the file short
-            if finished:
-                with reading(path, frames):
-                    raise
-    if failed or not finished or not frames:
-        noun = "frame" if frames == 1 else "frames"
-        raise Unfinished(f"the calculation did not finish; it has {frames} complete {noun}")
-
-
-def files_of(output: Path) -> list[Path]:
-    """Return the output and, for a file named OUTCAR, the CONTCAR and POSCAR that say which atoms are fixed."""
-    beside = ("CONTCAR", "POSCAR") if re.fullmatch(r"OUTCAR(\.(gz|bz2|xz))?", output.name) else ()
-    return [output, *(path for name in beside for path in sorted(output.parent.glob(f"{name}*"))[:1])]
-
-
-def _structure_with_constraints(outcar: Path) -> ase.Atoms | None:
-    for path in files_of(outcar)[1:]:
-        with suppress(Exception), open_text(path) as file:  # a crash leaves the CONTCAR empty
-            return ase.io.read(file, format="vasp")
-    return None
-
-
-def _copy_whole_lines(path: Path, copy: IO[str], code: Code) -> tuple[bool, set[int]]:
-    """Copy the output as plain text for ASE, without a last line that was cut short.
-
-    Return whether the calculation finished, and the frames whose electronic steps reached NELM.
+    The name decides before the content, since a crash may leave none.
     """
-    finished = False
-    nelm = math.inf
-    steps = [0]
-    with open_text(path) as file, suppress(EOFError):  # a compressed file may be cut too
-        for line in dropwhile(str.isspace, file):
-            finished |= code.end in line
-            if finished or line.endswith("\n"):
-                copy.write(line)
-            if code.electronic_step in line:
-                steps[-1] += 1
-            elif code.ionic_step in line:
-                steps.append(0)
-            elif nelm == math.inf and (stated := _NELM.search(line)):
-                nelm = int(stated[1])
-    return finished, {frame for frame, count in enumerate(steps) if count >= nelm}
+    own = (path.stem if path.suffix in COMPRESSED else path.name).lower()
+    return own.endswith(name) or (own.startswith(name) and path.is_file() and not head(path))
 
 
-FORMAT = Format("VASP output", code_of, read_output, files_of, is_calculation=True)
+def is_beside_output(path: Path) -> bool:
+    """Whether a file lies in the folder of a VASP run. A training set there repeats the run's own steps."""
+    names = (name + suffix for name in ("OUTCAR", "vasprun.xml") for suffix in ("", *COMPRESSED))
+    return any(path.with_name(name).exists() for name in names)
+
+
+def element_of(potential: str) -> int:
+    """Return the atomic number in the title of a potential, such as "PAW_PBE Fe_pv 02Aug2007" or "H 1/r potential"."""
+    found = re.match(r"\s*([A-Z][a-z]?)" if "1/r potential" in potential else r"\s*\S+\s+([A-Z][a-z]?)", potential)
+    if not found or found[1] not in atomic_numbers:
+        raise UserError(f"the potential '{potential.strip()[:60]}' names no element. Write its symbol there.")
+    return atomic_numbers[found[1]]
+
+
+def check_rows(name: str, found: int, expected: int) -> None:
+    if found != expected:
+        raise UserError(
+            f"a step has {found} rows of {name}, not {expected}. "
+            "Lines were lost, or another program wrote between them: repair the step, or leave the file out."
+        )
+
+
+def block(name: str, rows: Sequence[str], shape: tuple[int, int], decimals: int) -> np.ndarray:
+    """Return a table that must have a given shape."""
+    check_rows(name, len(rows), shape[0])
+    return table(rows, shape[1], decimals)
+
+
+@dataclass
+class Settings:
+    """What a run's header says of its labels, under VASP's names."""
+
+    nelm: float = math.inf
+    icharg: float = 0
+    isif: float = 2
+    nupdown: float = -1
+    pstress: float = 0
+    nelect: float | None = None
+    valence: float | None = None  # the electrons of the neutral system
+
+    def totals(self) -> dict[str, float]:
+        """Return the charge, and the multiplicity if the run fixes it."""
+        totals = {"spin": self.nupdown + 1} if self.nupdown >= 0 else {}
+        if self.nelect is not None and self.valence is not None:
+            totals["charge"] = round(self.valence - self.nelect, 2) + 0.0
+        return totals
+
+
+class Step(NamedTuple):
+    """An ionic step that DFT calculated, in eV and Å."""
+
+    numbers: np.ndarray
+    positions: np.ndarray
+    cell: np.ndarray
+    values: dict[str, float | np.ndarray]
+    electronic_steps: int
+    fixed: np.ndarray | None
+
+
+class Tally:
+    """Turns the steps of one file into frames, and counts what it has to leave out."""
+
+    def __init__(self, keys: LabelKeys) -> None:
+        self.left_out: Counter[str] = Counter()
+        self.finished = False  # whether the latest run came to its end
+        self._keys = keys
+        self._frames = 0
+        self._with_stress = 0
+        self._notes: dict[str, None] = {}
+
+    def note(self, text: str) -> None:
+        self._notes[text] = None
+
+    def restart(self) -> None:
+        """Record that another run was appended to the file."""
+        if not self.finished:
+            self.note("a run did not finish before the next was appended; its complete frames were read")
+        self.finished = False
+
+    def stress(self, stress: np.ndarray | None, settings: Settings) -> dict[str, float | np.ndarray]:
+        """Return the stress as a value of a step, if it is a label."""
+        if stress is None:
+            return {}
+        if settings.isif == 1:
+            self.note("the stress was left out, since with ISIF=1 only its trace is right")
+            return {}
+        if np.isnan(stress).any():
+            self.note("a stress that overflowed into stars, or is NaN, was left out of its frame")
+            return {}
+        return {"stress": stress}
+
+    def frames(self, step: Step, settings: Settings) -> Iterator[Frame]:
+        """Yield the step's frame, if it is a label."""
+        if settings.icharg >= 10:
+            self.note("a run with ICHARG of 10 or more, as for bands, is not self-consistent and gives no labels")
+            return
+        values = step.values | settings.totals()
+        frame = make_frame(step.numbers, step.positions, step.cell, True, values, self._keys, EV, fixed=step.fixed)
+        frame.unconverged = step.electronic_steps >= settings.nelm
+        self._frames += 1
+        self._with_stress += "stress" in values
+        yield frame
+
+    def ending(self) -> Iterator[Note]:
+        """Yield the notes, and raise `Unfinished` if the last run did not finish."""
+        for reason, count in (+self.left_out).items():
+            self.note(f"left out {count} step{'s' * (count != 1)} {reason}")
+        if 0 < self._with_stress < self._frames:
+            self.note("only some of its steps have a stress")
+        if self.finished and not (self._frames or self._notes):
+            self.note("the run has no ionic step with an energy, as after GW or BSE, and gives no labels")
+        yield from map(Note, self._notes)
+        if not self.finished:
+            raise unfinished(self._frames)

@@ -5,15 +5,18 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from ase.data import atomic_numbers
 
-from nnet.datasets.atoms.formats.base import Format, reading
+from nnet.datasets.atoms.formats.base import Format, Note, open_text, reading
+from nnet.datasets.atoms.formats.dft.text import numbers
+from nnet.datasets.atoms.formats.training_sets.records import TYPE_MAP, elements_of, refuse_cut_number, words_of
 from nnet.datasets.atoms.frame import Frame, make_frame
 from nnet.datasets.atoms.labels import LabelKeys
 from nnet.datasets.atoms.units import EV
 from nnet.errors import UserError
 
 _GEOMETRY = ("coord", "box", "real_atom_types")
+# DeePMD-kit gives these to its model, or weighs its loss by them.
+_UNUSED = ("fparam", "aparam", "spin", "efield", "atom_pref", "numb_copy")
 
 
 def is_system(path: Path) -> bool:
@@ -24,53 +27,70 @@ def files_of(system: Path) -> list[Path]:
     return sorted([*system.glob("*.raw"), *system.glob("nopbc"), *system.glob("set.*/*.npy")])
 
 
-def read_system(system: Path, keys: LabelKeys) -> Iterator[Frame]:
+def read_system(system: Path, keys: LabelKeys) -> Iterator[Frame | Note]:
+    types = _text_array(system / "type.raw")
     with reading(system):
-        types = np.array(_words(system / "type.raw"), dtype=int)
-        if not (system / "type_map.raw").is_file():
-            raise UserError("it has no type_map.raw. Write one, with the element of each type on a line.")
-        names = [name.capitalize() for name in _words(system / "type_map.raw")]
-        if unknown := [name for name in names if name not in atomic_numbers]:
-            raise UserError(f"type_map.raw has '{unknown[0]}'. Give a chemical symbol for each type.")
-        elements = np.array([atomic_numbers[name] for name in names])
+        if not len(types) or not (np.isfinite(types).all() and (types == types.round()).all()):
+            raise UserError("type.raw must have a whole number for each atom. Write it again.")
+        if not (system / TYPE_MAP).is_file():
+            raise UserError(f"it has no {TYPE_MAP}. Write one, with the element of each type on a line.")
+        names = words_of(system / TYPE_MAP)
         periodic = not (system / "nopbc").exists()
-    for folder in sorted(system.glob("set.*")) or [system]:
+    for name in names:
+        if len(name) == 2 and name.isalpha() and name.isupper():  # a force field's HO is hydrogen, not holmium
+            yield Note(f"'{name}' in {TYPE_MAP} is taken for the chemical symbol {name.capitalize()}")
+    for folder in sorted(filter(Path.is_dir, system.glob("set.*"))) or [system]:
+        arrays = _arrays(folder)
         with reading(folder):
-            arrays = _arrays(folder, len(types))
-            for rows in zip(*arrays.values(), strict=True):
-                values = dict(zip(arrays, rows, strict=True))
+            by_frame = _by_frame(arrays, len(types))
+            for name in sorted(arrays):
+                if name not in by_frame:
+                    yield Note(f"'{name}' has no row for each frame, and is not read")
+                elif name in _UNUSED and name != keys.energy:
+                    yield Note(f"DeePMD-kit trains with '{name}', but nnet does not use it")
+            for rows in zip(*by_frame.values(), strict=True):
+                values = dict(zip(by_frame, rows, strict=True))
                 positions, box, own_types = (values.pop(name, None) for name in _GEOMETRY)
-                kinds = types if own_types is None else own_types.astype(int)
-                if periodic and box is None:
+                kinds = (types if own_types is None else own_types).astype(int)
+                if periodic and (box is None or not box.any()):
                     raise UserError("it has no box. Add one, or an empty file named nopbc beside type.raw.")
-                if kinds.max() >= len(elements):
-                    raise UserError(f"type {kinds.max()} is beyond the {len(elements)} of type_map.raw. Add its line.")
                 real = kinds >= 0  # systems of mixed types are padded with type -1
                 if "force" in values:
                     values["force"] = values["force"].reshape(-1, 3)[real]
-                cell = box if periodic else np.zeros(9)
-                yield make_frame(
-                    elements[kinds[real]], positions.reshape(-1, 3)[real], cell, periodic, values, keys, EV
-                )
+                elements, cell = elements_of(kinds[real], names), box if periodic else np.zeros(9)
+                yield make_frame(elements, positions.reshape(-1, 3)[real], cell, periodic, values, keys, EV)
 
 
-def _words(path: Path) -> list[str]:
-    return path.read_text(encoding="utf-8-sig").split()
+def _text_array(path: Path) -> np.ndarray:
+    with reading(path), open_text(path) as file:
+        text = file.read()
+        refuse_cut_number(text)
+        if "*" in text:
+            raise UserError("a number overflowed into stars. Write the file again.")
+        return np.array([number for line in text.splitlines() for number in numbers(line)])
 
 
-def _arrays(folder: Path, atoms: int) -> dict[str, np.ndarray]:
-    """Return each array with a row per frame."""
-    arrays = {path.stem.lower(): np.load(path, mmap_mode="r") for path in folder.glob("*.npy")}
+def _arrays(folder: Path) -> dict[str, np.ndarray]:
+    arrays = {}
+    for path in folder.glob("*.npy"):
+        with reading(path):
+            arrays[path.stem.lower()] = np.load(path, mmap_mode="r")
     texts = (path for path in folder.glob("*.raw") if not path.stem.startswith("type"))
-    arrays = arrays or {path.stem.lower(): np.array(_words(path), dtype=float) for path in texts}
+    return arrays or {path.stem.lower(): _text_array(path) for path in texts}
+
+
+def _by_frame(arrays: dict[str, np.ndarray], atoms: int) -> dict[str, np.ndarray]:
+    """Return each array that has a row for each frame, in that shape. The geometry and the labels must have one."""
     if "coord" not in arrays:
         raise UserError("it has no coord.npy or coord.raw. Copy the system again.")
     frames = arrays["coord"].size // (3 * atoms)
-    widths = {"coord": 3 * atoms, "force": 3 * atoms, "energy": 1, "box": 9, "virial": 9}
-    for name, array in arrays.items():
-        if not frames or array.size != frames * widths.get(name, array.size // frames):
-            raise UserError(f"{name} has {array.size} numbers, for {frames} frames of {atoms} atoms. Write it again.")
-    return {name: array.reshape(frames, -1) for name, array in arrays.items()}
+    widths = {"coord": 3 * atoms, "force": 3 * atoms, "energy": 1, "box": 9, "virial": 9, "real_atom_types": atoms}
+    for name, width in widths.items():
+        if name in arrays and (not frames or arrays[name].size != frames * width):
+            raise UserError(
+                f"{name} has {arrays[name].size} numbers, for {frames} frames of {atoms} atoms. Write it again."
+            )
+    return {name: array.reshape(frames, -1) for name, array in arrays.items() if not array.size % frames}
 
 
-FORMAT = Format("DeePMD system", is_system, read_system, files_of, version=0)
+FORMAT = Format("DeePMD system", is_system, read_system, files_of)
