@@ -14,22 +14,30 @@ def _kilobar(atoms):
     return -10 * atoms.get_stress(voigt=False) / GPa
 
 
-def outcar(frames):
-    kinds = [(symbol, len(list(atoms))) for symbol, atoms in groupby(frames[0].symbols)]
+def outcar_header(atoms, settings=""):
+    kinds = [(symbol, len(list(each))) for symbol, each in groupby(atoms.symbols)]
     text = " vasp.6.4.1 (generated)\n\n executed on a test\n"
     text += 2 * "".join(f" POTCAR:    PAW_PBE {symbol} 01Jan2000\n" for symbol, _ in kinds)
     text += f"   ions per type = {' '.join(str(count) for _, count in kinds)}\n"
-    text += "   NELM   =     60;   NELMIN=  2\n"
-    for step, atoms in enumerate(frames, start=1):
-        energy = atoms.get_potential_energy()
-        text += f"---- Iteration {step}( 1) ----\n" * atoms.info.get("electronic_steps", 1)
-        text += _rows([_kilobar(atoms).ravel()[[0, 4, 8, 1, 5, 2]]], "  in kB ")
-        text += "      direct lattice vectors\n" + _rows(atoms.cell, after=" 0 0 0")
-        text += " POSITION                                       TOTAL-FORCE (eV/Angst)\n ----\n"
-        text += _rows([*position, *force] for position, force in zip(atoms.positions, atoms.get_forces(), strict=True))
-        text += f"  FREE ENERGIE OF THE ION-ELECTRON SYSTEM (eV)\n  ----\n  free  energy   TOTEN  = {energy:.8f} eV\n\n"
-        text += f"  energy  without entropy= {energy:.8f}  energy(sigma->0) = {energy:.8f}\n\n"
-    return text + " General timing and accounting informations for this job:\n"
+    return text + "   NELM   =     60;   NELMIN=  2\n" + settings
+
+
+def outcar_step(atoms, number=1, energy_first=False):
+    """VASP 4 and the first versions of 5 print the energy first."""
+    energy = atoms.get_potential_energy()
+    iterations = f"---- Iteration {number}( 1) ----\n" * atoms.info.get("electronic_steps", 2)
+    forces = _rows([_kilobar(atoms).ravel()[[0, 4, 8, 1, 5, 2]]], "  in kB ")
+    forces += "      direct lattice vectors\n" + _rows(atoms.cell, after=" 0 0 0")
+    forces += " POSITION                                       TOTAL-FORCE (eV/Angst)\n ----\n"
+    forces += _rows([*position, *force] for position, force in zip(atoms.positions, atoms.get_forces(), strict=True))
+    energies = f"  FREE ENERGIE OF THE ION-ELECTRON SYSTEM (eV)\n  ----\n  free  energy   TOTEN  = {energy:.8f} eV\n\n"
+    energies += f"  energy  without entropy= {energy:.8f}  energy(sigma->0) = {energy:.8f}\n\n"
+    return iterations + (energies + forces if energy_first else forces + energies)
+
+
+def outcar(frames, settings="", energy_first=False):
+    steps = "".join(outcar_step(atoms, number, energy_first) for number, atoms in enumerate(frames, start=1))
+    return outcar_header(frames[0], settings) + steps + " General timing and accounting informations for this job:\n"
 
 
 def _varray(name, array):
@@ -41,10 +49,11 @@ def _structure(atoms, name=""):
     return f'<structure name="{name}">\n<crystal>\n{basis}</crystal>\n{positions}</structure>\n'
 
 
-def vasprun(frames):
+def vasprun(frames, **parameters):
     text = '<?xml version="1.0" encoding="ISO-8859-1"?>\n<modeling>\n'
     text += f"<kpoints>\n{_varray('kpointlist', [[0, 0, 0]])}{_varray('weights', [[1]])}</kpoints>\n"
-    text += '<parameters><i type="int" name="NELM">    60</i></parameters>\n'
+    stated = "".join(f'<i name="{name}"> {value}</i>' for name, value in ({"NELM": 60} | parameters).items())
+    text += f"<parameters>{stated}</parameters>\n"
     rows = "".join(f"<rc><c>{symbol}</c></rc>\n" for symbol in frames[0].symbols)
     text += (
         f'<atominfo><array name="atoms"><set>\n{rows}</set></array></atominfo>\n{_structure(frames[0], "initialpos")}'

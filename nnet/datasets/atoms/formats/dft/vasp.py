@@ -47,17 +47,13 @@ def element_of(potential: str) -> int:
     return atomic_numbers[found[1]]
 
 
-def check_rows(name: str, found: int, expected: int) -> None:
-    if found != expected:
-        raise UserError(
-            f"a step has {found} rows of {name}, not {expected}. "
-            "Lines were lost, or another program wrote between them: repair the step, or leave the file out."
-        )
-
-
 def block(name: str, rows: Sequence[str], shape: tuple[int, int], decimals: int) -> np.ndarray:
     """Return a table that must have a given shape."""
-    check_rows(name, len(rows), shape[0])
+    if len(rows) != shape[0]:
+        raise UserError(
+            f"a step has {len(rows)} rows of {name}, not {shape[0]}. "
+            "Lines were lost, or another program wrote between them: repair the step, or leave the file out."
+        )
     return table(rows, shape[1], decimals)
 
 

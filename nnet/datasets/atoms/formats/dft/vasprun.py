@@ -174,8 +174,8 @@ class _Run:
         if step.find("energy") is None:
             self._tally.left_out[vasp.NO_ENERGY] += bool(forces)
             return
-        # Those that follow the energy belong to a linear response.
-        electronic = [each for each in takewhile(lambda each: each.tag != "energy", step) if each.tag == "scstep"]
+        # Those that follow the structure belong to a linear response.
+        electronic = [each for each in takewhile(lambda each: each.tag != "structure", step) if each.tag == "scstep"]
         if not electronic:
             self._tally.left_out[vasp.PREDICTED] += 1
             return
