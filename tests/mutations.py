@@ -51,11 +51,12 @@ def _same(sample, original):
     return all(name in original and torch.equal(sample[name], original[name]) for name in names)
 
 
-def assert_no_silent_change(source, scratch, messages, *, file=None, rounds=90, seed=0, **reading):
+def assert_no_silent_change(source, scratch, messages, *, file=None, rounds=90, seed=0, uncounted=None, **reading):
     """Mutate the text file `source`, or the one named `file` in that folder, and read the result each time.
 
     Every frame that is read must be one of the original's, in order. A lost frame or stress needs a warning, unless the
-    file was cut so that what is left is a valid, shorter file. `messages` is the fixture of that name.
+    file was cut so that what is left is a valid, shorter file. `messages` is the fixture of that name. Where a
+    format does not count its rows, a file with one more or fewer is valid: `uncounted` is a text that only those have.
     """
     draw = random.Random(seed)
     originals = list(nnet.datasets.Structures(source, **reading))
@@ -67,6 +68,8 @@ def assert_no_silent_change(source, scratch, messages, *, file=None, rounds=90, 
         (shutil.copytree if file else shutil.copy)(source, copy)
         mutated = copy / file if file else copy
         mutated.write_bytes(mutate(text, draw).encode())
+        if uncounted and kind.startswith("a line") and mutated.read_text().count(uncounted) != text.count(uncounted):
+            continue
         messages.warnings.clear()
         try:
             samples = list(nnet.datasets.Structures(copy, **reading))

@@ -1,14 +1,17 @@
 """DeePMD-kit's systems: `type.raw`, with folders `set.*` of NumPy arrays or with text files of a frame per line."""
 
 import os
+import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+from ase.data import atomic_numbers
 
 from nnet.datasets.atoms.formats.base import Format, Note, open_text, reading
 from nnet.datasets.atoms.formats.dft.text import numbers
-from nnet.datasets.atoms.formats.training_sets.records import TYPE_MAP, elements_of, refuse_cut_number, words_of
+from nnet.datasets.atoms.formats.training_sets.records import TYPE_MAP, elements_of, words_of
 from nnet.datasets.atoms.frame import Frame, make_frame
 from nnet.datasets.atoms.labels import LabelKeys
 from nnet.datasets.atoms.units import EV
@@ -37,7 +40,7 @@ def read_system(system: Path, keys: LabelKeys) -> Iterator[Frame | Note]:
         names = words_of(system / TYPE_MAP)
         periodic = not (system / "nopbc").exists()
     for name in names:
-        if len(name) == 2 and name.isalpha() and name.isupper():  # a force field's HO is hydrogen, not holmium
+        if len(name) == 2 and name.isupper() and name.capitalize() in atomic_numbers:  # HO may mean a hydrogen
             yield Note(f"'{name}' in {TYPE_MAP} is taken for the chemical symbol {name.capitalize()}")
     for folder in sorted(filter(Path.is_dir, system.glob("set.*"))) or [system]:
         arrays = _arrays(folder)
@@ -48,26 +51,41 @@ def read_system(system: Path, keys: LabelKeys) -> Iterator[Frame | Note]:
                     yield Note(f"'{name}' has no row for each frame, and is not read")
                 elif name in _UNUSED and name != keys.energy:
                     yield Note(f"DeePMD-kit trains with '{name}', but nnet does not use it")
+            elements = None
             for rows in zip(*by_frame.values(), strict=True):
                 values = dict(zip(by_frame, rows, strict=True))
                 positions, box, own_types = (values.pop(name, None) for name in _GEOMETRY)
-                kinds = (types if own_types is None else own_types).astype(int)
                 if periodic and (box is None or not box.any()):
                     raise UserError("it has no box. Add one, or an empty file named nopbc beside type.raw.")
-                real = kinds >= 0  # systems of mixed types are padded with type -1
+                if own_types is not None or elements is None:
+                    kinds = (types if own_types is None else own_types).astype(int)
+                    real = kinds >= 0  # systems of mixed types are padded with type -1
+                    elements = elements_of(kinds[real], names)
                 if "force" in values:
                     values["force"] = values["force"].reshape(-1, 3)[real]
-                elements, cell = elements_of(kinds[real], names), box if periodic else np.zeros(9)
+                cell = box if periodic else np.zeros(9)
                 yield make_frame(elements, positions.reshape(-1, 3)[real], cell, periodic, values, keys, EV)
 
 
 def _text_array(path: Path) -> np.ndarray:
     with reading(path), open_text(path) as file:
         text = file.read()
-        refuse_cut_number(text)
+        _refuse_cut_number(text)
         if "*" in text:
             raise UserError("a number overflowed into stars. Write the file again.")
+        with suppress(ValueError):
+            return np.array(text.split(), dtype=float)
         return np.array([number for line in text.splitlines() for number in numbers(line)])
+
+
+def _refuse_cut_number(text: str) -> None:
+    """Tell a cut from a missing final line break: a program that writes numbers in one form writes the last so too."""
+    if text[-1:].isspace():
+        return
+    *earlier, last = [re.sub(r"^[-+]?\d*|(?<=[eE])[-+]", "", word) for word in text.rsplit(None, 9)[-9:]] or [""]
+    lengths = set(map(len, earlier))
+    if len(lengths) == 1 and len(last) < min(lengths) > 5:
+        raise UserError("the file ends inside a number. Copy it again.")
 
 
 def _arrays(folder: Path) -> dict[str, np.ndarray]:

@@ -9,7 +9,7 @@ from ase.data import atomic_numbers
 
 from nnet.datasets.atoms.formats.base import Format, Note, head
 from nnet.datasets.atoms.formats.dft.vasp import is_beside_output
-from nnet.datasets.atoms.formats.training_sets.records import read_records, refuse_cut_number, stated_table
+from nnet.datasets.atoms.formats.training_sets.records import read_records, stated_table
 from nnet.datasets.atoms.frame import Frame, make_frame
 from nnet.datasets.atoms.labels import LabelKeys
 from nnet.datasets.atoms.units import parse_units
@@ -78,19 +78,24 @@ def _frame(blocks: dict[str, list[str]], keys: LabelKeys) -> Frame:
             )
         return stated_table(lines, columns)
 
-    kinds = [line.split() for line in blocks.get("Atom types and atom numbers", [])]
-    for kind in kinds:
-        if len(kind) != 2 or kind[0] not in atomic_numbers or not kind[1].isdecimal():
-            raise UserError(f"'{' '.join(kind)[:60]}' is not an element and its number of atoms. Correct that line.")
-    counts = [int(count) for _, count in kinds]
+    elements, counts = [], []
+    for line in blocks.get("Atom types and atom numbers", []):
+        kind = re.fullmatch(r"\s*([A-Z][a-z]?)(?:[\d_]\S*)?\s+(\d+)\s*", line)  # O1 and O2 are two types of oxygen
+        if not kind or kind[1] not in atomic_numbers:
+            raise UserError(f"'{line.strip()[:60]}' is not an element and its number of atoms. Correct that line.")
+        elements.append(atomic_numbers[kind[1]])
+        counts.append(int(kind[2]))
     atoms = sum(counts)
     positions = numbers("Atomic positions", atoms, 3)
     values = {"energy": numbers("Total energy", 1, 1).item(), "forces": numbers("Forces", atoms, 3)}
     (xx, yy, zz), (xy, yz, zx) = numbers("XX YY ZZ", 1, 3)[0], numbers("XY YZ ZX", 1, 3)[0]
-    refuse_cut_number(blocks["XY YZ ZX"][0])
+    last = blocks["XY YZ ZX"][0]
+    *earlier, decimals = (len(word.partition(".")[2]) for word in last.split())
+    if not last[-1].isspace() and decimals < min(earlier, default=0):
+        raise UserError("the file seems to end inside a number. Copy it again, or end it with a line break.")
     values["stress"] = np.array([xx, yy, zz, yz, zx, xy])
-    elements = np.repeat([atomic_numbers[symbol] for symbol, _ in kinds], counts)
-    return make_frame(elements, positions, numbers("Primitive lattice vectors", 3, 3), True, values, keys, _UNITS)
+    cell = numbers("Primitive lattice vectors", 3, 3)
+    return make_frame(np.repeat(elements, counts), positions, cell, True, values, keys, _UNITS)
 
 
 FORMAT = Format("VASP's ML_AB", is_ml_ab, read_ml_ab, taken_from_folder=taken_from_folder)

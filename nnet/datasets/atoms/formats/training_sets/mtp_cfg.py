@@ -22,7 +22,11 @@ _VECTORS = {name: [name + axis for axis in "xyz"] for name in ("cartes_", "direc
 
 
 def is_cfg(path: Path) -> bool:
-    return head(path).lstrip().startswith("BEGIN_CFG")
+    return head(path).lstrip().startswith("BEGIN_CFG") or _is_first_version(path)
+
+
+def _is_first_version(path: Path) -> bool:
+    return head(path).split(None, 2)[:2] == ["BEGIN", "Size"]
 
 
 def files_of(path: Path) -> list[Path]:
@@ -31,6 +35,8 @@ def files_of(path: Path) -> list[Path]:
 
 def read_cfg(path: Path, keys: LabelKeys) -> Iterator[Frame | Note]:
     with reading(path):
+        if _is_first_version(path):
+            raise UserError("this is MLIP's old layout, with BEGIN for BEGIN_CFG. Convert it with `mlp convert-cfg`.")
         if not path.with_name(records.TYPE_MAP).is_file():
             raise UserError(
                 f"an MTP cfg file does not say which element each type is. Write a {records.TYPE_MAP} beside it, "
@@ -65,11 +71,10 @@ def _columns(fields: dict[str, list[str]], field: str, rows: int) -> dict[str, n
     """Return the columns of a field whose title names them."""
     title, *lines = fields[field]
     names = title.split()
-    if len(lines) != rows or len(set(names)) < len(names):
-        raise UserError(
-            f"expected {rows} rows under '{' '.join(names)}', and no name twice, but found {len(lines)} rows. "
-            "Correct or remove the frame."
-        )
+    if len(set(names)) < len(names):
+        raise UserError(f"'{' '.join(names)}' names a column twice. Correct that line.")
+    if len(lines) != rows:
+        raise UserError(f"the number of rows under '{' '.join(names)}' is {len(lines)}, not {rows}. Correct the frame.")
     return dict(zip(names, records.stated_table(lines, len(names)).T, strict=True))
 
 
@@ -81,20 +86,19 @@ def _parse(names: Sequence[str], keys: LabelKeys, lines: list[str]) -> Iterator[
         records.stated_table(["".join(fields[name])], 1).item() if name in fields else None
         for name in ("size", "energy")
     )
-    # A structure is periodic along as many vectors as it gives.
-    vectors = records.stated_table([line for line in fields.get("supercell", []) if line.strip()], 3)
-    if len(vectors) > 3:
-        raise UserError(f"its Supercell has {len(vectors)} vectors. Correct or remove the frame.")
-    cell = np.vstack([vectors, np.zeros((3 - len(vectors), 3))])
-    if 0 < len(vectors) < 3:
-        yield Note("a Supercell has fewer than three vectors, and is periodic only along those")
+    vectors = [line for line in fields.get("supercell", []) if line.strip()]
+    if len(vectors) not in (0, 3):
+        raise UserError(
+            f"its Supercell has {len(vectors)} vectors. Give three, with a long one where it is not periodic, or none."
+        )
+    cell = records.stated_table(vectors, 3) if vectors else np.zeros((3, 3))
     columns = _columns(fields, "atomdata:", int(size))
     triples = {
         name: np.stack([columns.pop(part) for part in parts], axis=1)
         for name, parts in _VECTORS.items()
         if columns.keys() >= set(parts)
     }
-    if "cartes_" not in triples and not ("direct_" in triples and len(vectors) == 3):
+    if "cartes_" not in triples and not ("direct_" in triples and vectors):
         raise UserError("its AtomData has neither cartes_x, _y and _z, nor direct_x, _y and _z with a cell. Add them.")
     positions = triples["cartes_"] if "cartes_" in triples else triples["direct_"] @ cell
     columns.pop("id", None)
@@ -112,7 +116,7 @@ def _parse(names: Sequence[str], keys: LabelKeys, lines: list[str]) -> Iterator[
         yield Note("'Stress:' and 'Virial:' are not read, since their sign and unit vary. Write them as 'PlusStress:'")
     if "MTP" in features.get("EFS_by", ""):
         yield Note("its EFS_by says that an MTP predicted labels in it. They are read like any others")
-    frame = make_frame(elements, positions, cell, np.arange(3) < len(vectors), values, keys)
+    frame = make_frame(elements, positions, cell, bool(vectors), values, keys)
     if features or columns:
         atoms = ase.Atoms(elements, info=features)
         atoms.arrays.update(columns)

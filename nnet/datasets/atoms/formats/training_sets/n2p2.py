@@ -11,7 +11,7 @@ import numpy as np
 from ase.data import atomic_numbers
 
 from nnet.datasets.atoms.extras import Extras
-from nnet.datasets.atoms.formats.base import Format, Note, head
+from nnet.datasets.atoms.formats.base import Format, Note, ending, head
 from nnet.datasets.atoms.formats.dft.vasp import is_beside_output
 from nnet.datasets.atoms.formats.training_sets.records import between, read_records, stated_table
 from nnet.datasets.atoms.frame import Frame, make_frame
@@ -20,6 +20,7 @@ from nnet.datasets.atoms.units import EV, Units, parse_units
 from nnet.errors import UserError
 
 _START = re.compile(r"\s*(#.*\n\s*)*begin\b.*\n\s*(#.*\n\s*)*(comment|lattice|atom|energy|charge)\s")
+_ATOM = re.compile(r"^ *atom\s", re.MULTILINE)
 _ATOMIC_UNITS = parse_units("Hartree,Bohr")
 # What follows an atom's position and element, unless its "begin" line says otherwise, as RuNNer 2's may.
 _COLUMNS = ["charge", "atom_energy", "forces(3)"]
@@ -29,7 +30,7 @@ _DERIVED = ("train.data", "test.data", "output.data")
 
 
 def is_n2p2(path: Path) -> bool:
-    return _START.match(head(path)) is not None
+    return bool(_START.match(head(path)) or (ending(path) == ".data" and _ATOM.search(head(path))))
 
 
 def taken_from_folder(path: Path) -> bool:

@@ -1,9 +1,9 @@
-"""What the training sets in text share: records that follow each other, types that stand for elements, and cuts."""
+"""What the training sets in text share: records that follow each other, and types that stand for elements."""
 
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import count
 from pathlib import Path
+from string import digits
 from typing import TypeVar
 
 import numpy as np
@@ -62,21 +62,12 @@ def stated_table(rows: Sequence[str], columns: int) -> np.ndarray:
     return table(rows, columns)
 
 
-def refuse_cut_number(text: str) -> None:
-    """Tell a cut from a missing final line break: a program that writes numbers in one form writes the last so too."""
-    if text[-1:].isspace():
-        return
-    *earlier, last = [re.sub(r"^[-+]?\d*|(?<=[eE])[-+]", "", word) for word in text.rsplit(None, 9)[-9:]] or [""]
-    lengths = set(map(len, earlier))
-    if len(lengths) == 1 and len(last) < min(lengths) > 5:
-        raise UserError("the file ends inside a number. Copy it again.")
-
-
 def elements_of(types: np.ndarray, names: Sequence[str]) -> np.ndarray:
     """Return the atomic number of each type, given the lines of a type_map.raw."""
     if types.max(initial=-1) >= len(names):
         raise UserError(f"type {types.max()} is beyond the {len(names)} of {TYPE_MAP}. Add its line.")
-    elements = np.array([atomic_numbers.get(name.capitalize(), -1) for name in names], dtype=int)[types]
+    # Fe1 and Fe2 are two types of iron.
+    elements = np.array([atomic_numbers.get(name.rstrip(digits).capitalize(), -1) for name in names], dtype=int)[types]
     if (elements < 0).any():
         raise UserError(f"{TYPE_MAP} has '{names[types[elements.argmin()]]}'. Give a chemical symbol for each type.")
     return elements
