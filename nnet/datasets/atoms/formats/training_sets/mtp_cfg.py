@@ -16,7 +16,8 @@ from nnet.datasets.atoms.frame import Frame, make_frame
 from nnet.datasets.atoms.labels import LabelKeys
 from nnet.errors import UserError
 
-_FIELDS = {"size", "supercell", "atomdata:", "energy", "plusstress:", "stress:", "virial:"}
+_SCALARS = {"size", "energy"}
+_FIELDS = _SCALARS | {"supercell", "atomdata:", "plusstress:", "stress:", "virial:"}
 _VOIGT = ("xx", "yy", "zz", "yz", "xz", "xy")
 _VECTORS = {name: [name + axis for axis in "xyz"] for name in ("cartes_", "direct_", "f")}
 
@@ -82,17 +83,14 @@ def _parse(names: Sequence[str], keys: LabelKeys, lines: list[str]) -> Iterator[
     fields, features = _fields(lines)
     if not {"size", "atomdata:"} <= fields.keys():
         raise UserError("it lacks its Size or its AtomData. Correct or remove the frame.")
-    size, energy = (
-        records.stated_table(["".join(fields[name])], 1).item() if name in fields else None
-        for name in ("size", "energy")
-    )
+    scalars = {name: records.stated_table(["".join(fields[name])], 1).item() for name in fields.keys() & _SCALARS}
     vectors = [line for line in fields.get("supercell", []) if line.strip()]
     if len(vectors) not in (0, 3):
         raise UserError(
             f"its Supercell has {len(vectors)} vectors. Give three, with a long one where it is not periodic, or none."
         )
     cell = records.stated_table(vectors, 3) if vectors else np.zeros((3, 3))
-    columns = _columns(fields, "atomdata:", int(size))
+    columns = _columns(fields, "atomdata:", int(scalars["size"]))
     triples = {
         name: np.stack([columns.pop(part) for part in parts], axis=1)
         for name, parts in _VECTORS.items()
@@ -106,7 +104,7 @@ def _parse(names: Sequence[str], keys: LabelKeys, lines: list[str]) -> Iterator[
     if not (np.isfinite(types).all() and (types == abs(types.round())).all()):
         raise UserError("a type is not a whole number of 0 or more. Correct or remove the frame.")
     elements = records.elements_of(types.astype(int), names)
-    values: dict[str, Any] = features | columns | {"energy": energy, "forces": triples.get("f")}
+    values: dict[str, Any] = features | columns | {"energy": scalars.get("energy"), "forces": triples.get("f")}
     if "plusstress:" in fields:
         virial = _columns(fields, "plusstress:", 1)
         if virial.keys() != set(_VOIGT):
