@@ -209,6 +209,11 @@ def test_conjugate_gradients_take_the_labels_of_the_positions_tried_last(tmp_pat
     assert_are_steps(read(write(tmp_path, pos=positions, out=out)), [1], has_stress=True)
 
 
+def test_a_leading_blank_line_does_not_make_a_trajectory_a_molecule(tmp_path):
+    files = {kind: "\n" + text for kind, text in TRAJECTORY.items()}
+    assert_are_steps(read(write(tmp_path, **files, inp=INPUT.format(""))), STEPS)
+
+
 def test_extended_xyz_is_in_hartree_too(tmp_path):
     files = {}
     for kind, name in {"pos": "pos", "frc": "force"}.items():

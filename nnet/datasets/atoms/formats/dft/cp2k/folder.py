@@ -51,7 +51,7 @@ def is_output(path: Path) -> bool:
 
 def is_trajectory(path: Path) -> bool:
     """Whether it holds positions, forces or velocities, which all look the same."""
-    return ending(path) == ".xyz" and TITLE.match(head(path).partition("\n")[2]) is not None
+    return ending(path) == ".xyz" and any(map(TITLE.match, head(path).splitlines()))
 
 
 def _stated(output: Path, name: str) -> str:
@@ -105,7 +105,7 @@ def _listed(folder: Path, version: object) -> _Folder:
 
 
 def _title(path: Path) -> list[str]:
-    return head(path).splitlines()[1:2]
+    return head(path).lstrip().splitlines()[1:2]
 
 
 def positions_of(path: Path) -> Path | None:

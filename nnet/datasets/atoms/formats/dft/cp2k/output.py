@@ -198,7 +198,8 @@ class Output:
             raise UserError("the cell does not have the vectors a, b and c. Copy the file again.")
         size = size_of(found[0][1])
         cell = table([each[2] for each in found], 3, decimals=3) * size
-        if re.search(r"\.\d{6}", found[0][3]):  # since version 8, lengths and angles have more digits than vectors
+        # Since version 8, lengths and angles have more digits than the vectors.
+        if any(re.search(r"\.\d{6}", each[3]) for each in found):
             lengths = table([each[3] for each in found], 1)[:, 0] * size
             angles = [row(line.rpartition(":")[2], 1)[0] for line in self._lines.take(3)]
             if not (
