@@ -46,6 +46,7 @@ benchmark: setup ## measure speed and memory; the last four need NNET_TEST_DATA
 	$(BIN)/python benchmarks/prediction.py
 	$(BIN)/python benchmarks/streaming.py
 	$(BIN)/python benchmarks/relaxation.py
+	$(BIN)/python benchmarks/reading.py
 	$(BIN)/python benchmarks/equiformer_step.py
 	$(BIN)/python benchmarks/loader.py
 	$(BIN)/python benchmarks/proteins.py

@@ -33,6 +33,7 @@ class EarlierRun:
     architecture: ArchitectureSpec | None = None
     split: Mapping[str, Any] | None = None  # the training set's `stored_split`
     training_size: int | None = None  # in samples
+    of_first_release: bool = False  # whether nnet 0.1.0 began it
 
 
 @dataclass

@@ -68,6 +68,7 @@ class ResolvedCommand:
             "flags": {name: self.flags[name] for name in settings_with(Trait.REMEMBERED) if name in self.flags},
             "typed_in": os.getcwd(),
             "absolute_paths": absolute,
+            "of_first_release": self.earlier.of_first_release,
             "split": attributes_of(config.get("training_dataset")).stored_split if with_split else None,
         }
         return Provenance(config.path, config.source, config.options.plain_values() | absolute, self.flags, remembered)

@@ -10,7 +10,8 @@ from nnet.options import EarlierRun
 def earlier_run_of(record: Mapping[str, Any]) -> EarlierRun:
     split = record.get("remembered", {}).get("split") or None
     training_size = record["training"]["data"]["size"] if record.get("training") else None
-    return EarlierRun(record.get("architecture"), split, training_size)
+    of_first_release = bool(record) and record.get("remembered", {}).get("of_first_release", True)
+    return EarlierRun(record.get("architecture"), split, training_size, of_first_release)
 
 
 def remembered_options(earlier: Mapping[str, Any], with_defaults: bool) -> dict[str, str]:

@@ -78,9 +78,8 @@ def resume(run: Trainer, source: Path, identity: Mapping[str, Any], options: Map
     _keep_defaults(run, checkpoint)
     run.load_state_dict(checkpoint["step"], saved)
     announce_changes(saved["recipe"] | checkpoint["options"], {**identity["recipe"], **options})
-    in_place = run.distributed.all_gather(run.is_main and run.path is not None and RunFolder(run.path).is_last(source))[
-        0
-    ]
+    is_last = run.is_main and run.path is not None and RunFolder(run.path).is_last(source)
+    in_place = run.distributed.all_gather(is_last)[0]
     if run.best and not same_data(saved["validation"], identity["validation"]):
         log.info("The validation has changed, so the search for the best checkpoint starts again.")
         run.best = None

@@ -161,3 +161,16 @@ def test_outputs_keep_the_inputs_keys_columns_and_digits(model, cli, tmp_path, m
     assert (written.info["note"], written.info["temperature"]) == ("two words", 300.5)
     assert written.info["grid"].tolist() == [4, 4, 1]
     assert written.info["input_steps" if mode == "relaxation" else "steps"] == "mine"
+
+
+@pytest.mark.parametrize("name", ["in.traj", "in.extxyz"])
+def test_predictions_keep_labels_that_were_in_doubt_and_write_a_sure_one_once(model, cli, tmp_path, name):
+    (atoms,) = labelled_slabs(1)
+    energy, stress = atoms.get_potential_energy(), np.array([[1.0, 6, 5], [6, 2, 4], [5, 4, 3]]) / 100
+    atoms.calc.results.pop("stress", None)
+    atoms.info = {"dft_energy": -7.5, "REF_stress": stress.ravel()}
+    ase.io.write(tmp_path / name, atoms)
+    cli(*PREDICT, "run", "-c", "configs/custom/potential.py", "--input", name).succeeded()
+    info = ase.io.read(tmp_path / "run/results/predictions.extxyz").info
+    assert info["dft_energy"] == -7.5 and info["REF_energy"] == pytest.approx(energy)
+    assert info["REF_stress"].tolist() == [0.01, 0.02, 0.03, 0.04, 0.05, 0.06] and "input_REF_stress" not in info

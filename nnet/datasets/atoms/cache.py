@@ -189,7 +189,9 @@ def _convert(path: Path, destination: Path, keys: LabelKeys) -> UserError | None
 
     def frames() -> Iterator[Frame | Note]:
         try:
-            yield from _compared(format.read(path, keys), path, _store_path(path, keys, of_first_release=True))
+            yield from _compared(
+                _with_notes(format.read(path, keys), keys), path, _store_path(path, keys, of_first_release=True)
+            )
         except UserError as error:
             raise _Unreadable(error) from None
 
@@ -200,6 +202,22 @@ def _convert(path: Path, destination: Path, keys: LabelKeys) -> UserError | None
         except _Unreadable as unreadable:
             return cast(UserError, unreadable.args[0])
     return None
+
+
+def _with_notes(items: Iterable[Frame | Note], keys: LabelKeys) -> Iterator[Frame | Note]:
+    """Pass a file's frames on, with their warnings as notes, and with a note on each named key that none has."""
+    named = {"energy": keys.energy, "forces": keys.forces, "stress": keys.stress or keys.virial}
+    absent = {label: key for label, key in named.items() if key and not keys.lenient}
+    last = None
+    for item in items:
+        yield item
+        if isinstance(item, Frame):
+            yield from map(Note, item.warnings)
+            absent = {label: key for label, key in absent.items() if getattr(item, label) is None}
+            last = item
+    for key in absent.values() if last else ():
+        others = f" It has {last.other_keys}." if last and last.other_keys else ""
+        yield Note(f"no frame has a label named '{key}'.{others} Check the name")
 
 
 def _compared(items: Iterator[Frame | Note], path: Path, old_store: Path) -> Iterator[Frame | Note]:

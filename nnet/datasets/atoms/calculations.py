@@ -14,7 +14,7 @@ from nnet.console import Progress
 from nnet.datasets.atoms.checks import findings
 from nnet.datasets.atoms.checks.findings import LocatedFrame
 from nnet.datasets.atoms.checks.frames import is_usable
-from nnet.datasets.atoms.discovery import entries_of, find_files, may_be_data, open_files
+from nnet.datasets.atoms.discovery import entries_of, may_be_data, open_files
 from nnet.datasets.atoms.formats.base import Reader
 from nnet.datasets.atoms.splits import TrajectoryIndex, bonded_elements, geometry_key, hold_out, trajectories_of
 from nnet.datasets.atoms.structures import Structures
@@ -311,7 +311,7 @@ class CalculationSplit(Structures):
                 "no data. Pass data=PATH, or train=PATH and val=PATH: each a file, a folder or a glob in quotes, "
                 "such as data=my_calculations/."
             )
-        files = find_files(*self._sources, on_error=self._on_unreadable)
+        files = self._find(*self._sources, on_error=self._on_unreadable)
         if self.role != "training":
             return files
         others = [self.whole.test] if self.whole.holds_out else [self.whole.test, self.whole.validation]

@@ -13,7 +13,7 @@ from nnet.datasets.atoms.formats.base import COMPRESSED, Format, Reader, ending
 from nnet.datasets.atoms.formats.dft.outcar import FORMAT as OUTCAR
 from nnet.datasets.atoms.formats.dft.vasprun import FORMAT as VASPRUN
 from nnet.datasets.atoms.formats.oc20_lmdb import OC20LmdbReader
-from nnet.datasets.atoms.formats.registry import format_of
+from nnet.datasets.atoms.formats.registry import NEWLY_FOUND_FORMATS, format_of
 from nnet.datasets.atoms.formats.training_sets import deepmd
 from nnet.datasets.atoms.labels import LabelKeys
 from nnet.errors import UserError
@@ -135,6 +135,7 @@ def _structure_files(candidates: set[Path], on_error: OnError) -> tuple[list[Pat
     unique = sorted((file for file in unique if not _HIDDEN_OR_BACKUP.search(file.name)), key=_natural_order)
     formats = {file: format_of(file) for file in unique if file.exists()}
     calculations = {file.parent for file, format in formats.items() if format and format.is_calculation}
+    calculations |= {folder.parent for folder in calculations if folder.name.startswith("OUT.")}  # ABACUS's inputs
     tables = {file.parent for file in formats if id_prop.is_table(file)}
     taken = {file for file, format in formats.items() if _is_data(file, format, among_outputs=bool(calculations))}
     parts_of_others = {part for file in taken if (format := formats[file]) for part in format.files(file)[1:]}
@@ -253,3 +254,22 @@ def _announce(readers: Sequence[StoreReader]) -> None:
 
 def _natural_order(path: Path) -> list[tuple[str, int, str]]:
     return [(text, int(digits or 0), digits) for text, digits in re.findall(r"(\D*)(\d*)", str(path))]
+
+
+def as_first_release_found(files: Sequence[Path], named: Sequence[str | Path]) -> list[Path]:
+    """Leave out what the first release passed over in a folder, so that a run which it began keeps its data."""
+    direct = [Path(named[0]).expanduser()] if len(named) == 1 else []
+    found = [file for file in files if file in direct or _first_release_took(file)]
+    if found and len(found) < len(files):
+        log.warning(
+            "this run began with an earlier nnet, which passed over %d files such as %s. It goes on without them.",
+            len(files) - len(found),
+            min(set(files) - set(found)),
+        )
+    return found or list(files)
+
+
+def _first_release_took(file: Path) -> bool:
+    if format_of(file) not in NEWLY_FOUND_FORMATS or ending(file) in (".xyz", ".extxyz"):
+        return True
+    return not is_companion(file) and bool(_RESULTS.search(ase_files.ase_format(file) or ""))

@@ -11,8 +11,6 @@ from ase.outputs import all_outputs
 
 from nnet.datasets.atoms.stated_units import states_other_units
 
-_READ = ("numbers", "positions", "energy", "forces", "stress")
-
 
 class Extras(NamedTuple):
     """They stay encoded until they are needed, which in training is never."""
@@ -20,13 +18,13 @@ class Extras(NamedTuple):
     data: bytes  # a line of JSON with the keys and the layout of the columns, then the columns
 
     @classmethod
-    def of(cls, atoms: ase.Atoms) -> "Extras | None":
-        """A calculator's further results, such as charges, count too."""
+    def of(cls, atoms: ase.Atoms, labels: Mapping[str, Any]) -> "Extras | None":
+        """A calculator's results count too, except those that are the frame's `labels` already."""
         info = dict(atoms.info)
         info |= info.pop("key_value_pairs", {})  # of an ASE database
-        columns = {name: values for name, values in atoms.arrays.items() if name not in _READ[:2]}
+        columns = {name: values for name, values in atoms.arrays.items() if name not in ("numbers", "positions")}
         for name, value in (atoms.calc.results if atoms.calc is not None else {}).items():
-            if name not in _READ and name in all_outputs:
+            if name in all_outputs and not (name in labels and np.array_equal(value, labels[name])):
                 is_per_atom = getattr(all_outputs[name], "shapespec", ())[:1] == ("natoms",)
                 (columns if is_per_atom else info)[name] = value
         return cls.pack(info, columns)

@@ -45,7 +45,7 @@ class Frame:
     spin: float | None = None  # the multiplicity or the total moment, as the file states it
     extras: Extras | None = None
     spellings: tuple[str, ...] = ()  # which labels were found under other names, or in other units
-    warnings: tuple[str, ...] = ()  # about the file: see `with_notes`
+    warnings: tuple[str, ...] = ()  # about the file; they are shown as its `Note`s are
     other_keys: str = ""  # where a label is missing, what the file has instead
     energy_name: str = ""  # what a message calls a missing `energy`, such as "relaxed energy" or "U0"
 
@@ -93,14 +93,14 @@ def make_frame(
     units = statement.units
     cell = np.asarray(cell, dtype=np.float64).reshape(3, 3) * units.length
     config_type = find_value(values, "config_type")
-    volume = abs(np.linalg.det(np.nan_to_num(cell)))
+    volume = abs(np.linalg.det(np.where(np.isfinite(cell), cell, 0))) if cell.any() else 0.0
     labels = labels_from(values, keys, units, volume)
     labels["spellings"] += statement.conversions
     return Frame(
         np.asarray(numbers).astype(np.int64),
         np.asarray(positions, dtype=np.float64) * units.length,
         cell,
-        np.broadcast_to(np.ravel(pbc), 3).astype(bool),
+        np.full(3, np.ravel(pbc), dtype=bool),
         **labels,
         warnings=statement.warnings,
         weights=weights_in(values, keys),
@@ -148,5 +148,6 @@ def frame_from_atoms(atoms: ase.Atoms, keys: LabelKeys, stated: Units | None = N
         fixed=fixed_atoms(atoms),
         tags=arrays.get("tags"),
     )
-    frame.extras = Extras.of(atoms)
+    labels = {"energy": frame.energy, "forces": frame.forces, "stress": frame.stress}
+    frame.extras = Extras.of(atoms, labels)
     return frame

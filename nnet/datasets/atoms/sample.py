@@ -20,8 +20,8 @@ def to_sample(frame: Frame, origin: str, dtype: type = np.float32) -> Data:
     Fields of the whole structure have a leading axis of one, so that torch-geometric can batch them.
     """
     fields: dict[str, tuple[np.ndarray | None, type]] = {
-        "atomic_numbers": (frame.numbers, np.int64),
         "pos": (frame.positions, dtype),
+        "atomic_numbers": (frame.numbers, np.int64),
         "cell": (frame.cell[None], dtype),
         "pbc": (frame.pbc[None], np.bool_),
         "energy": (None if frame.energy is None else np.array([frame.energy]), np.float64),
@@ -33,9 +33,13 @@ def to_sample(frame: Frame, origin: str, dtype: type = np.float32) -> Data:
         "label_weights": (np.array([frame.weights]), np.float64),
         "pos_relaxed": (frame.relaxed_positions, dtype),
     }
-    tensors = {
-        name: torch.from_numpy(np.array(value, kind)) for name, (value, kind) in fields.items() if value is not None
-    }
-    notes: dict[str, object] = {"sid": frame.sid, "fid": frame.fid}
+    sample = Sample()  # filled by key, which is faster than the constructor's keywords
+    for name, (value, kind) in fields.items():
+        if value is not None:
+            sample[name] = torch.from_numpy(np.array(value, kind))
+    notes: dict[str, object] = {"origin": origin, "sid": frame.sid, "fid": frame.fid}
     notes |= {name: getattr(frame, name) or None for name in ("other_keys", "energy_name", "config_type", "name")}
-    return Sample(**tensors, origin=origin, **{name: value for name, value in notes.items() if value is not None})
+    for name, note in notes.items():
+        if note is not None:
+            sample[name] = note
+    return sample

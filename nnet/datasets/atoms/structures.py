@@ -11,11 +11,12 @@ from torch.utils.data import Dataset
 from torch_geometric.data import Data
 
 from nnet.datasets.atoms.checks import findings
-from nnet.datasets.atoms.discovery import find_files, open_files
+from nnet.datasets.atoms.discovery import OnError, as_first_release_found, find_files, open_files, refuse
 from nnet.datasets.atoms.formats.base import Reader
 from nnet.datasets.atoms.frame import Frame
 from nnet.datasets.atoms.labels import LabelKeys
 from nnet.datasets.atoms.sample import to_sample
+from nnet.options import earlier_run
 
 S = TypeVar("S", bound="Structures")
 MAX_CHECKED = 2000  # frames
@@ -24,13 +25,13 @@ MAX_CHECKED = 2000  # frames
 class Structures(Dataset[Data]):
     """Atomic structures with their labels, read from a file, a folder or a glob.
 
-    The formats are extxyz and whatever else ASE reads, the output of VASP and Quantum ESPRESSO, OC20's files,
-    `.aselmdb`, DeePMD-kit's systems, sGDML's npz, ANI's HDF5, SchNetPack's databases and CIFs with an `id_prop.csv`.
+    The formats are extxyz and whatever else ASE reads, the outputs of common DFT codes, the training files of other
+    codes that fit potentials, OC20's files, `.aselmdb`, and CIFs with an `id_prop.csv`. The manual lists them all.
     Nothing is opened until the first use. Every format but the LMDBs is then converted, once, into the cache.
 
     A sample is a torch-geometric `Data` in eV and Å. It has `atomic_numbers`, `pos`, `cell` and `pbc`, and whichever
     of `energy`, `forces`, `stress` (ASE's six components), `fixed`, `tags` and `pos_relaxed` the file has. Its
-    `origin` names the file and the frame.
+    `label_weights` weigh the energy, forces and stress in the loss, and its `origin` names the file and the frame.
 
     Args:
         path: A file, a glob, or a folder, which is searched recursively.
@@ -77,6 +78,7 @@ class Structures(Dataset[Data]):
         target: str | None = None,
     ) -> None:
         self.path = path
+        self._of_first_release = earlier_run().of_first_release
         self._attaches_frames = False  # set for predicting, whose files give back all that the input held
         self.batch_size = batch_size
         self.shuffle = shuffle
@@ -159,7 +161,12 @@ class Structures(Dataset[Data]):
         return None
 
     def _files(self) -> list[Path]:
-        return find_files(self.path)
+        return self._find(self.path)
+
+    def _find(self, *locations: str | Path, recursive: bool = True, on_error: OnError = refuse) -> list[Path]:
+        files = find_files(*locations, recursive=recursive, on_error=on_error)
+        # Inputs to predict are no part of the run.
+        return as_first_release_found(files, locations) if self._of_first_release and not self._keys.lenient else files
 
     def _frame_index(self, index: int) -> int:
         """Map an index of this dataset to a frame index, which counts through all its files."""

@@ -11,7 +11,7 @@ from ase.calculators.singlepoint import SinglePointCalculator
 from ase.constraints import FixAtoms
 
 from nnet.datasets.atoms.frame import Frame
-from nnet.datasets.atoms.labels import RELAXED_POSITIONS
+from nnet.datasets.atoms.labels import RELAXED_POSITIONS, voigt
 from nnet.models.atoms.batch import array_of, free_atoms, periodicity, required
 
 _OF_ASE = ("energy", "forces", "stress")
@@ -69,7 +69,10 @@ def _put(values: MutableMapping[str, Any], name: str, value: Any) -> None:
     """Set a key. What the input had under that name stays if it agrees, and otherwise becomes `input_NAME`."""
     if name in values:
         old = np.asarray(values[name])
+        if old.dtype.kind == "f" and old.size == 9 and name == "REF_stress":
+            old = voigt(old)
         if old.dtype.kind == "f" and old.shape == np.shape(value) and np.allclose(old, value, rtol=2e-7, atol=0):
+            values[name] = old if old.ndim else old.item()
             return
         values[f"input_{name}"] = values[name]
     values[name] = value

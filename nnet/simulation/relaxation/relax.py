@@ -18,6 +18,7 @@ from nnet.models.atoms.batch import (
     Structure,
     as_sample,
     displacement_to_relaxed,
+    is_wanted,
     label_of,
     neighbours_of,
     required,
@@ -33,6 +34,8 @@ from nnet.models.model import Model
 from nnet.simulation.relaxation.lbfgs import LBFGS
 from nnet.training.data.micro_batches import MicroBatchBudget
 from nnet.training.evaluation import BASELINE, evaluating
+
+_SCORED = ("energy", RELAXED_POSITIONS)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,12 +89,13 @@ class Relaxation:
         sample = self.structure.sample
         free = self.structure.free
         sums: dict[str, Any] = {"converged": (self.row["converged"], 1), "steps": (self.row["steps"], 1)}
-        if hasattr(sample, RELAXED_POSITIONS):
+        if hasattr(sample, RELAXED_POSITIONS) and is_wanted(sample, RELAXED_POSITIONS, _SCORED):
             to_relaxed = displacement_to_relaxed(sample)[free]
             cell = self.structure.cell[0]
             sums |= position_metrics(self.moved[free] - to_relaxed, cell)
             sums |= {BASELINE + name: each for name, each in position_metrics(-to_relaxed, cell).items()}
-            if hasattr(sample, "energy") and math.isfinite(self.row["energy"]):
+            has_energy = hasattr(sample, "energy") and is_wanted(sample, "energy", _SCORED)
+            if has_energy and math.isfinite(self.row["energy"]):
                 sums |= energy_metrics(self.row["energy"] - label_of(sample, "energy").ravel())
         return {name: np.array(pair, dtype=float) for name, pair in sums.items()}
 
@@ -124,7 +128,8 @@ def _with_extras(structure: Any, origin: str) -> Any:
     sample = as_sample(structure, origin)
     if isinstance(structure, ase.Atoms):
         geometry = structure.numbers, structure.positions, structure.cell.array, structure.pbc
-        sample.source_frame = Frame(*geometry, extras=Extras.of(structure))
+        columns = {name: values for name, values in structure.arrays.items() if name not in ("numbers", "positions")}
+        sample.source_frame = Frame(*geometry, extras=Extras.pack(structure.info, columns))
     return sample
 
 

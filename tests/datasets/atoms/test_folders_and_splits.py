@@ -8,6 +8,7 @@ from pathlib import Path
 import ase.io
 import pytest
 import torch
+from harness import last_checkpoint
 from structures import labelled_slabs
 
 import nnet
@@ -112,3 +113,22 @@ def test_a_wrong_copy_in_an_old_cache_is_not_used_and_is_reported(tmp_path, mess
     write_store(old, frames)
     assert Structures(path)[2].energy.item() == right
     assert ("was trained on wrong values" in messages.text) == bool(error)
+
+
+def test_a_run_of_the_first_release_goes_on_without_the_files_that_it_passed_over(cli, tmp_path):
+    (tmp_path / "data").mkdir()
+    ase.io.write(tmp_path / "data/a.xyz", labelled_slabs(20))
+    start = *POTENTIAL[:2], "data=data", "size=small", "--max_steps"
+    cli(*start, 3, "--callback_path", "whole").succeeded()
+    cli(*start, 1, "--callback_path", "run").succeeded()
+    for path in (tmp_path / "run").glob("*.ckpt"):
+        checkpoint = torch.load(path)
+        del checkpoint["remembered"]["of_first_release"]
+        torch.save(checkpoint, path)
+    shutil.copy(Path(__file__).parent / "cases/gaussian_standard_orientation/water.log", tmp_path / "data")
+    for step in (2, 3):
+        assert "passed over 1 files" in cli(*POTENTIAL, "--load_last", "--max_steps", step).succeeded().err
+    torch.testing.assert_close(
+        *(last_checkpoint(tmp_path / name)["weights"] for name in ("run", "whole")), rtol=0, atol=0
+    )
+    cli(*start, 4, "--callback_path", "whole", "--load_last").refused("other training data")

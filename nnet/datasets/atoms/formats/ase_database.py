@@ -7,7 +7,7 @@ import ase.db
 import numpy as np
 from numpy.typing import ArrayLike
 
-from nnet.datasets.atoms.formats.base import Format, Note, ending, reading, unpacked, with_notes
+from nnet.datasets.atoms.formats.base import Format, Note, ending, reading, unpacked
 from nnet.datasets.atoms.frame import Frame, frame_from_atoms
 from nnet.datasets.atoms.labels import LabelKeys, spelling_of
 from nnet.datasets.atoms.units import Units, contradiction, unit
@@ -15,10 +15,6 @@ from nnet.errors import UserError
 
 
 def read_database(path: Path, keys: LabelKeys) -> Iterator[Frame | Note]:
-    return with_notes(_rows(path, keys), keys)
-
-
-def _rows(path: Path, keys: LabelKeys) -> Iterator[Frame | Note]:
     with reading(path, failure="ASE cannot read it as a database"), unpacked(path) as plain:
         database = ase.db.connect(plain, type="db", use_lock_file=False)
         stated = database.metadata.get("_property_unit_dict")

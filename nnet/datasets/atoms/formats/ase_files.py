@@ -3,6 +3,7 @@
 import io
 import warnings
 from collections.abc import Iterator
+from functools import lru_cache
 from itertools import count
 from pathlib import Path
 
@@ -10,11 +11,12 @@ import ase
 import ase.io
 from ase.io.formats import UnknownFileTypeError, filetype
 
-from nnet.datasets.atoms.formats.base import Format, Note, reading, unpacked, whole_text, with_notes
+from nnet.datasets.atoms.formats.base import Format, Note, reading, unpacked, whole_text
 from nnet.datasets.atoms.formats.extxyz import read_extxyz
 from nnet.datasets.atoms.frame import Frame, frame_from_atoms
 from nnet.datasets.atoms.labels import LabelKeys
 from nnet.errors import UserError
+from nnet.files import version_of
 
 CHECKED = ("traj", "db", "json", "cif", "vasp")  # by ASE's names. docs/reference/atomistic-data.md lists them
 MAX_CIF_LENGTH = 2**28  # characters
@@ -22,6 +24,11 @@ MAX_CIF_LENGTH = 2**28  # characters
 
 def ase_format(path: Path) -> str | None:
     """Return ASE's name for the format of a file, or None if it has no reader for it."""
+    return _ase_format(path, version_of(path))
+
+
+@lru_cache(maxsize=2**17)  # ASE tries a hundred formats, and a folder's search asks twice
+def _ase_format(path: Path, version: object) -> str | None:
     try:
         name = filetype(str(path.absolute()))
     except (UnknownFileTypeError, OSError, EOFError):
@@ -49,7 +56,7 @@ def read_frames(path: Path, keys: LabelKeys) -> Iterator[Frame | Note]:
         format = ase_format(path)
         if format is None:
             raise UserError("not a format that ASE knows. Give the file its usual ending, such as .extxyz or .traj.")
-    return read_extxyz(path, keys) if format in ("xyz", "extxyz") else with_notes(_frames(path, format, keys), keys)
+    return read_extxyz(path, keys) if format in ("xyz", "extxyz") else _frames(path, format, keys)
 
 
 def _frames(path: Path, format: str, keys: LabelKeys) -> Iterator[Frame | Note]:

@@ -9,7 +9,7 @@ import os
 import shutil
 import tempfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import lru_cache, partial
 from itertools import islice
@@ -162,19 +162,3 @@ def _explanation(error: Exception, path: Path, failure: str) -> str:
         f"{failure} ({type(error).__name__}: {first_line(error)}). "
         "If the file is whole, convert it to extxyz or leave it out."
     )
-
-
-def with_notes(items: Iterable[Frame | Note], keys: LabelKeys) -> Iterator[Frame | Note]:
-    """Pass a file's frames on, with their warnings as notes, and with a note on each named key that none has."""
-    named = {"energy": keys.energy, "forces": keys.forces, "stress": keys.stress or keys.virial}
-    absent = {label: key for label, key in named.items() if key and not keys.lenient}
-    last = None
-    for item in items:
-        yield item
-        if isinstance(item, Frame):
-            yield from map(Note, item.warnings)
-            absent = {label: key for label, key in absent.items() if getattr(item, label) is None}
-            last = item
-    for key in absent.values() if last else ():
-        others = f" It has {last.other_keys}." if last and last.other_keys else ""
-        yield Note(f"no frame has a label named '{key}'.{others} Check the name")

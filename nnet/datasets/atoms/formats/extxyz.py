@@ -13,7 +13,7 @@ from ase.constraints import FixAtoms
 from ase.data import atomic_numbers
 from ase.io.extxyz import set_calc_and_arrays
 
-from nnet.datasets.atoms.formats.base import Format, Note, ending, lines_of, open_text, reading, with_notes
+from nnet.datasets.atoms.formats.base import Format, ending, lines_of, open_text, reading
 from nnet.datasets.atoms.formats.extxyz_comment import parse_comment, periodic_axes, truth_of, with_plain_exponents
 from nnet.datasets.atoms.frame import MAX_ELEMENTS, Frame, frame_from_atoms
 from nnet.datasets.atoms.labels import LabelKeys
@@ -48,11 +48,7 @@ def is_xyz(path: Path) -> bool:
     return ending(path) in (".xyz", ".extxyz")
 
 
-def read_extxyz(path: Path, keys: LabelKeys) -> Iterator[Frame | Note]:
-    return with_notes(_frames(path, keys), keys)
-
-
-def _frames(path: Path, keys: LabelKeys) -> Iterator[Frame]:
+def read_extxyz(path: Path, keys: LabelKeys) -> Iterator[Frame]:
     with reading(path):
         file = open_text(path)
     with file:

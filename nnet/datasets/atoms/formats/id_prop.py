@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nnet.datasets.atoms.formats.ase_files import read_cif
-from nnet.datasets.atoms.formats.base import Format, Note, reading, whole_text, with_notes
+from nnet.datasets.atoms.formats.base import Format, Note, reading, whole_text
 from nnet.datasets.atoms.frame import Frame, frame_from_atoms
 from nnet.datasets.atoms.labels import LabelKeys
 from nnet.datasets.tables import TableReader
@@ -62,10 +62,6 @@ def files_of(table: Path) -> list[Path]:
 
 
 def read_table(path: Path, keys: LabelKeys) -> Iterator[Frame | Note]:
-    return with_notes(_frames(path, keys), keys)
-
-
-def _frames(path: Path, keys: LabelKeys) -> Iterator[Frame | Note]:
     cifs = {_CIF.sub("", cif.name): cif for cif in files_of(path)[1:]}
     with reading(path):
         table = _parse(whole_text(path, MAX_LENGTH), cifs)

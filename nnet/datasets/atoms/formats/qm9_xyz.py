@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from ase.data import atomic_numbers
 
-from nnet.datasets.atoms.formats.base import Format, reading, whole_text, with_notes
+from nnet.datasets.atoms.formats.base import Format, reading, whole_text
 from nnet.datasets.atoms.frame import Frame, make_frame
 from nnet.datasets.atoms.labels import LabelKeys
 from nnet.errors import UserError
@@ -46,4 +46,4 @@ def read_original(path: Path, keys: LabelKeys) -> Iterator[Frame]:
     yield frame
 
 
-FORMAT = Format("QM9 xyz", is_original, lambda path, keys: with_notes(read_original(path, keys), keys))
+FORMAT = Format("QM9 xyz", is_original, read_original)

@@ -37,6 +37,22 @@ FORMATS = (
     n2p2.FORMAT,
     ase_files.ANY_FORMAT,
 )
+# In a folder, the first release found none of these, or only those that ASE knows by their name or first lines.
+NEWLY_FOUND_FORMATS = (
+    abacus.FORMAT,
+    abacus.DUMP,
+    aims.FORMAT,
+    castep.FORMAT,
+    gaussian.FORMAT,
+    orca.FORMAT,
+    orca.ENGRAD,
+    single_point.FORMAT,
+    ml_ab.FORMAT,
+    mtp_cfg.FORMAT,
+    n2p2.FORMAT,
+    pymatgen_json.FORMAT,
+    spice.FORMAT,
+)
 
 
 def format_of(path: Path) -> Format | None:

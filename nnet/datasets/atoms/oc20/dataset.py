@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from nnet.arithmetic import ceil_div
-from nnet.datasets.atoms.discovery import find_files
 from nnet.datasets.atoms.formats.base import Reader, reading
 from nnet.datasets.atoms.formats.oc20_lmdb import OC20LmdbReader
 from nnet.datasets.atoms.formats.oc20_shards import is_named_like_a_shard, reference_file
@@ -228,7 +227,7 @@ class OC20(Structures):
                 f"{self.path} has {held_back[0].name}, which is not for training, and nothing named train. "
                 "Name the parts with train= and val=."
             )
-        files = find_files(layout.fetch(self.path, self.task, self.split), recursive=False)
+        files = self._find(layout.fetch(self.path, self.task, self.split), recursive=False)
         for file in files:
             # An input may well be called 0.extxyz, as a relaxation's trajectories are.
             is_shard = is_named_like_a_shard(file) and (self.split != "test" or file.suffix == ".xz")

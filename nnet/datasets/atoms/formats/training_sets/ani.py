@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from ase.data import atomic_numbers
 
-from nnet.datasets.atoms.formats.base import Format, Note, ending, reading, unpacked, with_notes
+from nnet.datasets.atoms.formats.base import Format, ending, reading, unpacked
 from nnet.datasets.atoms.frame import Frame, make_frame
 from nnet.datasets.atoms.labels import LabelKeys
 from nnet.datasets.atoms.units import HARTREE
@@ -33,11 +33,7 @@ def has_conformers(path: Path) -> bool:
         return bool(file.visit(lambda name: name.lower().rpartition("/")[2] == "coordinates" or None))
 
 
-def read_hdf5(path: Path, keys: LabelKeys) -> Iterator[Frame | Note]:
-    return with_notes(_frames(path, keys), keys)
-
-
-def _frames(path: Path, keys: LabelKeys) -> Iterator[Frame]:
+def read_hdf5(path: Path, keys: LabelKeys) -> Iterator[Frame]:
     import h5py
 
     with open_hdf5(path) as file:

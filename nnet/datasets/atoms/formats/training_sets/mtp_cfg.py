@@ -5,7 +5,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import ase
 import numpy as np
 
 from nnet.datasets.atoms.extras import Extras
@@ -115,10 +114,7 @@ def _parse(names: Sequence[str], keys: LabelKeys, lines: list[str]) -> Iterator[
     if "MTP" in features.get("EFS_by", ""):
         yield Note("its EFS_by says that an MTP predicted labels in it. They are read like any others")
     frame = make_frame(elements, positions, cell, bool(vectors), values, keys)
-    if features or columns:
-        atoms = ase.Atoms(elements, info=features)
-        atoms.arrays.update(columns)
-        frame.extras = Extras.of(atoms)
+    frame.extras = Extras.pack(features, columns)
     yield frame
 
 

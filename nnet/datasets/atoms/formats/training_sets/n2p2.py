@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import ase
 import numpy as np
 from ase.data import atomic_numbers
 
@@ -88,9 +87,7 @@ def _parse(units: Units, keys: LabelKeys, lines: list[str]) -> Iterator[Frame | 
     cell = stated_table(rows["lattice"], 3) if rows["lattice"] else np.zeros((3, 3))
     elements = np.array([atomic_numbers[words[3]] for words in atoms])
     frame = make_frame(elements, positions * units.length, cell * units.length, bool(rows["lattice"]), values, keys, EV)
-    kept = ase.Atoms(elements, info=info)
-    kept.arrays.update(columns)
-    frame.extras = Extras.of(kept)
+    frame.extras = Extras.pack(info, columns)
     yield frame
 
 

@@ -15,7 +15,7 @@ import numpy as np
 from ase.data import atomic_numbers
 
 from nnet.datasets.atoms.extras import Extras
-from nnet.datasets.atoms.formats.base import Format, Note, ending, open_text, reading, with_notes
+from nnet.datasets.atoms.formats.base import Format, ending, open_text, reading
 from nnet.datasets.atoms.formats.training_sets.json_stream import JsonStream
 from nnet.datasets.atoms.frame import Frame, make_frame
 from nnet.datasets.atoms.labels import LabelKeys, label_names, spelling_of
@@ -26,6 +26,7 @@ from nnet.errors import UserError
 SEARCHED = 2**20  # characters in which the first structure must start
 _SITE = re.compile(r'"species"\s*:\s*\[\s*\{[^{}]{0,200}"element"')
 _GEOMETRY_KEYS = ("structure", "molecule")
+_COMPONENTS = ("xx", "yy", "zz", "yz", "xz", "xy")
 _VASP = "eV,Ang,-kbar"
 
 Record = dict[str, Any]
@@ -83,11 +84,7 @@ def is_training_set(path: Path) -> bool:
         return isinstance(error, UserError | EOFError) and not isinstance(error, NoStructure)
 
 
-def read_json(path: Path, keys: LabelKeys) -> Iterator[Frame | Note]:
-    return with_notes(_frames(path, keys), keys)
-
-
-def _frames(path: Path, keys: LabelKeys) -> Iterator[Frame]:
+def read_json(path: Path, keys: LabelKeys) -> Iterator[Frame]:
     with reading(path):
         file = open_text(path)
     with file:
@@ -187,7 +184,8 @@ def _frame(record: Record, keys: LabelKeys) -> Frame:
         if not keys.energy and layout.energy != "energy":
             frame.spellings += (f"energy from '{layout.energy}'",)
         if frame.stress is not None:
-            frame.spellings += ("stress in kbar with VASP's sign",)
+            order = ", ".join(name for _, name in sorted(zip(layout.order, _COMPONENTS, strict=True)))
+            frame.spellings += (f"stress in kbar with VASP's sign (six numbers as {order})",)
     frame.warnings += tuple(warnings)
     frame.extras = extras
     return frame

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from nnet.datasets.atoms.extras import Extras
-from nnet.datasets.atoms.formats.base import Format, Note, reading, with_notes
+from nnet.datasets.atoms.formats.base import Format, Note, reading
 from nnet.datasets.atoms.formats.training_sets.ani import is_hdf5, open_hdf5
 from nnet.datasets.atoms.frame import Frame, make_frame
 from nnet.datasets.atoms.labels import LabelKeys
@@ -38,10 +38,6 @@ def _has_conformations(path: Path, version: object) -> bool:
 
 
 def read_spice(path: Path, keys: LabelKeys) -> Iterator[Frame | Note]:
-    return with_notes(_frames(path, keys), keys)
-
-
-def _frames(path: Path, keys: LabelKeys) -> Iterator[Frame | Note]:
     with open_hdf5(path) as file:
         for name, group in file.items():
             with reading(Path(group.name), failure="it is not laid out as SPICE's molecules are"):
