@@ -9,6 +9,7 @@ import hashlib
 import json
 import logging
 import os
+import struct
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
@@ -117,11 +118,12 @@ class StoreReader:
         return self._length
 
     def __getitem__(self, index: int) -> Frame:
-        with self._store.open("rb", buffering=0) as file:
-            file.seek(self._index_start + 8 * index)
-            start, end = np.frombuffer(file.read(16), dtype="<i8")
-            file.seek(start)
-            header, _, data = file.read(end - start).partition(b"\n")
+        descriptor = os.open(self._store, os.O_RDONLY)
+        try:
+            start, end = struct.unpack("<2q", os.pread(descriptor, 16, self._index_start + 8 * index))
+            header, _, data = os.pread(descriptor, end - start, start).partition(b"\n")
+        finally:
+            os.close(descriptor)
         scalars, sizes = json.loads(header)
         fields = dict(zip(_SCALARS, scalars, strict=False))
         fields["weights"] = tuple(fields.get("weights", UNWEIGHTED))
