@@ -1,7 +1,7 @@
 """A batch of structures as one graph: the input of every atomistic network."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -30,8 +30,9 @@ class AtomGraph:
     The model builds the graph with the network's `cutoff` and `max_neighbors`. An edge leads from a source atom, or
     from one of its periodic images, to a target atom. Edges are sorted by target, with the nearest source first.
 
-    The graph holds no positions and no cell. A network takes all geometry from `vectors`, and the model
-    differentiates the energy by them to get forces and stress. Each argument below is also a read-only field.
+    A network takes its geometry from `vectors`, or from `pos` and `cell`. The model differentiates the energy by all
+    three to get forces and stress. Only `vectors` know of periodic images: `pos[source] - pos[target]` does not.
+    Each argument below is also a read-only field.
 
     Args:
         atomic_numbers: The element of each atom, [atoms].
@@ -48,6 +49,13 @@ class AtomGraph:
             theory, not the l_max that networks take under the same name.
         noised: None, except in training with `DeNS`. Then `noised.atoms`, [atoms], is True for the atoms that were
             moved, and `noised.forces`, [atoms, 3], holds the force labels from before the move, in eV/Å.
+        pos: The positions, [atoms, 3], in Å. They are not wrapped into the cell.
+        cell: The lattice vectors as rows, [structures, 3, 3], in Å. The row of an axis that is not periodic is zero.
+        pbc: Which axes are periodic, [structures, 3].
+        fields: The model's `extra_inputs` by name, as the files have them: [structures, ...] or [atoms, ...].
+        conditioning: None, or the model's embedding of those inputs, [atoms, embedding_size], which a network that
+            states an `embedding_size` adds to its embedding of the elements.
+        head: None, or for a model with several heads the index of each structure's head, [structures].
     """
 
     atomic_numbers: Tensor
@@ -61,6 +69,12 @@ class AtomGraph:
     structures: int
     max_degree: int  # kept on the host, so that no step waits for the device to learn a shape
     noised: Noised | None = None
+    pos: Tensor | None = None
+    cell: Tensor | None = None
+    pbc: Tensor | None = None
+    fields: Mapping[str, Tensor] = field(default_factory=dict)
+    conditioning: Tensor | None = None
+    head: Tensor | None = None
 
     @property
     def atoms(self) -> int:

@@ -28,6 +28,7 @@ from nnet.models.atoms.batch import (
 )
 from nnet.models.atoms.checks import check_statistics, refuse_unseen_elements, warn_of_energy_offset, warn_of_no_tags
 from nnet.models.atoms.normaliser import Normaliser
+from nnet.models.atoms.prediction import Prediction, checked_outputs
 from nnet.models.atoms.statistics import MAX_STRUCTURES, DatasetStatistics, fit_references, has_weights, robust_rms
 from nnet.models.model import Model
 from nnet.networks.atoms.base import ELEMENTS, AtomisticNetwork, AtomOutputs
@@ -53,20 +54,6 @@ class Adaptation(NamedTuple):
     not_loaded: Sequence[str]
 
 
-class Prediction(NamedTuple):
-    """A network's outputs in physical units."""
-
-    energy: Tensor  # [structures], float64, in eV. A `Property` has its target here, as its samples do
-    forces: Tensor | None = None  # [atoms, 3], in eV/Å
-    stress: Tensor | None = None  # [structures, 3, 3], in eV/Å³; it means nothing unless all three axes are periodic
-    displacements: Tensor | None = None  # [atoms, 3], in Å: to the relaxed positions
-
-    @property
-    def vectors(self) -> Tensor | None:
-        """Whichever of the two the model has, under the name that the first release gave both."""
-        return self.displacements if self.forces is None else self.forces
-
-
 def per_structure(values: Tensor, structures: Sequence[Structure]) -> list[np.ndarray]:
     """Cut [atoms, ...] into one array per structure."""
     return np.split(values.numpy(force=True), np.cumsum([len(each.numbers) for each in structures[:-1]], dtype=int))
@@ -79,7 +66,6 @@ class AtomModel(Model):
     target = "energy"  # what the number per structure is called in predictions
     target_may_be_anything = False  # so that two of one name may be different quantities
     learns_positions = False
-    vector_output = "displacements"  # the field of `Prediction` that the network's vector per atom fills
     missing = "error"  # with "mask", a structure may lack a label
     _uses_label_weights = True
     _changed_defaults: Mapping[str, Any] = {"uses_label_weights": False}
@@ -112,9 +98,7 @@ class AtomModel(Model):
         raise NotImplementedError
 
     def _baseline(self, batch: AtomBatch) -> Prediction:
-        return Prediction(
-            self.normaliser.baseline(batch.graph), displacements=batch.cell.new_zeros(batch.graph.atoms, 3)
-        )
+        return Prediction(self.normaliser.baseline(batch.graph), batch.cell.new_zeros(batch.graph.atoms, 3))
 
     def _take_statistics(self, statistics: DatasetStatistics) -> str:
         """Set the normaliser's scales, and return them in words."""
@@ -150,17 +134,29 @@ class AtomModel(Model):
 
     def forward(self, batch: AtomBatch) -> Prediction:
         graph = self._graph(batch)
-        normaliser = self.normaliser
-        outputs = self.network(graph)
-        fields = {"energy": self._energy(outputs, graph)}
-        if outputs.vectors is not None:
-            fields[self.vector_output] = outputs.vectors.to(graph.vectors.dtype) * normaliser.vector_scale
-        if outputs.stress is not None:
-            fields["stress"] = outputs.stress * normaliser.stress_scale
-        return Prediction(**fields)
+        return self._in_physical_units(checked_outputs(self.network, graph), graph)
+
+    def _in_physical_units(self, outputs: AtomOutputs, graph: AtomGraph) -> Prediction:
+        energy = self._energy(outputs, graph)
+        _, vectors, stress = outputs
+        if vectors is not None:
+            vectors = vectors.to(graph.vectors.dtype) * self.normaliser.vector_scale
+        if stress is not None:
+            stress = stress * self.normaliser.stress_scale
+        return Prediction(energy, vectors, stress)
 
     def _graph(self, batch: AtomBatch) -> AtomGraph:
-        return replace(batch.graph, vectors=batch.graph.vectors.to(next(self.parameters()).dtype))
+        """Return the batch's graph in the type of the weights."""
+        graph = batch.graph
+        dtype = next(self.parameters()).dtype
+        assert graph.pos is not None and graph.cell is not None
+        return replace(
+            graph,
+            vectors=graph.vectors.to(dtype),
+            pos=graph.pos.to(dtype),
+            cell=graph.cell.to(dtype),
+            fields={name: value.to(dtype) for name, value in graph.fields.items()},
+        )
 
     def _energy(self, outputs: AtomOutputs, graph: AtomGraph) -> Tensor:
         return outputs.energy.double() * self.normaliser.energy_scale + self.normaliser.baseline(graph)

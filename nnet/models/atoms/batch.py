@@ -31,6 +31,7 @@ class Structure(NamedTuple):
 
     sample: Any
     neighbours: Neighbours
+    pos: np.ndarray  # those that `neighbours` were found at
     numbers: np.ndarray
     tags: np.ndarray
     free: np.ndarray
@@ -234,6 +235,7 @@ def to_structure(
     return Structure(
         sample=sample,
         neighbours=neighbours_of(sample, network, displacement),
+        pos=required(sample, "pos").astype(np.float64) + displacement,
         numbers=numbers_of(sample, network),
         tags=tags_of(sample, network),
         free=free,
@@ -264,6 +266,8 @@ def make_batch(structures: Sequence[Structure]) -> AtomBatch:
         neighbours=[structure.neighbours for structure in structures],
         free=[structure.free for structure in structures],
     )
+    pos = torch.from_numpy(np.concatenate([structure.pos for structure in structures]))
+    graph = replace(graph, pos=pos, cell=tensors["cell"], pbc=tensors["cell"].any(dim=2))
     if tensors["noise"] is not None:
         graph = replace(graph, noised=Noised(tensors["noise"].any(dim=1), tensors["forces"]))
     return AtomBatch(graph, **tensors, origins=tuple(origin_of(structure.sample) for structure in structures))

@@ -12,7 +12,7 @@ from torch import Tensor
 from nnet.datasets.atoms.labels import voigt
 from nnet.errors import UserError, one_of
 from nnet.geometry.graph import AtomGraph
-from nnet.models.atoms.base import AtomModel, Prediction, per_structure
+from nnet.models.atoms.base import AtomModel, per_structure
 from nnet.models.atoms.batch import AtomBatch, Structure, symbols, to_structure
 from nnet.models.atoms.denoising import DeNS
 from nnet.models.atoms.derivatives import differentiate, frozen_unless_training
@@ -20,6 +20,7 @@ from nnet.models.atoms.metrics import (
     FORCE_UNITS,
     force_metrics,
 )
+from nnet.models.atoms.prediction import Prediction, checked_outputs
 from nnet.models.atoms.priors import PhysicalLimits
 from nnet.models.atoms.statistics import DatasetStatistics, robust_rms
 from nnet.models.model import Model
@@ -63,7 +64,6 @@ class ForceField(AtomModel):
     """
 
     NAME = "force_field"
-    vector_output = "forces"
     units: Mapping[str, str] = {**FORCE_UNITS, "energy_per_atom_mae": "eV", "stress_mae": "eV/Å³"}
     baseline = "zero forces, and a fitted energy per element"
 
@@ -123,7 +123,9 @@ class ForceField(AtomModel):
         graph = self._graph(batch)
         unit = self.normaliser.energy_scale * self.network.atom_share()
         with frozen_unless_training(self.network):
-            energy, forces, by_strain = differentiate(lambda at: self._energy(self.network(at), at), graph, unit)
+            energy, forces, by_strain = differentiate(
+                lambda at: self._energy(checked_outputs(self.network, at), at), graph, unit
+            )
         return Prediction(energy, forces, by_strain * batch.per_volume.to(forces.dtype)[:, None, None])
 
     def _energy(self, outputs: AtomOutputs, graph: AtomGraph) -> Tensor:
@@ -158,8 +160,8 @@ class ForceField(AtomModel):
         return losses
 
     def _baseline(self, batch: AtomBatch) -> Prediction:
-        zeros = (None if label is None else 0 * label for label in (batch.forces, batch.stress))
-        return Prediction(self.normaliser.baseline(batch.graph), *zeros)
+        forces, stress = (None if label is None else 0 * label for label in (batch.forces, batch.stress))
+        return Prediction(self.normaliser.baseline(batch.graph), forces, stress)
 
     def _metrics(self, predicted: Prediction, batch: AtomBatch) -> dict[str, SumAndCount]:
         errors = batch.energy_errors(predicted.energy)

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from nnet.errors import UserError, one_of
 from nnet.geometry.graph import AtomGraph
-from nnet.models.atoms.base import AtomModel, Prediction
+from nnet.models.atoms.base import AtomModel
 from nnet.models.atoms.batch import AtomBatch
+from nnet.models.atoms.prediction import Prediction
 from nnet.models.atoms.statistics import DatasetStatistics, fit_references
 from nnet.networks.atoms.base import AtomisticNetwork, AtomOutputs
 from nnet.training.protocol import Dataset, SumAndCount

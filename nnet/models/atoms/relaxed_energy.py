@@ -8,7 +8,7 @@ from torch import Tensor
 
 from nnet.datasets.atoms.labels import RELAXED_POSITIONS
 from nnet.errors import UserError
-from nnet.models.atoms.base import AtomModel, Prediction, per_structure
+from nnet.models.atoms.base import AtomModel, per_structure
 from nnet.models.atoms.batch import AtomBatch, Structure, displacement_to_relaxed, free_atoms, is_wanted, to_structure
 from nnet.models.atoms.denoising import NoisyNodes
 from nnet.models.atoms.metrics import (
@@ -16,6 +16,7 @@ from nnet.models.atoms.metrics import (
     displacement_metrics,
     energy_metrics,
 )
+from nnet.models.atoms.prediction import Prediction
 from nnet.models.atoms.statistics import DatasetStatistics, robust_rms
 from nnet.networks.atoms.base import AtomisticNetwork
 from nnet.training.protocol import SumAndCount

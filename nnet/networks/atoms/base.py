@@ -1,7 +1,7 @@
 """What every network on atoms offers to the models that train it."""
 
-from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple, Self
 
 from torch import Tensor, nn
 
@@ -11,10 +11,18 @@ from nnet.geometry.graph import AtomGraph
 ELEMENTS = 119  # atomic numbers 0 to 118
 
 
-class AtomOutputs(NamedTuple):
+class CoreOutputs(NamedTuple):
+    """The three outputs that unpack as a tuple. A subclass adds others as attributes, so that unpacking stays valid."""
+
+    energy: Tensor
+    vectors: Tensor | None = None
+    stress: Tensor | None = None
+
+
+class AtomOutputs(CoreOutputs):
     """What an `AtomisticNetwork` returns: raw outputs of order one, which the model scales to physical units.
 
-    It is a named tuple, so each argument is also a field.
+    Each argument is also a field. The first three unpack as a named tuple.
 
     Args:
         energy: One scalar per structure, [structures]. It is the energy, or the target of a `Property` model.
@@ -22,11 +30,29 @@ class AtomOutputs(NamedTuple):
             `ForceField` reads them as direct forces, and for the atoms that `DeNS` moved as their noise.
             `RelaxedEnergy` and `RelaxedPositions` read them as displacements to the relaxed structure.
         stress: The direct stress, [structures, 3, 3], from a network with a stress head.
+        features: Each atom's last features that do not change under rotations, [atoms, feature_size]. From these
+            a `ForceField` reads its `extra_targets` and its heads.
+        fields: Extra targets that the network predicts itself, by name, each in the shape of its label.
     """
 
-    energy: Tensor
-    vectors: Tensor | None = None
-    stress: Tensor | None = None
+    features: Tensor | None = None
+    fields: Mapping[str, Tensor] = {}
+
+    def __new__(
+        cls,
+        energy: Tensor,
+        vectors: Tensor | None = None,
+        stress: Tensor | None = None,
+        features: Tensor | None = None,
+        fields: Mapping[str, Tensor] | None = None,
+    ) -> Self:
+        self = super().__new__(cls, energy, vectors, stress)
+        self.features = features
+        self.fields = fields or {}
+        return self
+
+    def _replace(self, **changes: Any) -> Self:
+        return type(self)(**self._asdict() | vars(self) | changes)
 
 
 class AtomisticNetwork(HasArchitectureSpec, nn.Module):
@@ -51,6 +77,9 @@ class AtomisticNetwork(HasArchitectureSpec, nn.Module):
             A process then never divides its batch into micro-batches.
         extensive: Whether a supercell of n cells has n times the energy. Set it to False for a network that
             averages over atoms. Models choose the scale and the pooling of the output by it.
+        feature_size: The width of the `features` that `forward` returns, or None if it returns none.
+        embedding_size: The width of `graph.conditioning`, if `forward` adds that to its embedding of the elements.
+            With None, the network reads the model's `extra_inputs` from `graph.fields` itself.
         rotation_tolerance: The relative error of the outputs under a rotation, in float64. Only tests read it.
 
     Example:
@@ -87,6 +116,8 @@ class AtomisticNetwork(HasArchitectureSpec, nn.Module):
     predicts_positions = False
     samples_interact = False
     extensive = True
+    feature_size: int | None = None
+    embedding_size: int | None = None
     rotation_tolerance = 1e-10
 
     def forward(self, graph: AtomGraph) -> AtomOutputs:
@@ -128,6 +159,11 @@ class AtomisticNetwork(HasArchitectureSpec, nn.Module):
             The modules, each of which is compiled or recomputed on its own. The default is the whole network.
         """
         return [self]
+
+
+def conditioned(embedding: Tensor, graph: AtomGraph) -> Tensor:
+    """Add the graph's extra inputs, if it has any, to an embedding of the elements, [atoms, embedding_size]."""
+    return embedding if graph.conditioning is None else embedding + graph.conditioning
 
 
 class ImportedNetwork(NamedTuple):

@@ -78,7 +78,9 @@ class Relaxation:
             return False
         moved = self.moved + self.optimiser.move(forces)
         try:
-            self.structure = self.structure._replace(neighbours=neighbours_of(sample, model.network, moved))
+            self.structure = self.structure._replace(
+                neighbours=neighbours_of(sample, model.network, moved), pos=required(sample, "pos") + moved
+            )
         except UserError:  # the model has drawn two atoms into one point
             return False
         self.moved = moved

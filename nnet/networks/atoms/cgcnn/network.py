@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from nnet.geometry.graph import AtomGraph
-from nnet.networks.atoms.base import AtomOutputs
+from nnet.networks.atoms.base import AtomOutputs, conditioned
 from nnet.networks.atoms.invariant.base import InvariantNetwork, sum_at_targets
 from nnet.networks.atoms.invariant.elements import ElementFeatures, Features
 from nnet.networks.atoms.invariant.layers import BatchNorm, EdgeLinear, Gate
@@ -67,6 +67,7 @@ class CGCNN(InvariantNetwork):
         self.embedding = ElementFeatures(element_features, channels)
         self.elements = self.embedding.elements
         self._spec_arguments["element_features"] = self.embedding.given
+        self.feature_size = self.embedding_size = channels
         self.blocks = nn.ModuleList(Convolution(channels, basis_size) for _ in range(blocks))
         self.energy_head = nn.Sequential()
         for inputs, outputs in pairwise([channels] + [head_channels] * head_layers):
@@ -74,13 +75,13 @@ class CGCNN(InvariantNetwork):
         self.energy_head.append(nn.Linear(head_channels, 1))
 
     def forward(self, graph: AtomGraph) -> AtomOutputs:
-        x = self.embedding(graph.atomic_numbers)
+        x = conditioned(self.embedding(graph.atomic_numbers), graph)
         _, basis = self.lengths_and_basis(graph)
         for block in self.blocks:
             x = block(x, basis, graph)
         with full_precision(x):
             mean = graph.sum_per_structure(x) / graph.sum_per_structure(torch.ones_like(x[:, :1]))
-            return AtomOutputs(self.energy_head(mean).flatten())
+            return AtomOutputs(self.energy_head(mean).flatten(), features=x)
 
     def hot_blocks(self) -> list[nn.Module]:
         # Batch norm stays outside: computing it again would update its statistics twice.

@@ -147,6 +147,8 @@ class Equiformer(AtomisticNetwork):
         self.has_force_head = force_head
 
         node, hidden, output = map(parse_irreps, (features, hidden_features, output_features))
+        self.embedding_size = node[SCALAR]
+        self.feature_size = output[SCALAR]
         shape = AttentionShape(
             messages=parse_irreps(message_features or features),
             harmonics=list(parse_irreps(harmonics)),
@@ -200,13 +202,14 @@ class Equiformer(AtomisticNetwork):
         with full_precision(graph.vectors):
             atom_energies = self.energy_head(x)[SCALAR].flatten()
         energy = graph.sum_per_structure(atom_energies.double()) * self.atom_share()
+        features = x[SCALAR][:, 0]
         if self.force_head is None:
-            return AtomOutputs(energy)
+            return AtomOutputs(energy, features=features)
         if self.force_couplings.paths != self.couplings.paths:
             with full_precision(graph.vectors):
                 couplings = self.force_couplings(edges)
         (atom_vectors,) = self.force_head(x, edges, couplings).values()
-        return AtomOutputs(energy, atom_vectors.squeeze(2))
+        return AtomOutputs(energy, atom_vectors.squeeze(2), features=features)
 
     def _edges(self, graph: AtomGraph) -> Edges:
         lengths = graph.vectors.square().sum(dim=1, keepdim=True).sqrt()
@@ -220,6 +223,8 @@ class Equiformer(AtomisticNetwork):
         x[SCALAR] = x[SCALAR] + self.element_embedding(self.element_row[graph.atomic_numbers])
         if self.tag_embedding is not None:
             x[SCALAR] = x[SCALAR] + self.tag_embedding(graph.tags)
+        if graph.conditioning is not None:
+            x[SCALAR] = x[SCALAR] + graph.conditioning[:, None]
         return x
 
     def calibrate(self, mean_degree: float, mean_atoms: float) -> None:

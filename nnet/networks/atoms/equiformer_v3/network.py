@@ -127,6 +127,7 @@ class EquiformerV3(Transformer):
         with full_precision(x):
             energy = self.total_energy(self.energy_head(x[0]), graph)
             if self.stress_head is None:
-                return AtomOutputs(energy, atom_vectors)
+                return AtomOutputs(energy, atom_vectors, features=x[0])
             atoms = graph.sum_per_structure(x.new_ones(graph.atoms, 1, 1))
-            return AtomOutputs(energy, atom_vectors, graph.sum_per_structure(self.stress_head(x)) / atoms)
+            stress = graph.sum_per_structure(self.stress_head(x)) / atoms
+            return AtomOutputs(energy, atom_vectors, stress, features=x[0])

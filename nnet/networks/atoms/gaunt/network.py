@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from nnet.errors import UserError
 from nnet.geometry.graph import AtomGraph
-from nnet.networks.atoms.base import ELEMENTS, AtomisticNetwork, AtomOutputs
+from nnet.networks.atoms.base import ELEMENTS, AtomisticNetwork, AtomOutputs, conditioned
 from nnet.networks.atoms.gaunt.block import Block, Messages, Products, bounded
 from nnet.networks.atoms.gaunt.edges import EdgeEncoder
 from nnet.networks.precision import full_precision
@@ -76,6 +76,7 @@ class GauntNet(AtomisticNetwork):
             raise UserError(f"cutoff must be a positive length in Å, not {cutoff!r}.")
         self.cutoff = float(cutoff)
         self.has_force_head = bool(force_head)
+        self.feature_size = self.embedding_size = channels
         self._spec_arguments = {name: int(size) for name, size in sizes.items()}
         self._spec_arguments |= {"cutoff": self.cutoff, "force_head": self.has_force_head}
         self.register_buffer("mean_degree", torch.tensor(1.0))
@@ -97,16 +98,17 @@ class GauntNet(AtomisticNetwork):
     def forward(self, graph: AtomGraph) -> AtomOutputs:
         with full_precision(graph.vectors):
             edges = self.edges(graph, self.mean_degree)
-        x = self.embedding(graph.atomic_numbers)[None]
+        x = conditioned(self.embedding(graph.atomic_numbers), graph)[None]
         for block in self.blocks:
             x = block(x, edges)
         with full_precision(x):
             x = x.to(graph.vectors.dtype)
             bonded = 1 - graph.solitude(self.cutoff)
             # Bounding the last features bounds each atom's energy.
-            energies = self.energy_head(4 * bounded(x[:1] / 4)).flatten() * bonded
+            scalars = 4 * bounded(x[:1] / 4)
+            energies = self.energy_head(scalars).flatten() * bonded
             atom_vectors = None if self.force_head is None else (self.force_head(x[1:4])[..., 0] * bonded).T
-            return AtomOutputs(graph.sum_per_structure(energies.double()), atom_vectors)
+            return AtomOutputs(graph.sum_per_structure(energies.double()), atom_vectors, features=scalars[0])
 
     def hot_blocks(self) -> list[nn.Module]:
         return list(self.blocks)

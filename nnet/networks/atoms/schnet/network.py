@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from nnet.geometry.graph import AtomGraph
-from nnet.networks.atoms.base import AtomOutputs
+from nnet.networks.atoms.base import AtomOutputs, conditioned
 from nnet.networks.atoms.invariant.base import InvariantNetwork, sum_at_targets
 from nnet.networks.precision import full_precision
 
@@ -63,6 +63,7 @@ class SchNet(InvariantNetwork):
     ) -> None:
         super().__init__(cutoff, max_neighbors, basis_size, channels=channels, filters=filters, blocks=blocks)
         self.embedding = nn.Embedding(len(self.elements), channels)
+        self.feature_size = self.embedding_size = channels
         self.blocks = nn.ModuleList(Interaction(channels, filters, basis_size) for _ in range(blocks))
         self.energy_head = two_layers(channels, channels // 2, 1)
         for layer in self.modules():
@@ -74,11 +75,11 @@ class SchNet(InvariantNetwork):
     def forward(self, graph: AtomGraph) -> AtomOutputs:
         lengths, basis = self.lengths_and_basis(graph)
         envelope = (torch.cos(lengths * (math.pi / self.cutoff)) + 1) / 2
-        x = self.embedding(graph.atomic_numbers)
+        x = conditioned(self.embedding(graph.atomic_numbers), graph)
         for block in self.blocks:
             x = block(x, basis, envelope, graph.source, graph.target)
         with full_precision(x):
-            return AtomOutputs(graph.sum_per_structure(self.energy_head(x).flatten().double()))
+            return AtomOutputs(graph.sum_per_structure(self.energy_head(x).flatten().double()), features=x)
 
     def hot_blocks(self) -> list[nn.Module]:
         return list(self.blocks)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from nnet.errors import UserError
 from nnet.geometry.graph import AtomGraph
-from nnet.networks.atoms.base import ELEMENTS, AtomisticNetwork
+from nnet.networks.atoms.base import ELEMENTS, AtomisticNetwork, conditioned
 from nnet.networks.atoms.so2.attention import Attention
 from nnet.networks.atoms.so2.edges import EdgeGeometry, Edges
 from nnet.networks.atoms.so2.layers import DegreeLinear, Radial, Table, add_to_scalars
@@ -68,6 +68,7 @@ class Transformer(AtomisticNetwork):
         )
         if shape.m_max > shape.l_max:
             raise UserError(f"max_order is {shape.m_max}. It cannot exceed max_degree, {shape.l_max}.")
+        self.feature_size = self.embedding_size = shape.channels
         self.cutoff = arguments["cutoff"]
         self.max_neighbors = arguments["max_neighbors"]
         self.has_force_head = arguments["force_head"]
@@ -121,7 +122,8 @@ class Transformer(AtomisticNetwork):
             edges = self.geometry(graph, elements)
             values = self.degree_embedding(*edges.radial).unflatten(1, (degrees, -1))  # of order 0, in the edge's frame
             rotations = edges.out_of_frames[:, :, :degrees] * (edges.envelope[..., None] / self.mean_degree)
-            return add_to_scalars(edges.sum(values, rotations), self.element_embedding()[elements]), edges
+            x = edges.sum(values, rotations)
+            return add_to_scalars(x, conditioned(self.element_embedding()[elements], graph)), edges
 
     def _transform(self, x: Tensor, graph: AtomGraph, edges: Edges) -> Tensor:
         # Stochastic depth removes a branch for whole structures.
