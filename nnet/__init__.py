@@ -9,10 +9,10 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from nnet import datasets, models, networks
     from nnet.errors import UserError
+    from nnet.experiments.fine_tuning import fine_tuning
     from nnet.experiments.loading import load
     from nnet.models.importing import import_checkpoint
     from nnet.models.model import Model
-    from nnet.models.pretrained import fine_tuning
     from nnet.options import option
     from nnet.simulation.calculator import Calculator
     from nnet.simulation.relaxation.callback import RelaxationCheck

@@ -28,7 +28,7 @@ CONTEXT.set_forkserver_preload(
     [
         "nnet.cli.dispatch",
         "nnet.datasets.atoms.oc20.dataset",
-        "nnet.models.pretrained",
+        "nnet.experiments.fine_tuning",
         "nnet.models.atoms.importing",
         "nnet.models.proteins.importing",
         "nnet.models.scenes.view_synthesis",

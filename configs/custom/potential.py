@@ -5,6 +5,7 @@ import nnet
 data = nnet.option("data", None, help="a file, folder or glob of calculations")
 size = nnet.option("size", "medium", help="size of the network, with its recipe", choices=("small", "medium", "large"))
 pretrained = nnet.option("pretrained", None, help="a run folder or checkpoint to fine-tune, ours or the authors'")
+config = nnet.option("config", None, help="the config that defines the pretrained network, if it is your own class")
 refit = nnet.option("refit", True, help="fit a pretrained model's reference energies to the new data")
 forces = nnet.option(
     "forces",
@@ -31,11 +32,14 @@ lr = nnet.option("lr", 2e-3 if pretrained else recipe["lr"], help="peak learning
 cutoff = nnet.option("cutoff", 5.0, help="radius of an atom's neighbourhood, in Å; a pretrained network keeps its own")
 ema_tau = 0.99
 
+train = nnet.option("train", None, help="a file, folder or glob to train on, in place of the training set of data=")
+val = nnet.option("val", None, help="a file, folder or glob to validate on")
+test = nnet.option("test", None, help="a file, folder or glob to test on")
 calculations = nnet.datasets.Calculations(
     data,
-    train=nnet.option("train", None, help="a file, folder or glob to train on, in place of the training set of data="),
-    val=nnet.option("val", None, help="a file, folder or glob to validate on"),
-    test=nnet.option("test", None, help="a file, folder or glob to test on"),
+    train=train,
+    val=val,
+    test=test,
     validation_share=nnet.option("validation_share", 0.1, help="fraction held out if there are no validation files"),
     split_seed=nnet.option("split_seed", 0, help="seed that chooses the frames to hold out for validation"),
     drop=nnet.option("drop", False, help="leave out the frames that fail the data check, instead of stopping"),
@@ -48,6 +52,8 @@ calculations = nnet.datasets.Calculations(
     atoms_per_batch=atoms_per_batch,
 )
 training_dataset, evaluation_dataset, test_dataset = calculations.training, calculations.validation, calculations.test
+if test and not (data or train or val):  # only a test set to score
+    evaluation_dataset = None
 
 energy_weight = nnet.option("energy_weight", 10.0, help="weight of the energy per atom in the loss; forces have 10")
 stress_weight = nnet.option("stress_weight", 100.0, help="weight of the stress in the loss; forces have 10")
@@ -86,6 +92,8 @@ def force_field_like(trained):
 
 
 if pretrained:
-    model = nnet.fine_tuning(pretrained, force_field_like, refit=refit)
+    model = nnet.fine_tuning(pretrained, force_field_like, refit=refit, config=config)
+elif config:
+    raise nnet.UserError("config= says how to open pretrained=, which is not given. Add that, or use -c CONFIG.")
 else:
     model = force_field(nnet.networks.GauntNet(**NETWORKS[size], cutoff=cutoff, force_head=forces == "direct"))

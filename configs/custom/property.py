@@ -8,6 +8,7 @@ data = nnet.option("data", None, help="a file, folder or glob of structures")
 target = nnet.option("target", "target", help="name of the number to learn; by default id_prop.csv's first number")
 size = nnet.option("size", "small", help="size of the network, with its recipe", choices=("small", "medium"))
 pretrained = nnet.option("pretrained", None, help="a run folder or checkpoint to fine-tune; it may be a potential's")
+config = nnet.option("config", None, help="the config that defines the pretrained network, if it is your own class")
 refit = nnet.option("refit", True, help="fit a pretrained model's scale and references to the new data")
 pooling = nnet.option(
     "pooling",
@@ -32,11 +33,14 @@ lr = nnet.option("lr", 2e-3 if pretrained else recipe["lr"], help="peak learning
 cutoff = nnet.option("cutoff", 5.0, help="radius of an atom's neighbourhood, in Å; a pretrained network keeps its own")
 ema_tau = 0.99
 
+train = nnet.option("train", None, help="a file, folder or glob to train on, in place of the training set of data=")
+val = nnet.option("val", None, help="a file, folder or glob to validate on")
+test = nnet.option("test", None, help="a file, folder or glob to test on")
 calculations = nnet.datasets.Calculations(
     data,
-    train=nnet.option("train", None, help="a file, folder or glob to train on, in place of the training set of data="),
-    val=nnet.option("val", None, help="a file, folder or glob to validate on"),
-    test=nnet.option("test", None, help="a file, folder or glob to test on"),
+    train=train,
+    val=val,
+    test=test,
     validation_share=nnet.option("validation_share", 0.1, help="fraction held out if there are no validation files"),
     split_seed=nnet.option("split_seed", 0, help="seed that chooses the structures to hold out for validation"),
     drop=nnet.option("drop", False, help="leave out the structures that fail the data check, instead of stopping"),
@@ -46,6 +50,8 @@ calculations = nnet.datasets.Calculations(
     atoms_per_batch=atoms_per_batch,
 )
 training_dataset, evaluation_dataset, test_dataset = calculations.training, calculations.validation, calculations.test
+if test and not (data or train or val):  # only a test set to score
+    evaluation_dataset = None
 
 unit = nnet.option("unit", "", help="unit of the target, shown in tables and plots")
 missing = nnet.option(
@@ -68,6 +74,8 @@ def property_model(network):
 
 
 if pretrained:
-    model = nnet.fine_tuning(pretrained, lambda trained: property_model(trained.network), refit=refit)
+    model = nnet.fine_tuning(pretrained, lambda trained: property_model(trained.network), refit=refit, config=config)
+elif config:
+    raise nnet.UserError("config= says how to open pretrained=, which is not given. Add that, or use -c CONFIG.")
 else:
     model = property_model(nnet.networks.GauntNet(**NETWORKS[size], cutoff=cutoff))

@@ -3,11 +3,13 @@
 import argparse
 from collections.abc import Sequence
 from dataclasses import dataclass
+from difflib import get_close_matches
+from itertools import zip_longest
 from typing import Any, NoReturn
 
 from nnet import __version__
 from nnet.cli.modes import MODES
-from nnet.errors import UserError, suggestion
+from nnet.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -96,7 +98,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     add("--detect_anomaly", **switch, help="find the operation behind a NaN; slow")
 
-    add = parser.add_argument_group("prediction, relaxation and report").add_argument
+    add = parser.add_argument_group("evaluation, prediction, relaxation and report").add_argument
     add("--input", metavar="PATH", help="the file, folder or glob to work on (default: the config's own datasets)")
     add(
         "--fmax",
@@ -140,15 +142,26 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _unknown_flag(flag: str, value: str | None, parser: argparse.ArgumentParser) -> UserError:
+    # All flags share their dashes, so only the words are compared.
+    flags = {each.lstrip("-"): each for each in parser._option_string_actions}
+    word = flag.lstrip("-").replace("-", "_")
+    nearest = get_close_matches(word.lower(), flags, n=1, cutoff=0.75)
+    hint = f" Did you mean '{flags[nearest[0]]}'?" if nearest else ""
+    value = value if value and "=" not in value and not value.startswith("--") else "VALUE"
+    return UserError(
+        f"unknown flag {flag}.{hint} A config's options are written name=value, as in {word}={value}. See --help."
+    )
+
+
 def parse(words: Sequence[str]) -> Command:
     parser = build_parser()
     parsed, rest = parser.parse_known_args(words)
     options = {}
-    for word in rest:
+    for word, following in zip_longest(rest, rest[1:]):
         name, equals, value = word.partition("=")
         if name.startswith("-"):
-            hint = suggestion(name, parser._option_string_actions)
-            raise UserError(f"unknown flag {name}.{hint} A config's options are written name=value; see --help.")
+            raise _unknown_flag(name, value or following, parser)
         if not equals or not name:
             raise UserError(f"unexpected '{word}'. Write options as name=value without spaces, and quote any glob.")
         options[name] = value

@@ -10,17 +10,19 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from nnet.architecture import differences, task_of
 from nnet.cli.arguments import Command
 from nnet.cli.modes import MODES
 from nnet.errors import UserError, whole_number
 from nnet.experiments.config import Config, find_config, run_config
+from nnet.experiments.loading import load
 from nnet.experiments.stored_options import earlier_run_of, remembered_options
 from nnet.files import glob_once
 from nnet.models.importing import architecture_of, open_any
 from nnet.models.registry import missing_class
 from nnet.options import EarlierRun, Options
 from nnet.safe_load import read_weights_file
-from nnet.training.checkpointing.checkpoints import read_checkpoint
+from nnet.training.checkpointing.checkpoints import Checkpoint, read_checkpoint
 from nnet.training.checkpointing.provenance import Provenance
 from nnet.training.checkpointing.run_folder import DATE_FORMAT, RunFolder, checkpoint_in
 from nnet.training.data.attributes import attributes_of
@@ -28,6 +30,8 @@ from nnet.training.settings import Settings, Trait, settings_with
 
 log = logging.getLogger(__name__)
 
+_SCORING = ("evaluation", "report")
+_DATA_OPTIONS = ("data", "train", "val", "test")  # of every atomistic config
 _DATED = re.compile(r"\d{4}-\d\d-\d\d_\d\d-\d\d-\d\d")
 
 
@@ -51,7 +55,9 @@ class ResolvedCommand:
     def with_model(self, config: Config) -> Config:
         if self.model_override is None:
             return config
-        return replace(config, names={**config.names, "model": open_any(self.model_override)})
+        is_pretrained = "checkpoint" not in self.flags and self.options.get("config")
+        model = load(self.model_override, self.options["config"]) if is_pretrained else open_any(self.model_override)
+        return replace(config, names={**config.names, "model": model})
 
     def settings(self, config: Config, whole_sets: bool = False) -> Settings:
         values = {name: config.get(name) for name in settings_with(Trait.IN_CONFIG) if config.get(name) is not None}
@@ -121,7 +127,7 @@ def _with_stored_run(command: Command, resolved: ResolvedCommand) -> ResolvedCom
     """Add the options and flags of the run in the folder, under the typed ones."""
     folder = RunFolder(resolved.folder)
     if resolved.model_override:  # only the data come from the folder's run, and only for scoring
-        record: Mapping[str, Any] = folder.read_record() if command.mode == "evaluation" else {}
+        record: Mapping[str, Any] = folder.read_record() if command.mode in _SCORING else {}
         flags = {}
         with_defaults = False
     else:
@@ -129,7 +135,19 @@ def _with_stored_run(command: Command, resolved: ResolvedCommand) -> ResolvedCom
         flags = _remembered_flags(record, command.mode)
         with_defaults = MODES[command.mode].uses_weights
     options = remembered_options(record, with_defaults) | command.options
+    if command.mode in _SCORING and command.options.keys() & _DATA_OPTIONS:
+        options = _without_absent_data(options, record, command)
     return replace(resolved, flags=flags | command.flags, options=options, earlier=earlier_run_of(record))
+
+
+def _without_absent_data(options: dict[str, str], record: Mapping[str, Any], command: Command) -> dict[str, str]:
+    """A checkpoint may come from another machine. It can be scored on the typed data without those of its run."""
+    paths = record.get("remembered", {}).get("absolute_paths", {})
+    stored = [name for name in _DATA_OPTIONS if name in paths and name not in command.options]
+    absent = [name for name in stored if not (os.path.exists(options[name]) or next(glob_once(options[name]), None))]
+    for name in absent:
+        log.info("The run's %s=%s is not here, and is left out.", name, options[name])
+    return {name: text for name, text in options.items() if name not in absent}
 
 
 def _remembered_flags(record: Mapping[str, Any], mode: str) -> dict[str, Any]:
@@ -153,23 +171,35 @@ def _announce_remembered(command: Command, resolved: ResolvedCommand, config: Co
 
 
 def _model_override(command: Command, folder: RunFolder, config: Config | UserError) -> Path | None:
-    """Return the file whose model replaces the config's.
-
-    That is a file of a network's authors, or for predicting any checkpoint that this config did not make.
-    """
+    """Return the file whose model replaces the config's: the authors', or one that this config did not make."""
+    if not MODES[command.mode].uses_weights:
+        return None
     name = command.flags.get("checkpoint")
-    path = folder.find(name) if name is not None and command.mode in ("evaluation", "prediction") else None
+    path = None if name is None else folder.find(name)
     if path and architecture_of(read_weights_file(path)):
         return path
-    if command.mode != "prediction" or command.flags.get("no_strict") or isinstance(config, UserError):
+    if command.flags.get("no_strict") or isinstance(config, UserError):
         return None
     if path:
-        checkpoint = read_checkpoint(path)
-        has_its_options = checkpoint["options"] and checkpoint["options"].keys() <= config.options.declared.keys()
-        is_own = has_its_options and checkpoint["architecture"]["name"] == config.model.architecture_spec()["name"]
-        return None if is_own or missing_class(checkpoint["architecture"]) else path
-    source = command.options.get("pretrained")
-    return checkpoint_in(source) if source and not _was_fine_tuned_from(folder, source) else None
+        return path if _brings_its_model(read_checkpoint(path), config, command.mode) else None
+    source = command.options.get("pretrained") if command.mode == "prediction" else None
+    if not source or _was_fine_tuned_from(folder, source):
+        return None
+    return checkpoint_in(source)
+
+
+def _brings_its_model(checkpoint: Checkpoint, config: Config, mode: str) -> bool:
+    saved = checkpoint["architecture"]
+    current = config.model.architecture_spec()
+    has_its_options = checkpoint["options"] and checkpoint["options"].keys() <= config.options.declared.keys()
+    is_own = has_its_options and saved["name"] == current["name"]
+    if is_own or missing_class(saved) or (saved.get("own_modules") and saved["name"] == current["name"]):
+        return False
+    if mode == "prediction":
+        return True
+    # The config reads the labels, so it must be of the same task. A model that fits the file keeps its own loss.
+    tasks = [(task_of(spec), spec["arguments"].get("target")) for spec in (saved, current)]
+    return tasks[0] == tasks[1] and any(differences(saved, current))
 
 
 def _was_fine_tuned_from(folder: RunFolder, source: str) -> bool:

@@ -72,14 +72,14 @@ def find_config(name: str | Path) -> Path:
     raise UserError(f"{name}: no such config.{suggestion(str(name), known)} The shipped ones: {', '.join(known)}.")
 
 
-def run_config(path: Path, options: Options, seed: int, source: bytes | None = None) -> Config:
+def run_config(path: Path, options: Options, seed: int, source: bytes | None = None, name: str = MODULE_NAME) -> Config:
     """Run the file at `path`, or `source` as if it were that file."""
     folder = str(path.resolve().parent)
     if folder not in sys.path:
         sys.path.append(folder)  # last, so that a config called `ase.py` or `random.py` hides no library
-    module = ModuleType(MODULE_NAME)
+    module = ModuleType(name)
     module.__file__ = str(path.absolute())
-    sys.modules[MODULE_NAME] = module  # pickle and dataclasses look a class's module up by name
+    sys.modules[name] = module  # pickle and dataclasses look a class's module up by name
     seed_everything(seed)
     with options_in_force(options):
         try:

@@ -21,6 +21,8 @@ def remembered_options(earlier: Mapping[str, Any], with_defaults: bool) -> dict[
     follow another option: new data must not change the size of the network.
     """
     remembered = earlier.get("remembered", {})
+    if not remembered and with_defaults and (saved := earlier.get("architecture", {}).get("options")):
+        return dict(saved)  # a file of `model.save`
     values = earlier.get("options", {})
     defaults = {name: str(value) for name, value in values.items() if with_defaults and value is not None}
     moved = remembered.get("absolute_paths", {}) if remembered.get("typed_in") != os.getcwd() else {}

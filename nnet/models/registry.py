@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from nnet.architecture import ArchitectureSpec
+from nnet.architecture import ArchitectureSpec, task_of
 from nnet.errors import UserError
 from nnet.inference.prediction import PredictionWriter
 from nnet.models.model import Model
@@ -49,18 +49,30 @@ def writer_class(model: Model) -> type[PredictionWriter[Any]]:
 
 def restored(checkpoint: Checkpoint, path: Path, model: Model | None = None) -> Model:
     """Give a model, by default the one that the checkpoint describes, its averaged weights, ready to predict."""
+    spec = checkpoint["architecture"]
+    weights = checkpoint["weights"] | (checkpoint["ema"]["weights"] if checkpoint["ema"] else {})
     if model is None:
-        if own_class := missing_class(checkpoint["architecture"]):
-            raise UserError(
-                f"{path} holds a {own_class}, which is not one of nnet's classes. "
-                f"Pass the file that defines it: nnet.load(path, config='{path.with_name('config.py')}')."
-            )
-        built: Model = build(checkpoint["architecture"])
-        is_double = checkpoint["weights"][next(built.named_parameters())[0]].dtype == torch.float64
-        model = built.double() if is_double else built
-    averaged = checkpoint["weights"] | (checkpoint["ema"]["weights"] if checkpoint["ema"] else {})
-    restore_weights(model, checkpoint | {"weights": averaged, "ema": None}, path)
+        model = _without_config(spec, path)
+        if weights[next(model.named_parameters())[0]].dtype == torch.float64:
+            model.double()
+        if "predicts_as" in spec or "training_code" in spec:  # a user's loss may have weights of its own
+            parts = {name.partition(".")[0] for name in model.state_dict()}
+            weights = {name: value for name, value in weights.items() if name.partition(".")[0] in parts}
+    restore_weights(model, checkpoint | {"weights": weights, "ema": None}, path)
     return model.set_ema(None).eval()
+
+
+def _without_config(spec: ArchitectureSpec, path: Path) -> Model:
+    if not (own_class := missing_class(spec)):
+        model: Model = build(spec)
+        if not any(hasattr(model, name) for name in spec.get("own_modules", ())):  # none replaces a built-in part
+            return model
+        own_class = spec.get("class_name", spec["name"])
+    copy = path.with_name("config.py")
+    raise UserError(
+        f"{path} holds a {own_class}, which is not one of nnet's classes, and a checkpoint holds no code. "
+        f"Pass the config that defines it, as in config='{copy if copy.exists() else 'my_config.py'}'."
+    )
 
 
 def open_model(location: str | Path) -> Model:
@@ -71,11 +83,12 @@ def open_model(location: str | Path) -> Model:
 
 def missing_class(spec: ArchitectureSpec) -> str | None:
     """Return the name of a class in the spec that only a config can supply, if there is one."""
-    if not spec["built_in"] or spec["name"] not in CLASSES:
-        return spec["name"]
+    is_own = "predicts_as" not in spec and (not spec["built_in"] or "class_name" in spec)
+    if is_own or task_of(spec) not in CLASSES:
+        return spec.get("class_name", spec["name"])
     return next(filter(None, map(missing_class, spec["parts"].values())), None)
 
 
 def build(spec: ArchitectureSpec) -> Any:
     parts = {argument: build(part) for argument, part in spec["parts"].items()}
-    return resolve_name(CLASSES[spec["name"]])(**parts, **spec["arguments"], **spec["settings"])
+    return resolve_name(CLASSES[task_of(spec)])(**parts, **spec["arguments"], **spec["settings"])

@@ -12,11 +12,11 @@ from ase.calculators import calculator
 
 from nnet.console import show_logs
 from nnet.errors import UserError, one_of
+from nnet.experiments.loading import load
 from nnet.models.atoms.batch import as_sample, to_structure
 from nnet.models.atoms.checks import warn_of_no_tags
 from nnet.models.atoms.force_field import ForceField, require_force_field
 from nnet.models.model import Model
-from nnet.models.registry import open_model
 from nnet.training.data.micro_batches import MicroBatchBudget
 from nnet.training.evaluation import evaluating
 
@@ -55,6 +55,8 @@ class Calculator(calculator.Calculator):
             their mean, and their standard deviation as `energy_std`, `forces_std` and `stress_std`.
         device: Where the model runs. The default is a GPU if there is one.
         dtype: "float32" or "float64". The default is that of the weights.
+        config: The config that defines the model or its network, if either is a class of your own, as for
+            `nnet.load`. A committee takes one for all its checkpoints, or a list with a config or None for each.
 
     Example:
         ```python
@@ -69,6 +71,7 @@ class Calculator(calculator.Calculator):
         *,
         device: str | torch.device | None = None,
         dtype: str | torch.dtype | None = None,
+        config: str | Path | Sequence[str | Path | None] | None = None,
     ) -> None:
         super().__init__()
         show_logs()
@@ -77,11 +80,15 @@ class Calculator(calculator.Calculator):
         sources = [path] if isinstance(path, Source) else list(path)
         if not sources:
             raise UserError("the list of checkpoints is empty. Give at least one.")
+        configs = [config] * len(sources) if isinstance(config, str | Path | None) else list(config)
+        if len(configs) != len(sources):
+            raise UserError(f"there are {len(configs)} configs for {len(sources)} checkpoints. Give one, or one each.")
         device = device or ("cuda" if torch.cuda.is_available() else "cpu")
         if str(device).startswith("cuda") and not torch.cuda.is_available():
             raise UserError(f"device is '{device}', but torch sees no GPU. Leave it out to use the CPU.")
         with torch.inference_mode(False):  # autograd could not use weights that were made in that mode
-            self._models = [_ready(source).to(device, getattr(torch, dtype) if dtype else None) for source in sources]
+            models = map(_ready, sources, configs)
+            self._models = [model.to(device, getattr(torch, dtype) if dtype else None) for model in models]
         self._to_check_tags = [model for model in self._models if model.normaliser.tagged]
         spreads = [f"{name}_std" for name in _OUTPUTS] if len(sources) > 1 else []
         self.implemented_properties = [*_OUTPUTS, "free_energy", *spreads]
@@ -119,9 +126,11 @@ class Calculator(calculator.Calculator):
             )
 
 
-def _ready(source: Source) -> ForceField:
+def _ready(source: Source, config: str | Path | None) -> ForceField:
     """Return a model of our own, with its averaged weights in place."""
     if not isinstance(source, Model):
-        return require_force_field(open_model(source), "a calculator")
+        return require_force_field(load(source, config), "a calculator")
+    if config is not None:
+        raise UserError("config= opens a checkpoint, and the calculator was given a model. Leave it out for that one.")
     with evaluating(source):
         return require_force_field(copy.deepcopy(source).set_ema(None), "a calculator")

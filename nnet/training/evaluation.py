@@ -1,5 +1,6 @@
 """Scoring a model: sums and counts over every sample, divided once at the end, and metrics of whole sets."""
 
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -21,6 +22,8 @@ from nnet.training.optim.amp import autocast
 from nnet.training.protocol import SAMPLES, Dataset, Rows, SumAndCount, TrainableModel, device_of
 from nnet.training.seeding import derive_seed, seed_everything
 from nnet.training.settings import Settings
+
+log = logging.getLogger(__name__)
 
 BASELINE = "baseline_"  # the prefix of the trivial baseline's value of a metric
 
@@ -78,8 +81,18 @@ def score(
     rows = {key: totals.pop(key) for key in list(totals) if isinstance(totals[key], list)}
     metrics = means(totals) | {key: float(x) for key, x in (model.metrics_of_rows(rows) if rows else {}).items()}
     losses = {key: metrics.pop(key) for key in list(metrics) if key.startswith("loss_")}
+    if not model._absent_training_code:
+        metrics |= with_total(losses)
     dataset = loader.source.dataset
-    return EvaluationResult(samples, metrics | with_total(losses), describe(dataset), is_generated(dataset))
+    return EvaluationResult(samples, metrics, describe(dataset), is_generated(dataset))
+
+
+def absent_code_and_cure(model: TrainableModel) -> tuple[str, str]:
+    names = ", ".join(f"`{name}`" for name in model._absent_training_code)
+    return (
+        f"these weights were trained with their config's own {names}, which this model lacks",
+        "To keep that code, use the config: -c CONFIG, or config= in Python.",
+    )
 
 
 def means(totals: Mapping[str, Any]) -> dict[str, float]:
@@ -158,6 +171,8 @@ def evaluate(model: TrainableModel, datasets: Mapping[str, Dataset], settings: S
         loaders = {name: EvaluationLoader(name, each, model, settings, distributed) for name, each in datasets.items()}
     for loader in loaders.values():
         model.check(loader.scored)
+    if model._absent_training_code:
+        log.warning("%s, so `loss` is left out. %s", *absent_code_and_cure(model))
     worthwhile = should_compile(settings.compile, model, sum(len(each.sampler) for each in loaders.values()))
     with compiled(model, worthwhile, strict=settings.compile == "on"):
         return {name: score(model, name, loader, settings.precision) for name, loader in loaders.items()}

@@ -23,7 +23,7 @@ from nnet.training.compile.activation_checkpointing import recomputed
 from nnet.training.compile.blocks import compiled, should_compile
 from nnet.training.data.loaders import EvaluationLoader, training_loader
 from nnet.training.distributed.context import DistributedContext
-from nnet.training.evaluation import EvaluationResult, scores_table
+from nnet.training.evaluation import EvaluationResult, absent_code_and_cure, scores_table
 from nnet.training.optim.ema import EMA
 from nnet.training.optim.schedules import Plateau
 from nnet.training.protocol import Dataset, TrainableModel, device_of
@@ -120,6 +120,9 @@ def _open_data(
 
 def _prepare(run: Trainer, loaders: Mapping[str, EvaluationLoader]) -> None:
     model = run.model
+    if model._absent_training_code:
+        log.warning("%s, so training goes on with the built-in loss. %s", *absent_code_and_cure(model))
+        model._absent_training_code = ()
     if not run.step:
         model.ema = model.ema and EMA(model.ema.decay)  # loaded weights bring an average past its warm-up
         model.prepare(run.loader.source.dataset)

@@ -19,6 +19,7 @@ from structures import labelled_slabs
         (["lr=-1"], ["must not be negative"]),
         (["size=huge"], ["size=huge", "small, paper"]),
         (["--load-last"], ["Did you mean '--load_last'"]),
+        (["--lr", "1"], ["unknown flag --lr. A config's", "lr=1."]),
         (["lr", "=", "3"], ["name=value"]),
         (["--mode", "train"], ["training"]),
         (["--world_size", "0"], ["--world_size"]),

@@ -18,7 +18,7 @@ class Mode:
 
 MODES = {
     "training": Mode("train", "trains, and is the default"),
-    "evaluation": Mode("evaluate", "scores the validation and test sets", uses_weights=True),
+    "evaluation": Mode("evaluate", "scores the validation and test sets", uses_weights=True, flags=("input",)),
     "prediction": Mode("predict", "writes predictions", uses_weights=True, flags=("input",)),
     "relaxation": Mode(
         "relax",

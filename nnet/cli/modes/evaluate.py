@@ -1,4 +1,4 @@
-"""`--mode evaluation`: score the validation and test sets, and write `evaluation.json`."""
+"""`--mode evaluation`: score `--input` or the validation and test sets, and write `evaluation.json`."""
 
 import logging
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 
 def run(command: ResolvedCommand, config: Config) -> None:
-    datasets = sets_to_score(config)
+    datasets = sets_to_score(command, config)
     with trained_weights(command, config) as weights:
         score_and_report(command, config, datasets, weights)
 

@@ -23,7 +23,9 @@ def labelled_test_sets(config: Config) -> dict[str, Dataset]:
     return labelled
 
 
-def sets_to_score(config: Config) -> dict[str, Dataset]:
+def sets_to_score(command: ResolvedCommand, config: Config) -> Mapping[str, Dataset]:
+    if "input" in command.flags:
+        return open_input(command, config)
     datasets = config.validation_sets | labelled_test_sets(config)
     if not datasets:
         config.require("evaluation_dataset")

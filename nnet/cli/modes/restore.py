@@ -13,6 +13,8 @@ from nnet.cli.sweep_record import SweepRecord
 from nnet.errors import UserError
 from nnet.experiments.config import Config
 from nnet.inference.runner import InferenceRunner
+from nnet.models.importing import architecture_of
+from nnet.safe_load import read_weights_file
 from nnet.training.callbacks.loggers import text_log
 from nnet.training.checkpointing.checkpoints import read_checkpoint, restore_weights
 from nnet.training.checkpointing.run_folder import RunFolder
@@ -53,7 +55,8 @@ def trained_weights(command: ResolvedCommand, config: Config, path: Path | None 
 def _restore(command: ResolvedCommand, config: Config, path: Path) -> WeightsInfo:
     if command.model_override:
         log.info("Using the model of %s as it is.", path)
-        return {"checkpoint": str(path.absolute()), "step": 0, "weights": "raw"}
+        is_authors = architecture_of(read_weights_file(path))
+        return _weights_info(path, {"step": 0, "ema": None} if is_authors else read_checkpoint(path))
     model = config.model
     checkpoint = read_checkpoint(path)
     if len(set(DistributedContext.current().all_gather(checkpoint["step"]))) > 1:
@@ -64,6 +67,10 @@ def _restore(command: ResolvedCommand, config: Config, path: Path) -> WeightsInf
     restore_weights(model, checkpoint, path, strict=not (command.flags.get("no_strict") and complete))
     log.info("Using %s", path)
     announce_changes(checkpoint["options"], command.provenance(config).options)
+    return _weights_info(path, checkpoint)
+
+
+def _weights_info(path: Path, checkpoint: Mapping[str, Any]) -> WeightsInfo:
     weights = "ema" if checkpoint["ema"] else "raw"
     return {"checkpoint": str(path.absolute()), "step": checkpoint["step"], "weights": weights}
 

@@ -69,6 +69,11 @@ class AtomModel(Model):
     missing = "error"  # with "mask", a structure may lack a label
     _uses_label_weights = True
     _changed_defaults: Mapping[str, Any] = {"uses_label_weights": False}
+    _training_only = (
+        *("losses", "_losses", "counts", "labels", "prepare", "before_step", "lr_ratios", "samples_interact"),
+        *("metrics", "_metrics", "metrics_of_rows", "check", "pictures", "main_metric", "higher_is_better"),
+        *("units", "baseline", "cost", "cost_unit", "hot_blocks", "fit", "summary"),
+    )
 
     def __init__(self, network: AtomisticNetwork, **training: Any) -> None:
         super().__init__(**training)
@@ -199,7 +204,8 @@ class AtomModel(Model):
 
     def _start_from(self, trained: Model, weights: Mapping[str, Tensor], source: str, refit: bool) -> None:
         # The references and scales of one quantity say nothing about another.
-        same = isinstance(trained, AtomModel) and type(self) is type(trained) and self.target == trained.target
+        same = isinstance(trained, AtomModel) and self.target == trained.target
+        same = same and self._built_in_class() is trained._built_in_class()
         same = same and not (refit and self.target_may_be_anything)
         taken = {
             name: weights[name]

@@ -104,6 +104,7 @@ def restore_weights(model: TrainableModel, checkpoint: Checkpoint, path: Path, s
             "%s is of another architecture: %s. Not loaded: %s.", path, causes[0], ", ".join(mismatched) or "none"
         )
     model.load_state_dict(matching, strict=False)
+    model._note_training_code_of(checkpoint["architecture"])
 
     decay = model.ema.decay if model.ema is not None else checkpoint["ema"] and checkpoint["ema"]["decay"]
     model.ema = None if decay is None else EMA(decay)
