@@ -88,8 +88,9 @@ def write_store(path: Path, frames: Iterable[Frame | Note], exact: bool = False)
                 file.write(_record(frame, exact))
                 offsets.append(file.tell())
                 spellings |= dict.fromkeys(frame.spellings)
-        except Unfinished as cause:
-            unfinished = str(cause)
+        except Unfinished:
+            count = len(offsets) - 1
+            unfinished = f"the calculation did not finish; it has {count} complete frame{'s' * (count != 1)}"
         file.write(json.dumps(Notes(list(spellings), unfinished, list(warnings))).encode())
         file.write(np.array([*offsets, len(offsets) - 1], dtype="<i8").tobytes())
 

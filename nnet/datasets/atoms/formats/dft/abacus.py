@@ -13,8 +13,9 @@ from typing import NamedTuple
 import numpy as np
 from ase.units import Bohr, GPa, Rydberg
 
-from nnet.datasets.atoms.formats.base import COMPRESSED, Format, Note, head, lines_of, open_text, reading
+from nnet.datasets.atoms.formats.base import COMPRESSED, Format, Note, Unfinished, head, lines_of, open_text, reading
 from nnet.datasets.atoms.formats.dft.text import (
+    NOT_CONVERGED,
     CutShort,
     Lines,
     element_of,
@@ -22,7 +23,6 @@ from nnet.datasets.atoms.formats.dft.text import (
     open_lines,
     row,
     table,
-    unfinished,
 )
 from nnet.datasets.atoms.frame import Frame, make_frame
 from nnet.datasets.atoms.labels import LabelKeys
@@ -253,14 +253,14 @@ def read_log(path: Path, keys: LabelKeys) -> Iterator[Frame | Note]:
     if len(has_stress) > 1:
         yield Note("the stress is not printed for every step")
     if not log.finished:
-        raise unfinished(frames)
+        raise Unfinished
     if not frames:
         yield Note("it has no self-consistent energy, as is usual for bands or a density of states")
 
 
 def _frame(step: _Step, fixed: np.ndarray | None, keys: LabelKeys) -> Frame | Note:
     if step.unconverged and (step.forces is None or step.energy is None):
-        return Note("left out steps whose SCF did not converge")
+        return NOT_CONVERGED
     if step.geometry is None or step.energy is None:
         return Note("left out steps whose geometry or energy is not printed")
     if fixed is not None and len(fixed) != len(step.geometry.numbers):

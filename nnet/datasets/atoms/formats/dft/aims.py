@@ -10,12 +10,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
-from ase.data import atomic_numbers
 from ase.stress import full_3x3_to_voigt_6_stress
 
 from nnet.datasets.atoms.formats.base import Format, Note, head
-from nnet.datasets.atoms.formats.dft.runs import BROKEN, NOT_CONVERGED, Run, is_finite, read_runs, vectors
-from nnet.datasets.atoms.formats.dft.text import Section, row, table
+from nnet.datasets.atoms.formats.dft.runs import BROKEN, Run, read_runs, vectors
+from nnet.datasets.atoms.formats.dft.text import NOT_CONVERGED, Section, element_of, is_finite, row, table
 from nnet.datasets.atoms.frame import Frame, make_frame
 from nnet.datasets.atoms.labels import LabelKeys
 from nnet.datasets.atoms.units import EV
@@ -145,7 +144,7 @@ class _Run(Run):
                 if not self.atoms or len(section.rows) != self.atoms:
                     self.numbers = [0]  # the run has begun, and all its steps are broken
                 else:
-                    self.numbers = [_element(species) for species, _ in section.rows]
+                    self.numbers = [element_of(species) for species, _ in section.rows]
                 self.step.positions = vectors(section, self.atoms, 1)
 
     def _structure(self, section: Section) -> None:
@@ -194,13 +193,6 @@ class _Run(Run):
         if step.unconverged:
             return True
         return step.positions is not None and step.forces is not None and is_finite(step.forces) and not step.again
-
-
-def _element(species: str) -> int:
-    """Return the atomic number of a name such as "Fe", "Fe2" or "C_core"."""
-    if not (number := atomic_numbers.get(re.split(r"[^A-Za-z]", species)[0].capitalize())):
-        raise UserError(f"the species '{species}' names no element. Give it a chemical symbol in the file.")
-    return number
 
 
 def read_output(path: Path, keys: LabelKeys) -> Iterator[Frame | Note]:

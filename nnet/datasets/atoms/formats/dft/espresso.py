@@ -15,8 +15,8 @@ from ase.data import atomic_numbers
 from ase.units import create_units
 
 from nnet.datasets.atoms.formats.base import Format, Note, ending, head
-from nnet.datasets.atoms.formats.dft.runs import BROKEN, NOT_CONVERGED, Run, is_finite, read_runs, vectors
-from nnet.datasets.atoms.formats.dft.text import Section, row
+from nnet.datasets.atoms.formats.dft.runs import BROKEN, Run, read_runs, vectors
+from nnet.datasets.atoms.formats.dft.text import NOT_CONVERGED, Section, is_finite, row
 from nnet.datasets.atoms.frame import Frame, make_frame
 from nnet.datasets.atoms.labels import LabelKeys, voigt
 from nnet.datasets.atoms.units import EV

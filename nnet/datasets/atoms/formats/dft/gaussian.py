@@ -15,8 +15,8 @@ import numpy as np
 from ase.units import Bohr, Hartree
 
 from nnet.datasets.atoms.formats.base import Format, Note, Unfinished, head
-from nnet.datasets.atoms.formats.dft.runs import BROKEN, NOT_CONVERGED, Run, is_finite, read_runs, vectors
-from nnet.datasets.atoms.formats.dft.text import Section, row, table
+from nnet.datasets.atoms.formats.dft.runs import BROKEN, Run, read_runs, vectors
+from nnet.datasets.atoms.formats.dft.text import NOT_CONVERGED, Section, is_finite, row, table
 from nnet.datasets.atoms.frame import Frame, make_frame
 from nnet.datasets.atoms.labels import LabelKeys
 from nnet.datasets.atoms.units import EV

@@ -11,8 +11,19 @@ import numpy as np
 from ase.data import chemical_symbols
 from ase.units import Bohr, Hartree
 
-from nnet.datasets.atoms.formats.base import COMPRESSED, Format, Note, ending, head, lines_of, open_text, reading
+from nnet.datasets.atoms.formats.base import (
+    COMPRESSED,
+    Format,
+    Note,
+    Unfinished,
+    ending,
+    head,
+    lines_of,
+    open_text,
+    reading,
+)
 from nnet.datasets.atoms.formats.dft.text import (
+    NOT_CONVERGED,
     CutShort,
     Lines,
     element_of,
@@ -21,7 +32,6 @@ from nnet.datasets.atoms.formats.dft.text import (
     open_lines,
     row,
     table,
-    unfinished,
 )
 from nnet.datasets.atoms.frame import Frame, make_frame
 from nnet.datasets.atoms.labels import LabelKeys
@@ -94,7 +104,7 @@ def read_output(path: Path, keys: LabelKeys) -> Iterator[Frame | Note]:
     if output.without_geometry:
         yield Note("left out energies whose geometry is not printed. Run without MiniPrint, or with EnGrad")
     if not output.finished:
-        raise unfinished(frames)
+        raise Unfinished
     if engrad and not has_engrad_energy:
         yield Note("left out the .engrad file beside it, whose energy is not in this output. Name that file to read it")
     if not frames:
@@ -113,7 +123,7 @@ def _frame(step: _Step, keys: LabelKeys) -> Frame | Note:
     if step.has_ghosts or any(label == "Q" or label.endswith((":", ">")) for label in step.labels):
         return Note("left out geometries with ghost atoms or embedding charges")
     if step.unconverged and step.gradient is None:
-        return Note("left out steps whose SCF did not converge")
+        return NOT_CONVERGED
     real = np.array([label not in _DUMMIES for label in step.labels])
     values = {
         "energy": step.energy * Hartree,

@@ -10,12 +10,11 @@ from pathlib import Path
 
 import numpy as np
 
-from nnet.datasets.atoms.formats.base import Note
-from nnet.datasets.atoms.formats.dft.text import Lines, Section, open_lines, sections, table, unfinished
+from nnet.datasets.atoms.formats.base import Note, Unfinished
+from nnet.datasets.atoms.formats.dft.text import Lines, Section, open_lines, sections, table
 from nnet.datasets.atoms.frame import Frame
 from nnet.datasets.atoms.labels import LabelKeys
 
-NOT_CONVERGED = Note("a step whose SCF did not converge is left out")
 BROKEN = Note("a step with a missing line, or a number that overflowed, is left out")
 NO_ENERGY = Note("the calculation gave no total energy, so it is left out")
 EARLIER_RUN = Note("a run before the file's last did not finish; its complete frames are read")
@@ -56,15 +55,13 @@ def read_runs(
         rows: As for `sections`.
         new_run: Takes the line that starts a run, or "" if there is none. It returns None for another program's run.
     """
-    frames = 0
     item: Frame | Note | None = NO_ENERGY
     with open_lines(path) as lines:
         for item in _follow(sections(chain(lines, _last_line(lines, headings["done"])), headings, rows), new_run):
-            frames += isinstance(item, Frame)
             if item is not None:
                 yield item
     if item is None:
-        raise unfinished(frames)
+        raise Unfinished
     if item is NO_ENERGY:
         yield item
 
@@ -103,8 +100,3 @@ def vectors(section: Section, count: int, column: int = 0, decimals: int | None 
     if len(section.rows) != count or not count:
         return np.full((3, 3), math.nan)
     return table([groups[column] for groups in section.rows], 3, decimals)
-
-
-def is_finite(*values: float | np.ndarray | None) -> bool:
-    """Whether no value that is there overflowed, or stands for a broken table."""
-    return all(value is None or np.isfinite(value).all() for value in values)

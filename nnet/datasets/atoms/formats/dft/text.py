@@ -12,11 +12,13 @@ from typing import NamedTuple
 import numpy as np
 from ase.data import atomic_numbers
 
-from nnet.datasets.atoms.formats.base import Note, Unfinished, head, lines_of, open_text, reading
+from nnet.datasets.atoms.formats.base import Note, head, lines_of, open_text, reading
 from nnet.datasets.atoms.frame import Frame
 from nnet.errors import UserError
 
 _NUMBER = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[EeDd][-+]?\d+)?|\*+|[-+]?(?i:nan|inf(?:inity)?)")
+
+NOT_CONVERGED = Note("a step whose SCF did not converge is left out")
 
 
 class CutShort(Exception):
@@ -57,11 +59,6 @@ def table(rows: Sequence[str], columns: int, decimals: int | None = None) -> np.
     with suppress(ValueError):
         return np.array([text.split() for text in rows], dtype=np.float64).reshape(len(rows), columns)
     return np.array([row(text, columns, decimals) for text in rows]).reshape(len(rows), columns)
-
-
-def unfinished(frames: int) -> Unfinished:
-    """Return what a reader raises after the whole frames of a run that did not come to its end."""
-    return Unfinished(f"the calculation did not finish; it has {frames} complete frame{'s' * (frames != 1)}")
 
 
 class Lines:
@@ -157,10 +154,14 @@ def element_of(label: str) -> int:
     return atomic_numbers[symbol]
 
 
+def is_finite(*values: float | np.ndarray | None) -> bool:
+    """Whether no value that is there overflowed, or stands for a broken table."""
+    return all(value is None or np.isfinite(value).all() for value in values)
+
+
 def finite(frame: Frame) -> Frame | Note:
     """Return the frame, or a note in its place if one of its numbers overflowed."""
-    labels = [label for label in (frame.energy, frame.forces, frame.stress) if label is not None]
-    if frame.is_finite and all(np.isfinite(label).all() for label in labels):
+    if is_finite(frame.positions, frame.cell, frame.energy, frame.forces, frame.stress):
         return frame
     return Note("left out steps in which a number is NaN or overflowed into stars")
 

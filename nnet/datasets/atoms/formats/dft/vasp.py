@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 from ase.data import atomic_numbers
 
-from nnet.datasets.atoms.formats.base import COMPRESSED, Note, head
-from nnet.datasets.atoms.formats.dft.text import table, unfinished
+from nnet.datasets.atoms.formats.base import COMPRESSED, Note, Unfinished, head
+from nnet.datasets.atoms.formats.dft.text import table
 from nnet.datasets.atoms.frame import Frame, make_frame
 from nnet.datasets.atoms.labels import LabelKeys
 from nnet.datasets.atoms.units import EV
@@ -142,4 +142,4 @@ class Tally:
             self.note("the run has no ionic step with an energy, as after GW or BSE, and gives no labels")
         yield from map(Note, self._notes)
         if not self.finished:
-            raise unfinished(self._frames)
+            raise Unfinished

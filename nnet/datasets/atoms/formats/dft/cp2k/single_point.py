@@ -6,11 +6,11 @@ from dataclasses import replace
 from itertools import chain, groupby
 from pathlib import Path
 
-from nnet.datasets.atoms.formats.base import Format, Note
+from nnet.datasets.atoms.formats.base import Format, Note, Unfinished
 from nnet.datasets.atoms.formats.dft.cp2k.folder import files_of_output, input_of, is_output
 from nnet.datasets.atoms.formats.dft.cp2k.inputs import Input, read_input
 from nnet.datasets.atoms.formats.dft.cp2k.output import Evaluation, Output, pbc_of, refined, values_of
-from nnet.datasets.atoms.formats.dft.text import finite, open_lines, unfinished
+from nnet.datasets.atoms.formats.dft.text import NOT_CONVERGED, finite, open_lines
 from nnet.datasets.atoms.frame import Frame, make_frame
 from nnet.datasets.atoms.labels import LabelKeys
 from nnet.datasets.atoms.units import EV
@@ -22,18 +22,15 @@ _MOVING = ("MD", "GEO_OPT", "CELL_OPT")
 def read_single_points(path: Path, keys: LabelKeys) -> Iterator[Frame | Note]:
     """Yield the frame of each run."""
     settings = read_input(input_of(path))
-    frames = 0
     has_stress: set[bool] = set()  # of the runs that have an energy
     with open_lines(path) as lines:
         output = Output(lines)
         for _, evaluations in groupby(output.evaluations(), key=lambda evaluation: id(evaluation.run)):
             first, last = _first_and_last(evaluations)
             has_stress.add(last.stress is not None)
-            for item in _of_run(first, last, settings, keys):
-                frames += isinstance(item, Frame)
-                yield item
+            yield from _of_run(first, last, settings, keys)
     if not output.run.finished:
-        raise unfinished(frames)
+        raise Unfinished
     if len(has_stress) > 1:
         yield Note("the stress is not printed for every run")
     if output.has_run_without_energy:
@@ -72,7 +69,7 @@ def _frame(evaluation: Evaluation, settings: Input, keys: LabelKeys) -> Iterator
             "ATOMIC_COORDINATES and CELL in SUBSYS/PRINT."
         )
     if evaluation.unconverged and evaluation.forces is None:
-        yield Note("left out a run whose SCF did not converge")
+        yield NOT_CONVERGED
         return
     pbc = pbc_of(run.periodic or settings.periodic)
     fixed, notes = settings.fixed_atoms(len(run.numbers), evaluation.forces)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from nnet.datasets.atoms.formats.base import Format, Note, reading
+from nnet.datasets.atoms.formats.base import Format, Note, Unfinished, reading
 from nnet.datasets.atoms.formats.dft.cp2k.folder import Trajectory, is_trajectory, positions_of, trajectory_of
 from nnet.datasets.atoms.formats.dft.cp2k.inputs import read_input
 from nnet.datasets.atoms.formats.dft.cp2k.output import Evaluation, Output, Run, pbc_of, refined, values_of
@@ -21,7 +21,7 @@ from nnet.datasets.atoms.formats.dft.cp2k.steps import (
     read_forces,
     titles_of,
 )
-from nnet.datasets.atoms.formats.dft.text import finite, open_lines, row, unfinished
+from nnet.datasets.atoms.formats.dft.text import NOT_CONVERGED, finite, open_lines, row
 from nnet.datasets.atoms.frame import Frame, make_frame
 from nnet.datasets.atoms.labels import LabelKeys
 from nnet.datasets.atoms.units import EV
@@ -163,7 +163,7 @@ class _Joiner:
             return
         unconverged = evaluation is not None and evaluation.unconverged
         if unconverged and forces is None:
-            yield Note("left out steps whose SCF did not converge")
+            yield NOT_CONVERGED
             return
         if forces is not None and forces.shape != positions.shape:
             raise UserError("the forces are of another number of atoms. Keep only one run's files under these names.")
@@ -200,7 +200,6 @@ def read_trajectory(path: Path, keys: LabelKeys) -> Iterator[Frame | Note]:
     forces = read_forces(files.forces, wanted)
     joiner = _Joiner(files, titles, keys)
     repeats: Counter[int] = Counter()
-    frames = 0
     for index, block in enumerate(read_blocks(positions, len(titles))):
         repeats[block.title.step] += 1
         if index not in current:
@@ -208,7 +207,6 @@ def read_trajectory(path: Path, keys: LabelKeys) -> Iterator[Frame | Note]:
         printed = next(forces) if block.title in with_forces else None
         with reading(positions, index):
             items = list(joiner.frame(block, repeats[block.title.step] - 1, printed))
-        frames += isinstance(items[-1], Frame)
         yield from items
     if joiner.lacks_cell and not joiner.has_cell:
         raise UserError(f"{path}: {_NO_CELL}")
@@ -224,7 +222,7 @@ def read_trajectory(path: Path, keys: LabelKeys) -> Iterator[Frame | Note]:
     elif joiner.lacks_stress and (joiner.has_stress or files.stresses):
         yield Note("the stress is not printed for every step")
     if not (is_whole and forces_are_whole and joiner.outputs.finished):
-        raise unfinished(frames)
+        raise Unfinished
 
 
 def files_of(path: Path) -> list[Path]:
