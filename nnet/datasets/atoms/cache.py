@@ -21,7 +21,7 @@ import numpy as np
 from nnet.console import Progress
 from nnet.datasets.atoms.extras import Extras
 from nnet.datasets.atoms.formats import ase_files
-from nnet.datasets.atoms.formats.base import Format, Note, Unfinished, reading
+from nnet.datasets.atoms.formats.base import Format, Item, Note, Unfinished, reading
 from nnet.datasets.atoms.formats.registry import format_of
 from nnet.datasets.atoms.frame import UNWEIGHTED, Frame
 from nnet.datasets.atoms.labels import LabelKeys
@@ -59,6 +59,7 @@ class Notes(NamedTuple):
     spellings: list[str]  # labels found under other names
     unfinished: str
     warnings: Sequence[str] = ()
+    errors: Sequence[str] = ()  # of files that it refers to, whose frames are missing
 
 
 def _record(frame: Frame, exact: bool) -> bytes:
@@ -73,25 +74,28 @@ def _record(frame: Frame, exact: bool) -> bytes:
     return b"".join([json.dumps(header, separators=(",", ":")).encode(), b"\n", *arrays.values()])
 
 
-def write_store(path: Path, frames: Iterable[Frame | Note], exact: bool = False) -> None:
+def write_store(path: Path, frames: Iterable[Item], exact: bool = False) -> None:
     """With `exact`, positions and cells stay in float64, and the frames' extras are kept."""
     offsets = array("q", [0])
     spellings: dict[str, None] = {}
     warnings: dict[str, None] = {}
+    errors = []
     unfinished = ""
     with atomic_write(path) as file:
         try:
             for frame in frames:
                 if isinstance(frame, Note):
                     warnings[frame.text] = None
-                    continue
-                file.write(_record(frame, exact))
-                offsets.append(file.tell())
-                spellings |= dict.fromkeys(frame.spellings)
+                elif isinstance(frame, UserError):
+                    errors.append(str(frame))
+                else:
+                    file.write(_record(frame, exact))
+                    offsets.append(file.tell())
+                    spellings |= dict.fromkeys(frame.spellings)
         except Unfinished:
             count = len(offsets) - 1
             unfinished = f"the calculation did not finish; it has {count} complete frame{'s' * (count != 1)}"
-        file.write(json.dumps(Notes(list(spellings), unfinished, list(warnings))).encode())
+        file.write(json.dumps(Notes(list(spellings), unfinished, list(warnings), errors)).encode())
         file.write(np.array([*offsets, len(offsets) - 1], dtype="<i8").tobytes())
 
 
@@ -190,7 +194,7 @@ def _convert(path: Path, destination: Path, keys: LabelKeys) -> UserError | None
     """Return the reason why the file cannot be read, if there is one."""
     format = _format(path)
 
-    def frames() -> Iterator[Frame | Note]:
+    def frames() -> Iterator[Item]:
         try:
             yield from _compared(
                 _with_notes(format.read(path, keys), keys), path, _store_path(path, keys, of_first_release=True)
@@ -207,7 +211,7 @@ def _convert(path: Path, destination: Path, keys: LabelKeys) -> UserError | None
     return None
 
 
-def _with_notes(items: Iterable[Frame | Note], keys: LabelKeys) -> Iterator[Frame | Note]:
+def _with_notes(items: Iterable[Item], keys: LabelKeys) -> Iterator[Item]:
     """Pass a file's frames on, with their warnings as notes, and with a note on each named key that none has."""
     named = {"energy": keys.energy, "forces": keys.forces, "stress": keys.stress or keys.virial}
     absent = {label: key for label, key in named.items() if key and not keys.lenient}
@@ -223,7 +227,7 @@ def _with_notes(items: Iterable[Frame | Note], keys: LabelKeys) -> Iterator[Fram
         yield Note(f"no frame has a label named '{key}'.{others} Check the name")
 
 
-def _compared(items: Iterator[Frame | Note], path: Path, old_store: Path) -> Iterator[Frame | Note]:
+def _compared(items: Iterator[Item], path: Path, old_store: Path) -> Iterator[Item]:
     """Add a note if the first release's copy of the file holds something else.
 
     A resume compares only a sample of the data with its checkpoint, and would miss a few corrected frames among many.

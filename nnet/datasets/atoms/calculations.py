@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +14,13 @@ from nnet.arithmetic import ceil_div
 from nnet.console import Progress
 from nnet.datasets.atoms.checks import findings
 from nnet.datasets.atoms.checks.findings import LocatedFrame
-from nnet.datasets.atoms.checks.frames import is_usable
+from nnet.datasets.atoms.checks.frames import is_usable, with_counted_labels
 from nnet.datasets.atoms.discovery import entries_of, may_be_data, open_files
 from nnet.datasets.atoms.formats.base import Reader
+from nnet.datasets.atoms.frame import Frame
 from nnet.datasets.atoms.splits import TrajectoryIndex, bonded_elements, geometry_key, hold_out, trajectories_of
 from nnet.datasets.atoms.structures import Structures
-from nnet.errors import UserError
+from nnet.errors import UserError, suggestion
 from nnet.options import earlier_run
 
 log = logging.getLogger(__name__)
@@ -56,8 +58,8 @@ class Calculations:
         batch_size: The number of structures in a global batch. With None, it follows from `atoms_per_batch`.
         atoms_per_batch: About how many atoms a training batch has if there is no `batch_size`. Validation and test
             batches have four times as many. Batches of a large set grow so that an epoch has about 1,000 steps.
-        **reading: Keywords of `Structures`: `units`, `energy_key`, `forces_key`, `stress_key`, `virial_key`,
-            `target`, `num_workers`, `collate_fn` and `persistent_workers`.
+        **reading: The other keywords of `Structures`, such as `units`, `energy_key`, `target` and `num_workers`.
+            `shuffle` applies to the training set alone.
 
     Attributes:
         training: The training set, a `Structures`.
@@ -88,6 +90,9 @@ class Calculations:
     ) -> None:
         if not 0 < validation_share < 1 or split_seed < 0:
             raise UserError("validation_share must lie between 0 and 1, and split_seed must not be negative.")
+        known = [name for each in (Calculations, Structures) for name in signature(each).parameters if name != "path"]
+        if unknown := [name for name in reading if name not in known]:
+            raise UserError(f"Calculations has no argument '{unknown[0]}'.{suggestion(unknown[0], known)}")
         self.drop = drop
         self.batch_size = batch_size
         self.atoms_per_batch = atoms_per_batch
@@ -215,7 +220,8 @@ class CalculationSplit(Structures):
     def __init__(self, whole: Calculations, role: str, sources: Sequence[Location], **reading: Any) -> None:
         names = [*map(str, sources[:1]), *(Path(each).name for each in sources[1:])]
         title = ", ".join(names) if len(names) < 4 else f"{names[0]} and more"
-        super().__init__(title, shuffle=role == "training", **reading)
+        super().__init__(title, **reading)
+        self.shuffle &= role == "training"
         self.whole = whole
         self.role = role
         self.is_property = self._keys.is_property
@@ -277,7 +283,7 @@ class CalculationSplit(Structures):
         if not self.whole.drop:
             return indices
         entries = zip(indices, self.entries(indices), strict=True)
-        bad = {index: each.origin for index, each in entries if not is_usable(each.frame, self.is_property)}
+        bad = {index: each.origin for index, each in entries if not self._is_usable(each.frame)}
         if bad:
             log.warning(
                 "left out %d frames with an impossible geometry, or with no finite and converged label: %s.",
@@ -286,6 +292,10 @@ class CalculationSplit(Structures):
             )
             log.debug("Left out: %s", "; ".join(bad.values()))
         return np.setdiff1d(indices, list(bad))
+
+    def _is_usable(self, frame: Frame) -> bool:
+        """A label of weight 0 may be anything, except in a run of the first release, which knows no weights."""
+        return is_usable(frame if self._of_first_release else with_counted_labels(frame), self.is_property)
 
     @cached_property
     def _chosen(self) -> np.ndarray | None:

@@ -4,10 +4,11 @@ import logging
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
-from nnet.datasets.atoms.cache import StoreReader, open_converted
-from nnet.datasets.atoms.formats import ase_files, id_prop
+from nnet.datasets.atoms.cache import Notes, StoreReader, open_converted
+from nnet.datasets.atoms.formats import ase_files, extxyz, id_prop
 from nnet.datasets.atoms.formats.aselmdb import AseLmdbReader
 from nnet.datasets.atoms.formats.base import COMPRESSED, Format, Reader, ending
 from nnet.datasets.atoms.formats.dft.outcar import FORMAT as OUTCAR
@@ -70,8 +71,13 @@ def entries_of(folder: str | Path) -> list[Path]:
     return sorted(folder.iterdir()) if folder.is_dir() else []
 
 
-def find_files(*locations: str | Path, recursive: bool = True, on_error: OnError = refuse) -> list[Path]:
-    """List the structure files, with numbers in their names compared as numbers."""
+def find_files(
+    *locations: str | Path, recursive: bool = True, on_error: OnError = refuse, as_first_release: bool = False
+) -> list[Path]:
+    """List the structure files, with numbers in their names compared as numbers.
+
+    With `as_first_release`, they are those that the first release took, so that a run which it began keeps its data.
+    """
     paths = [Path(location).expanduser() for location in locations]
     searched = ", ".join(map(str, locations))
     if len(paths) == 1 and paths[0].is_file():
@@ -83,7 +89,7 @@ def find_files(*locations: str | Path, recursive: bool = True, on_error: OnError
         if not matches:
             raise UserError(f"{location}: no such file or folder, and no file matches it. Check the path.")
         candidates |= {file for match in matches for file in _walk(match, recursive, visited, on_error)}
-    files, skipped = _structure_files(_each_once(candidates), on_error)
+    files, skipped = _structure_files(_each_once(candidates), on_error, as_first_release)
     if not files:
         deeper = f"To search folders inside it, use a glob such as '{paths[0]}/**/*.traj'."
         raise UserError(
@@ -94,7 +100,7 @@ def find_files(*locations: str | Path, recursive: bool = True, on_error: OnError
         log.warning(
             "%s: left out %d files of unknown format or without labels, such as %s.", searched, len(skipped), skipped[0]
         )
-    return files
+    return _without_newly_found(files) if as_first_release else files
 
 
 def _walk(path: Path, recursive: bool, visited: set[Path], on_error: OnError) -> Iterator[Path]:
@@ -129,16 +135,24 @@ def _each_once(files: set[Path]) -> set[Path]:
     return set({real_folders[file.parent] / file.name: file for file in longest_first}.values())
 
 
-def _structure_files(candidates: set[Path], on_error: OnError) -> tuple[list[Path], list[Path]]:
+def _structure_files(candidates: set[Path], on_error: OnError, as_first_release: bool) -> tuple[list[Path], list[Path]]:
     """Return the files to read, and the skipped files that the user may have expected to be read."""
-    unique = [file for file in candidates if not (file.suffix in COMPRESSED and file.with_suffix("") in candidates)]
-    unique = sorted((file for file in unique if not _HIDDEN_OR_BACKUP.search(file.name)), key=_natural_order)
-    formats = {file: format_of(file) for file in unique if file.exists()}
+    visible = [file for file in candidates if not _HIDDEN_OR_BACKUP.search(file.name)]
+    formats = dict(map(_main_file, sorted(filter(Path.exists, visible))))
+    found = formats.keys() | {file for file in visible if not file.exists()}
+    unique = [file for file in found if not (file.suffix in COMPRESSED and file.with_suffix("") in found)]
+    unique.sort(key=_natural_order)
+    formats = {file: formats[file] for file in unique if file in formats}
     calculations = {file.parent for file, format in formats.items() if format and format.is_calculation}
     calculations |= {folder.parent for folder in calculations if folder.name.startswith("OUT.")}  # ABACUS's inputs
     tables = {file.parent for file in formats if id_prop.is_table(file)}
     taken = {file for file, format in formats.items() if _is_data(file, format, among_outputs=bool(calculations))}
     parts_of_others = {part for file in taken if (format := formats[file]) for part in format.files(file)[1:]}
+    xyz = {file for file in taken if formats[file] is extxyz.FORMAT}
+    if as_first_release:
+        parts_of_others -= xyz | {file for file in taken if formats[file] is ase_files.ANY_FORMAT}
+    else:
+        parts_of_others |= {file for file in xyz if file.parent in calculations and extxyz.has_no_keys(file)}
     files: list[Path] = []
     skipped: list[Path] = []
     for file in unique:
@@ -151,6 +165,13 @@ def _structure_files(candidates: set[Path], on_error: OnError) -> tuple[list[Pat
         elif not (file.parent in calculations or is_companion(file)):  # inputs, potentials, densities and so on
             skipped.append(file)
     return files, skipped
+
+
+def _main_file(file: Path) -> tuple[Path, Format | None]:
+    """Return the file from which this one's frames are read, which mostly is itself, with its format."""
+    format = format_of(file)
+    main = format.main_file(file) if format else file
+    return main, format if main == file else format_of(main)
 
 
 def _is_data(file: Path, format: Format | None, among_outputs: bool) -> bool:
@@ -179,7 +200,9 @@ def open_files(files: Sequence[Path], keys: LabelKeys, on_error: OnError = refus
     for path, outcar in fallbacks.items():
         if outcar in outcars and len(outcars[outcar]) > len(converted.get(path, ())):
             converted[path] = outcars[outcar]
-    _announce(list(converted.values()))
+    notes = {reader.path: reader.notes for reader in converted.values()}
+    for text in (text for each in notes.values() for text in each.errors):
+        on_error(UserError(text))
     readers: list[Reader] = []
     for file in files:
         try:
@@ -187,6 +210,7 @@ def open_files(files: Sequence[Path], keys: LabelKeys, on_error: OnError = refus
                 readers.append(reader)
         except UserError as error:
             on_error(error)
+    _announce(notes | {each.path: _notes_of_first_frame(each) for each in readers if each.path not in notes})
     if not readers:
         raise UserError(_why_no_frames(files, converted))
     return readers
@@ -201,11 +225,19 @@ def _with_frames(file: Path, converted: Mapping[Path, StoreReader], keys: LabelK
         return None
     else:
         reader = converted[file]
-        if not len(reader) and (reader.notes.unfinished or reader.notes.warnings):
+        if not len(reader) and (reader.notes.unfinished or reader.notes.warnings or reader.notes.errors):
             return None
     if not len(reader):
         raise UserError(f"{file} holds no structures. It may be truncated: copy it again, or leave it out.")
     return reader
+
+
+def _notes_of_first_frame(reader: Reader) -> Notes:
+    """Let one frame speak for a file that is read in place. A fault in it is reported when it is used."""
+    with suppress(UserError):
+        frame = reader[0]
+        return Notes(list(frame.spellings), "", frame.warnings)
+    return Notes([], "")
 
 
 def _why_no_frames(files: Sequence[Path], converted: Mapping[Path, StoreReader]) -> str:
@@ -228,26 +260,19 @@ def _outcars_beside_vaspruns(files: Sequence[Path]) -> dict[Path, Path]:
     return {run[VASPRUN]: run[OUTCAR] for run in by_run.values() if VASPRUN in run and OUTCAR in run}
 
 
-def _announce(readers: Sequence[StoreReader]) -> None:
-    """Log which labels were found under other names, and which calculations did not finish."""
-    spelt: dict[str, list[Path]] = {}
-    for reader in readers:
-        if reader.notes.spellings:
-            spelt.setdefault(", ".join(reader.notes.spellings), []).append(reader.path)
-    for spellings, paths in spelt.items():
-        more = f" and {len(paths) - 1} more" if len(paths) > 1 else ""
-        log.info("%s%s: reading %s.", paths[0], more, spellings)
-    warned: dict[str, list[Path]] = {}
-    for reader in readers:
-        for text in reader.notes.warnings:
-            warned.setdefault(text, []).append(reader.path)
-    for text, paths in warned.items():
-        more = f" and {len(paths) - 1} more" if len(paths) > 1 else ""
-        log.warning("%s%s: %s.", paths[0], more, text.rstrip("."))
-    unfinished = [reader for reader in readers if reader.notes.unfinished]
-    for number, reader in enumerate(unfinished):
-        level = logging.WARNING if number < MAX_NAMED else logging.DEBUG
-        log.log(level, "%s: %s.", reader.path, reader.notes.unfinished)
+def _announce(notes: Mapping[Path, Notes]) -> None:
+    """Log which labels were found under other names, the warnings, and which calculations did not finish."""
+    messages: dict[tuple[int, str], list[Path]] = {}
+    for path, each in notes.items():
+        if each.spellings:
+            messages.setdefault((logging.INFO, f"reading {', '.join(each.spellings)}"), []).append(path)
+        for text in each.warnings:
+            messages.setdefault((logging.WARNING, text.rstrip(".")), []).append(path)
+    for (level, text), paths in messages.items():
+        log.log(level, "%s%s: %s.", paths[0], f" and {len(paths) - 1} more" if len(paths) > 1 else "", text)
+    unfinished = {path: each.unfinished for path, each in notes.items() if each.unfinished}
+    for number, (path, text) in enumerate(unfinished.items()):
+        log.log(logging.WARNING if number < MAX_NAMED else logging.DEBUG, "%s: %s.", path, text)
     if len(unfinished) > MAX_NAMED:
         log.warning("%d more calculations did not finish. log.txt names them.", len(unfinished) - MAX_NAMED)
 
@@ -256,10 +281,8 @@ def _natural_order(path: Path) -> list[tuple[str, int, str]]:
     return [(text, int(digits or 0), digits) for text, digits in re.findall(r"(\D*)(\d*)", str(path))]
 
 
-def as_first_release_found(files: Sequence[Path], named: Sequence[str | Path]) -> list[Path]:
-    """Leave out what the first release passed over in a folder, so that a run which it began keeps its data."""
-    direct = [Path(named[0]).expanduser()] if len(named) == 1 else []
-    found = [file for file in files if file in direct or _first_release_took(file)]
+def _without_newly_found(files: Sequence[Path]) -> list[Path]:
+    found = list(filter(_first_release_took, files))
     if found and len(found) < len(files):
         log.warning(
             "this run began with an earlier nnet, which passed over %d files such as %s. It goes on without them.",

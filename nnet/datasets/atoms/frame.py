@@ -17,6 +17,9 @@ from nnet.errors import UserError
 
 MAX_ELEMENTS = 118
 UNWEIGHTED = (1.0, 1.0, 1.0)
+PARTLY_HELD = (
+    "only constraints that hold a whole atom are used. Other atoms count as free, in the loss and in relaxation"
+)
 
 
 @dataclass
@@ -119,13 +122,16 @@ def _identifier(value: object) -> int | None:
     return int(values.item()) if values.size == 1 and values.dtype.kind in "iuf" else None
 
 
+def _holds_whole_atoms(constraint: Any) -> bool:
+    kind = type(constraint).__name__
+    return kind == "FixAtoms" or (kind in ("FixCartesian", "FixScaled") and constraint.mask.all())
+
+
 def fixed_atoms(atoms: ase.Atoms) -> np.ndarray | None:
     """Return which atoms are held along all three axes, or None if nothing says so."""
     fixed = np.zeros(len(atoms), dtype=bool)
-    for constraint in atoms.constraints:
-        kind = type(constraint).__name__
-        if kind == "FixAtoms" or (kind in ("FixCartesian", "FixScaled") and constraint.mask.all()):
-            fixed[constraint.index] = True
+    for constraint in filter(_holds_whole_atoms, atoms.constraints):
+        fixed[constraint.index] = True
     if "fixed" in atoms.arrays:
         return fixed | atoms.arrays["fixed"].astype(bool)
     return fixed if atoms.constraints else None
@@ -150,4 +156,6 @@ def frame_from_atoms(atoms: ase.Atoms, keys: LabelKeys, stated: Units | None = N
     )
     labels = {"energy": frame.energy, "forces": frame.forces, "stress": frame.stress}
     frame.extras = Extras.of(atoms, labels)
+    if not all(map(_holds_whole_atoms, atoms.constraints)):
+        frame.warnings += (PARTLY_HELD,)
     return frame

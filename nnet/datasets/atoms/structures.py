@@ -11,7 +11,7 @@ from torch.utils.data import Dataset
 from torch_geometric.data import Data
 
 from nnet.datasets.atoms.checks import findings
-from nnet.datasets.atoms.discovery import OnError, as_first_release_found, find_files, open_files, refuse
+from nnet.datasets.atoms.discovery import OnError, find_files, open_files, refuse
 from nnet.datasets.atoms.formats.base import Reader
 from nnet.datasets.atoms.frame import Frame
 from nnet.datasets.atoms.labels import LabelKeys
@@ -164,9 +164,8 @@ class Structures(Dataset[Data]):
         return self._find(self.path)
 
     def _find(self, *locations: str | Path, recursive: bool = True, on_error: OnError = refuse) -> list[Path]:
-        files = find_files(*locations, recursive=recursive, on_error=on_error)
-        # Inputs to predict are no part of the run.
-        return as_first_release_found(files, locations) if self._of_first_release and not self._keys.lenient else files
+        as_first_release = self._of_first_release and not self._keys.lenient  # inputs to predict are no part of the run
+        return find_files(*locations, recursive=recursive, on_error=on_error, as_first_release=as_first_release)
 
     def _frame_index(self, index: int) -> int:
         """Map an index of this dataset to a frame index, which counts through all its files."""

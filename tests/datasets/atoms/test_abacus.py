@@ -134,6 +134,11 @@ def test_dynamics_takes_the_steps_that_were_dumped(tmp_path, messages, version, 
     assert not messages.warnings
 
 
+def test_a_glob_of_dumps_finds_their_calculations(tmp_path):
+    write(tmp_path, "md", dynamics(), dumped(0) + dumped(2))
+    assert_are_steps(read(tmp_path / "**/MD_dump"), [0, 2])
+
+
 def test_early_versions_number_a_step_after_it(tmp_path):
     number = " STEP OF MOLECULAR DYNAMICS : {}\n".format
     log = START + positions(0) + cell(0) + scf(0) + number(0) + scf(1) + scf(2) + number(2) + END

@@ -82,6 +82,20 @@ def test_the_energy_includes_dispersion_and_is_extrapolated_for_a_metal(tmp_path
     assert float(sample.energy) == energy
 
 
+def test_the_estimate_for_the_first_guess_is_no_energy(tmp_path, messages):
+    estimate = "NB est. 0K energy (E-0.5TS)      =  {}     eV\n".format
+    steps = [step(x, -1, estimate(-x)).replace("Final energy", estimate(102.5) + "Final energy") for x in (0.25, 0.5)]
+    samples = read(tmp_path, START + ITERATION.join(steps) + DONE)
+    assert [float(each.energy) for each in samples] == [-0.25, -0.5] and not messages.warnings
+
+
+def test_the_trajectory_beside_an_output_is_not_read_again(tmp_path, messages):
+    (tmp_path / "run.geom").write_text(" BEGIN header\n\n END header\n")
+    assert len(read(tmp_path, DAMPED)) == 3 and not messages.warnings
+    assert len(read(tmp_path, DAMPED.replace(derivatives(0.3), ""))) == 3
+    assert "Its .geom or .md file has them" in messages.text
+
+
 def test_of_appended_runs_the_last_is_read_also_if_it_is_cut(tmp_path, messages):
     samples = read(tmp_path, START + step(0.2, -9) + DONE + START + STEPS[:-300])
     assert [float(each.energy) for each in samples] == [-1, -2]
@@ -91,6 +105,11 @@ def test_of_appended_runs_the_last_is_read_also_if_it_is_cut(tmp_path, messages)
 def test_other_units_are_refused(tmp_path):
     with pytest.raises(UserError, match=r"run\.castep.*output energy unit : Ha"):
         read(tmp_path, DAMPED.replace(": eV", ": Ha"))
+
+
+def test_a_run_with_a_pair_potential_is_refused(tmp_path):
+    with pytest.raises(UserError, match="uses a pair potential"):
+        read(tmp_path, START + "   ******     PairParams     ******\n" + STEPS + DONE)
 
 
 def test_no_mutation_changes_a_frame_in_silence(tmp_path, messages):

@@ -121,7 +121,7 @@ TRAJECTORY = {"pos": xyz(POSITIONS, STEPS), "frc": xyz(FORCES, STEPS)}
 OUTPUT = start("MD", "NVT") + "".join(map(evaluation, STEPS)) + END
 
 
-@pytest.mark.parametrize("name", ["", "cu-pos-1.xyz", "cu-frc-1.xyz"])
+@pytest.mark.parametrize("name", ["", "cu-pos-1.xyz", "cu-frc-1.xyz", "*-frc-1.xyz", "*.xyz"])
 def test_positions_forces_and_cell_make_one_frame_whichever_is_named(name):
     [sample] = nnet.datasets.Structures(Path(__file__).parent / "cases/cp2k_md" / name)
     assert sample.energy.item() == pytest.approx(0.156397, abs=1e-6) and sample.pbc.all()
@@ -136,6 +136,19 @@ def test_a_single_point_is_read_in_each_print_format(tmp_path, version):
     assert_are_steps(frames, [0], has_stress=True)
     assert (frames[0].charge, frames[0].spin) == (1, 2) and frames[0].pbc.all()
     np.testing.assert_allclose(frames[0].cell, CELL, atol=1e-6)
+
+
+def test_a_single_points_forces_may_be_in_a_file_of_their_own(tmp_path, messages):
+    energy, heading, rest = evaluation(0).partition(" ATOMIC FORCES")
+    out = start("ENERGY_FORCE") + " CP2K| Input file name  md.inp\n" + energy + END
+    printed = "&PRINT\n&FORCES\nFILENAME forces\n&END\n&END\n&SUBSYS"
+    write(tmp_path, out=out, inp=INPUT.format("").replace("&SUBSYS", printed))
+    table = "\n" + heading + rest.partition("\n STRESS")[0]
+    (tmp_path / "w-forces-1_0.xyz").write_text(table)
+    assert_are_steps(read(tmp_path), [0])
+    assert not messages.warnings
+    (tmp_path / "w-forces-1_0.xyz").write_text(table * 2)
+    assert read(tmp_path)[0].forces is None and "several runs" in messages.text
 
 
 def test_an_isolated_molecule_is_not_periodic(tmp_path):

@@ -37,6 +37,8 @@ def test_a_label_of_weight_zero_may_be_absent_or_not_finite(tmp_path, messages):
     ase.io.write(tmp_path / "a.xyz", frames)
     Calculations(tmp_path).check(REQUIRED)
     assert "no findings" in messages.text
+    kept = Calculations(tmp_path, drop=True)
+    assert len(kept.training) + len(kept.validation) == 12
 
 
 def test_varying_charge_and_spin_are_reported(messages):

@@ -181,6 +181,11 @@ def test_energies_of_unprinted_structures_are_refused(read):
         read(start() + scf(-1) + scf(-2) + DONE)
 
 
+def test_a_run_of_version_4_ends_with_its_timings(read, messages):
+    assert energies(read(start() + scf(-1) + "     PWSCF        :     2.78s CPU time,    3.31s wall time\n")) == [-1]
+    assert not messages.warnings
+
+
 def test_a_bands_run_is_left_out_of_a_folder_by_name(tmp_path, messages):
     (tmp_path / "scf.out").write_text(start() + scf(-1) + DONE.rstrip())
     (tmp_path / "bands.out").write_text(start() + "     End of band structure calculation\n" + DONE)

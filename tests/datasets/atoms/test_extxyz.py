@@ -53,7 +53,7 @@ def test_the_cases_give_their_right_values(messages):
 
 def test_a_unit_that_no_longer_holds_is_not_given_back_with_predictions():
     info, _ = next(read_extxyz(CASES / "stated_unit.xyz", LabelKeys())).extras.decode()
-    assert info == {"input_energy-unit": "hartree"}
+    assert info["input_energy-unit"] == "hartree" and "energy-unit" not in info
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from structures import labelled_slabs
 import nnet
 from nnet.datasets import Calculations, Structures
 from nnet.datasets.atoms.cache import write_store
+from nnet.datasets.atoms.discovery import find_files
 from nnet.datasets.atoms.frame import frame_from_atoms
 from nnet.datasets.atoms.labels import LabelKeys
 from nnet.files import cache_folder
@@ -44,6 +45,22 @@ def test_a_loop_of_links_lists_each_file_once(tmp_path, pattern):
     for name in ("all", "again"):
         (tmp_path / name).symlink_to(".")
     assert len(Structures(tmp_path / pattern)) == 2
+
+
+def test_shuffle_reaches_the_training_set_and_an_unknown_keyword_is_named():
+    assert [Calculations("a.xyz", shuffle=each).training.shuffle for each in (True, False)] == [True, False]
+    assert not Calculations("a.xyz", shuffle=True).validation.shuffle
+    with pytest.raises(nnet.UserError, match=r"no argument 'unit'.*units"):
+        Calculations("a.xyz", unit="eV")
+
+
+def test_a_bare_xyz_beside_an_output_is_its_input_except_to_a_run_of_the_first_release(tmp_path):
+    shutil.copy(Path(__file__).parent / "cases/espresso_iprint/pw.out", tmp_path)
+    ase.io.write(tmp_path / "labelled.xyz", labelled_slabs(2))
+    ase.io.write(tmp_path / "start.xyz", ase.Atoms("Cu", cell=[3, 3, 3], pbc=True))
+    ase.io.write(tmp_path / "plain.xyz", ase.Atoms("Cu"), format="xyz")
+    assert ["energy" in each for each in Structures(tmp_path)] == [True] * 3
+    assert len(find_files(tmp_path, as_first_release=True)) == 4
 
 
 @pytest.fixture

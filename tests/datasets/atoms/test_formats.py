@@ -7,11 +7,14 @@ import lmdb
 import numpy as np
 import pytest
 import torch
+from ase.constraints import FixCartesian
 from structures import labelled_slabs
 from torch_geometric.data import Data
 
 from nnet import UserError
 from nnet.datasets import Structures
+from nnet.models.atoms.output_atoms import to_atoms
+from nnet.models.atoms.writer import keep_inputs
 
 SLABS = labelled_slabs(6)
 
@@ -132,6 +135,31 @@ def test_loader_workers_read_an_lmdb_under_two_names_after_their_parent_has(tmp_
     assert_holds(dataset, SLABS * 2)
     loader = torch.utils.data.DataLoader(dataset, batch_size=None, collate_fn=lambda sample: sample, num_workers=1)
     assert_holds(list(loader), SLABS * 2)
+
+
+@pytest.mark.parametrize("name", ["a.extxyz", "a.traj", "a.db", "a.aselmdb"])
+def test_an_atom_held_along_some_axes_is_free_and_that_is_said(tmp_path, messages, name):
+    atoms = labelled_slabs(1)[0]
+    atoms.set_constraint([FixCartesian(0), FixCartesian(1, [False, False, True])])
+    assert Structures(write(tmp_path / name, [atoms]))[0].fixed.nonzero().tolist() == [[0]]
+    (warning,) = messages.warnings
+    assert name in warning and "count as free" in warning
+
+
+def test_an_aselmdb_says_what_other_formats_say_and_keeps_its_keys(tmp_path, messages):
+    with ase.db.connect(tmp_path / "a.aselmdb") as database:
+        for number, atoms in enumerate(labelled_slabs(3)):
+            atoms.set_initial_magnetic_moments([2] * len(atoms))
+            atoms.calc.atoms = atoms.copy()  # or ASE takes the labels for stale
+            database.write(atoms, energy_unit="meV", data={"charge": number, "config_forces_weight": 0.5})
+    dataset = Structures(tmp_path / "a.aselmdb")
+    dataset.check_data(["energy"])
+    assert dataset[0].label_weights.tolist() == [[1, 0.5, 1]]
+    assert all(text in messages.text for text in ("energy in meV", "but not of the forces", "the charge varies"))
+    keep_inputs({"input": dataset})
+    atoms = to_atoms(dataset[2], {})
+    assert (atoms.info["charge"], atoms.info["input_energy_unit"]) == (2, "meV")
+    assert atoms.get_initial_magnetic_moments()[0] == 2
 
 
 def test_deleted_rows_of_an_aselmdb_are_skipped(tmp_path):

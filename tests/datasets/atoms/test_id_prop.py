@@ -8,7 +8,7 @@ from mutations import HARMFUL, HARMLESS
 from structures import rattled_crystals
 
 from nnet import UserError
-from nnet.datasets import Structures
+from nnet.datasets import Calculations, Structures
 
 GAPS = {"2": 7.5, "0": 1.25, "3": 3.25, "1": 0.5}
 
@@ -104,3 +104,12 @@ def test_a_mutated_table_gives_true_targets_or_an_error(folder, messages):
         found = [(each.name, each.energy.item()) for each in samples if "energy" in each]
         assert set(found) <= set(GAPS.items()), kind
         assert found == list(GAPS.items()) or (kind in HARMFUL and messages.warnings), kind
+
+
+def test_with_drop_a_bad_or_missing_cif_costs_only_its_row(folder, messages):
+    (folder / "4.cif").write_text("data_cut\n_cell_length_a 3\n")
+    with pytest.raises(UserError, match=r"4\.cif"):
+        targets(folder, table("id,gap\n4,1\n5,1", "{id},{gap}"))
+    kept = Calculations(folder, target="gap", drop=True)
+    assert {each.name: each.energy.item() for each in [*kept.training, *kept.validation]} == GAPS
+    assert [("4.cif" in text, "5.cif" in text) for text in messages.warnings] == [(True, False), (False, True)]

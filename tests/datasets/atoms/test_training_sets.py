@@ -104,10 +104,17 @@ def test_n2p2_takes_the_units_that_are_given(messages):
     assert not messages.warnings
 
 
+def test_n2p2_guesses_no_unit_that_is_left_out():
+    assert_is_copper(Structures(CASES / "n2p2_folder", units="-kbar")[0], stress=False)
+    for units in ("Hartree", "Ang"):
+        with pytest.raises(UserError, match=r"input\.data: .* both energy and length"):
+            len(Structures(CASES / "n2p2_folder", units=units))
+
+
 def test_n2p2s_own_copies_are_left_out_and_runner_2_names_its_columns(tmp_path):
     text = "# RuNNer 2\nbegin position(3) element forces(3) charges\natom 1 2 3 H 4 5 6 7\nenergy 8\nend\n"
     text += "begin set=test\natom 1 2 3 H 0 0 4 5 6\nenergy 8\nend"
-    samples = Structures(write(tmp_path, input__data=text, train__data=text, output__data=text), units="eV")
+    samples = Structures(write(tmp_path, input__data=text, train__data=text, output__data=text), units="eV,Ang")
     assert [each.forces.tolist() for each in samples] == 2 * [[[4, 5, 6]]]
 
 

@@ -67,7 +67,7 @@ def close_atoms(frame: Frame) -> str | None:
 
 
 def is_usable(frame: Frame, is_property: bool) -> bool:
-    """Whether `drop=true` keeps the frame. Weights play no part, so that earlier runs resume on the same frames."""
+    """Whether `drop=true` keeps the frame."""
     try:
         close_atoms(frame)
     except UserError:

@@ -54,4 +54,4 @@ def _factor(stated: ArrayLike) -> float:
     return unit(first)[1] if isinstance(first, str) else float(first)
 
 
-FORMAT = Format("ASE database", lambda path: ending(path) == ".db", read_database)
+FORMAT = Format("ASE database", lambda path: ending(path) == ".db", read_database, version=2)

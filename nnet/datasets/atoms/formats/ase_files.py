@@ -83,4 +83,4 @@ def _structures(path: Path, format: str) -> Iterator[ase.Atoms]:
             yield from ase.io.iread(plain, ":", format, do_not_split_by_at_sign=True)
 
 
-ANY_FORMAT = Format("a format of ASE", ase_format, read_frames, version=2)
+ANY_FORMAT = Format("a format of ASE", ase_format, read_frames, version=3)

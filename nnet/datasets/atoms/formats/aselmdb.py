@@ -7,13 +7,17 @@ from typing import Any
 
 import numpy as np
 
+from nnet.datasets.atoms.extras import Extras
 from nnet.datasets.atoms.formats.base import reading
 from nnet.datasets.atoms.formats.lmdb_file import count_entries, read_entry, require_entry
-from nnet.datasets.atoms.frame import Frame, make_frame
+from nnet.datasets.atoms.frame import PARTLY_HELD, Frame, make_frame
 from nnet.datasets.atoms.labels import LabelKeys
 from nnet.errors import UserError
 
 _MAX_ROW_BYTES = 2**28  # of JSON: about a million atoms
+# What a row may have besides its geometry, labels and keys.
+_RESULTS = ("free_energy", "magmom", "dipole")
+_COLUMNS = ("initial_magmoms", "initial_charges", "masses", "momenta", "magmoms", "charges")
 
 
 class AseLmdbReader:
@@ -38,23 +42,48 @@ class AseLmdbReader:
     def __getitem__(self, index: int) -> Frame:
         row_id = index + 1 + int(np.searchsorted(self._rows_before_deleted, index, side="right"))
         with reading(self.path, index):
-            row = _decode(require_entry(self.path, row_id))
-            extras = {**row.get("data", {}), **row.get("key_value_pairs", {})}
+            entry = require_entry(self.path, row_id)
+            row = _decode(entry)
             results = {name: row[name] for name in ("energy", "free_energy", "forces", "stress") if name in row}
             fixed = np.zeros(len(row["numbers"]), dtype=bool)
-            for constraint in row.get("constraints", []):
-                if constraint["name"] == "FixAtoms":
-                    fixed[np.asarray(constraint["kwargs"]["indices"], dtype=np.int64)] = True
-            return make_frame(
+            held = [_held_atoms(**constraint) for constraint in row.get("constraints", [])]
+            for indices in held:
+                fixed[indices if indices is not None else []] = True
+            frame = make_frame(
                 row["numbers"],
                 row["positions"],
                 row["cell"],
                 row["pbc"],
-                extras | results,
+                _keys_of(row) | results,
                 self._keys,
                 fixed=fixed if row.get("constraints") else None,
                 tags=np.asarray(row["tags"], dtype=np.int64) if "tags" in row else None,
             )
+        frame.extras = _RowExtras(entry)
+        if any(indices is None for indices in held):
+            frame.warnings += (PARTLY_HELD,)
+        return frame
+
+
+def _held_atoms(name: str, kwargs: dict[str, Any]) -> np.ndarray | None:
+    """Return the atoms that a constraint holds along all axes, or None if it is of another kind."""
+    if name == "FixAtoms" or (name in ("FixCartesian", "FixScaled") and all(kwargs["mask"])):
+        return np.asarray(kwargs["indices" if name == "FixAtoms" else "a"], dtype=np.int64)
+    return None
+
+
+class _RowExtras(Extras):
+    """Holds the row as the file has it, so that reading it for training costs nothing more."""
+
+    def decode(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        row = _decode(self.data)
+        info = _keys_of(row) | {name: row[name] for name in _RESULTS if name in row}
+        extras = Extras.pack(info, {name: row[name] for name in _COLUMNS if name in row})
+        return extras.decode() if extras else ({}, {})
+
+
+def _keys_of(row: dict[str, Any]) -> dict[str, Any]:
+    return {**row.get("data", {}), **row.get("key_value_pairs", {})}
 
 
 def _decode(value: bytes) -> Any:

@@ -41,12 +41,16 @@ class Note(NamedTuple):
     text: str
 
 
+# A reader raises the fault of its own file. It yields that of a file which it refers to, so that `drop` keeps the rest.
+Item = Frame | Note | UserError
+
+
 class Format(NamedTuple):
     """How to recognise a file format, and how to convert it into the cache."""
 
     name: str
     recognises: Callable[[Path], object]  # true for a path of this format
-    read: Callable[[Path, LabelKeys], Iterator[Frame | Note]]
+    read: Callable[[Path, LabelKeys], Iterator[Item]]
     # All that `read` looks at, the path itself first. In a folder, the others are not read on their own.
     files: Callable[[Path], list[Path]] = lambda path: [path]
     # Whether to read a recognised file that was not named, but found in a folder or by a glob.
@@ -55,6 +59,8 @@ class Format(NamedTuple):
     # Raise it when `read` gives other results, so that old copies are converted again. Version 0 keeps the copies
     # of the first release, which hold positions in float32 and none of a file's further keys.
     version: int = 1
+    # The file from which this one's calculation is read. A glob may match another of its files alone.
+    main_file: Callable[[Path], Path] = lambda path: path
 
 
 class Reader(Protocol):

@@ -13,9 +13,9 @@ from ase.constraints import FixAtoms
 from ase.data import atomic_numbers
 from ase.io.extxyz import set_calc_and_arrays
 
-from nnet.datasets.atoms.formats.base import Format, ending, lines_of, open_text, reading
+from nnet.datasets.atoms.formats.base import Format, ending, head, lines_of, open_text, reading
 from nnet.datasets.atoms.formats.extxyz_comment import parse_comment, periodic_axes, truth_of, with_plain_exponents
-from nnet.datasets.atoms.frame import MAX_ELEMENTS, Frame, frame_from_atoms
+from nnet.datasets.atoms.frame import MAX_ELEMENTS, PARTLY_HELD, Frame, frame_from_atoms
 from nnet.datasets.atoms.labels import LabelKeys
 from nnet.errors import UserError
 
@@ -46,6 +46,12 @@ class Column(NamedTuple):
 
 def is_xyz(path: Path) -> bool:
     return ending(path) in (".xyz", ".extxyz")
+
+
+def has_no_keys(path: Path) -> bool:
+    """Whether the first frame is a bare geometry, with nothing that could be a label under any name."""
+    comment = "".join(head(path).lstrip().splitlines()[1:2])
+    return "=" not in re.sub(rf"(?i)\b(lattice *=|pbc *=|properties *= *{PLAIN}(?!\S))", "", comment)
 
 
 def read_extxyz(path: Path, keys: LabelKeys) -> Iterator[Frame]:
@@ -83,6 +89,9 @@ def _frame(first: str, lines: Iterator[str], keys: LabelKeys) -> Frame:
     if "move_mask" in arrays:
         moves = arrays.pop("move_mask").astype(bool).reshape(len(atoms), -1)
         atoms.set_constraint(FixAtoms(mask=~moves.any(axis=1)))
+        if (moves.any(axis=1) != moves.all(axis=1)).any():
+            warnings.append(PARTLY_HELD)
+            arrays["input_move_mask"] = moves  # predictions have their own
     set_calc_and_arrays(atoms, arrays)
     frame = frame_from_atoms(atoms, keys)
     frame.warnings += tuple(warnings)
@@ -209,4 +218,4 @@ def _lattice(info: dict[str, Any], warnings: list[str]) -> tuple[np.ndarray, lis
     return lattice.reshape(3, 3), pbc
 
 
-FORMAT = Format("extxyz", is_xyz, read_extxyz, version=2)
+FORMAT = Format("extxyz", is_xyz, read_extxyz, version=3)

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nnet.datasets.atoms.formats.ase_files import read_cif
-from nnet.datasets.atoms.formats.base import Format, Note, reading, whole_text
-from nnet.datasets.atoms.frame import Frame, frame_from_atoms
+from nnet.datasets.atoms.formats.base import Format, Item, Note, reading, whole_text
+from nnet.datasets.atoms.frame import frame_from_atoms
 from nnet.datasets.atoms.labels import LabelKeys
 from nnet.datasets.tables import TableReader
 from nnet.errors import UserError
@@ -61,7 +61,7 @@ def files_of(table: Path) -> list[Path]:
     return [table, *sorted(filter(is_cif, table.parent.iterdir()))]
 
 
-def read_table(path: Path, keys: LabelKeys) -> Iterator[Frame | Note]:
+def read_table(path: Path, keys: LabelKeys) -> Iterator[Item]:
     cifs = {_CIF.sub("", cif.name): cif for cif in files_of(path)[1:]}
     with reading(path):
         table = _parse(whole_text(path, MAX_LENGTH), cifs)
@@ -75,13 +75,22 @@ def read_table(path: Path, keys: LabelKeys) -> Iterator[Frame | Note]:
         yield from _passed_over(table, columns[default])
     if unlisted := sorted(cifs.keys() - set(table.names)):
         yield Note(f"no row names {len(unlisted)} of the CIFs beside it, such as {cifs[unlisted[0]].name}")
-    if repeated := [name for name, rows in Counter(table.names).items() if rows > 1]:
+    if repeated := [name for name, rows in Counter(table.names).items() if rows > 1 and name in cifs]:
         yield Note(f"several rows name the same CIF, such as {cifs[repeated[0]].name}. Each is read as a structure")
-    for row, name in enumerate(table.names):
-        with reading(cifs[name], failure="ASE cannot read it as cif"):
-            atoms = read_cif(cifs[name])[0]
-            atoms.info = {key: values[row] for key, values in numbers.items() if values[row] is not None}
-            frame = frame_from_atoms(atoms, keys)
+    for row, (line, name) in enumerate(zip(table.lines, table.names, strict=True)):
+        if name not in cifs:
+            yield UserError(f"{path}: line {line}: there is no {name}.cif beside it. Add the file, or remove the line.")
+            continue
+        with reading(cifs[name]):  # a fault of permissions must not stay in the cache
+            cifs[name].open("rb").close()
+        try:
+            with reading(cifs[name], failure="ASE cannot read it as cif"):
+                atoms = read_cif(cifs[name])[0]
+                atoms.info = {key: values[row] for key, values in numbers.items() if values[row] is not None}
+                frame = frame_from_atoms(atoms, keys)
+        except UserError as error:
+            yield error
+            continue
         frame.name = name
         frame.target = numbers[default][row]
         if is_default:
@@ -121,9 +130,6 @@ def _parse(text: str, cifs: Mapping[str, Path]) -> Table:
     ]
     of_names = _column_of_names([columns[place] for place in candidates], columns)
     names = [_CIF.sub("", cell) for cell in of_names.cells]
-    for (line, _), name in zip(rows, names, strict=True):
-        if name not in cifs:
-            raise UserError(f"line {line}: there is no {name}.cif beside it. Add the file, or remove the line.")
     before = columns[: of_names.place - 1]
     before = [column for column in before if not _is_index(column, has_header=bool(header))]
     return Table([line for line, _ in rows], names, columns[of_names.place :] + before)

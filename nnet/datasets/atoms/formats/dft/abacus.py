@@ -376,6 +376,6 @@ DUMP = Format(
     _is_dump,
     read_dump,
     lambda dump: [dump, *(file for log in _log_of(dump) for file in files_of(log) if file != dump)],
-    taken_from_folder=lambda dump: not _log_of(dump),
+    main_file=lambda dump: next((dump.with_name(log.name) for log in _log_of(dump)), dump),
     is_calculation=True,
 )

@@ -14,7 +14,7 @@ import numpy as np
 from ase.data import atomic_numbers
 from ase.units import GPa
 
-from nnet.datasets.atoms.formats.base import Format, Note, ending, head
+from nnet.datasets.atoms.formats.base import COMPRESSED, Format, Note, ending, head
 from nnet.datasets.atoms.formats.dft.runs import BROKEN, Run, read_runs, vectors
 from nnet.datasets.atoms.formats.dft.text import NOT_CONVERGED, Section, is_finite, open_lines, row
 from nnet.datasets.atoms.frame import Frame, make_frame
@@ -39,6 +39,7 @@ _HEADINGS = {
     "unit": r"output +(?:length|energy|force|pressure) unit +: +(?!(?:A|eV|eV/A|GPa)\s)\S",
     "search": "type of calculation +: transition state search",
     "mixture": "x +Mixture",
+    "pair_potential": r"\*+ +PairParams",
     "charge": "net charge of system +:",
     "atoms": r"Total number of ions in cell += *\d+\s*$",
     "new_cell": r"Unit Cell\s*$",
@@ -65,6 +66,7 @@ _ROWS = {
 NO_POSITIONS = Note("an SCF whose structure CASTEP did not print, as in finite displacements, is left out")
 NO_STRESS = Note("CASTEP printed a pressure, but no stress tensor")
 PARTLY_FIXED = Note("an atom is fixed along some axes only, and CASTEP may print its force along those as zero")
+NO_FORCES = Note("some steps have no forces in it. Its .geom or .md file has them: name that file to read it instead")
 EARLIER_RUNS = Note("the file holds several runs, and only the last is read. Split it to read the others")
 
 
@@ -100,6 +102,8 @@ class _Run(Run):
                     f"'{' '.join(section.line.split())}': only CASTEP's default units, whole atoms and runs other "
                     "than transition state searches are read. Convert the file to extxyz."
                 )
+            case "pair_potential":
+                raise UserError("the run uses a pair potential, so its energies are not those of DFT. Leave it out.")
             case "charge":
                 self.charge = row(section.line.partition(":")[2], 1)[0]
             case "atoms":
@@ -140,6 +144,9 @@ class _Run(Run):
             self.numbers = [atomic_numbers[symbol] for symbol, _ in section.rows]
 
     def _energy(self, section: Section) -> Iterator[Frame | Note]:
+        # With `iprint`, an SCF prints its estimate at 0 K for the first guess too. The step's follows its final energy.
+        if section.name != "final" and (not self.step.energies or section.name in self.step.energies):
+            return
         if section.name == "final" and self.step.energies:
             if self.step.tries_cutoffs and self.step.forces is None:
                 self.step.energies.clear()
@@ -189,7 +196,18 @@ def read_output(path: Path, keys: LabelKeys) -> Iterator[Frame | Note]:
     if runs > 1:
         yield EARLIER_RUNS
     starts = count(1)
-    yield from read_runs(path, _HEADINGS, _ROWS, lambda start: _Run(keys) if start and next(starts) >= runs else None)
+    has_trajectory = len(files_of(path)) > 1
+    for item in read_runs(path, _HEADINGS, _ROWS, lambda start: _Run(keys) if start and next(starts) >= runs else None):
+        yield item
+        if has_trajectory and isinstance(item, Frame) and item.forces is None:
+            yield NO_FORCES
+
+
+def files_of(output: Path) -> list[Path]:
+    """Return the output, and the trajectories that repeat its steps."""
+    seed = (output.with_suffix("") if output.suffix in COMPRESSED else output).stem
+    beside = (output.with_name(seed + end + packed) for end in (".geom", ".md") for packed in ("", *COMPRESSED))
+    return [output, *(file for file in beside if file != output and file.is_file())]
 
 
 def is_output(path: Path) -> bool:
@@ -197,4 +215,4 @@ def is_output(path: Path) -> bool:
     return ending(path) == ".castep" or _START.search(head(path)) is not None
 
 
-FORMAT = Format("CASTEP output", is_output, read_output, is_calculation=True)
+FORMAT = Format("CASTEP output", is_output, read_output, files_of, is_calculation=True, version=2)

@@ -55,7 +55,7 @@ _HEADINGS = {
     "cell": r"CELL_PARAMETERS *(?:\(.*\))?\s*$",
     "positions": r"ATOMIC_POSITIONS *(?:\(\w+\))?\s*$",
     "stopped": r"Maximum CPU time exceeded|Program stopped by user|Calculation (?:\(EXX\) )?stopped",
-    "done": "JOB DONE",
+    "done": "JOB DONE|PWSCF +:.* CPU time, .* wall time",  # before version 4.2, the timings end a run
 }
 _NUMBER = r"(?:-?\d*\.\d+|\*+|NaN)"
 _VECTOR = rf"({_NUMBER} *{_NUMBER} *{_NUMBER})"
@@ -291,4 +291,4 @@ def is_output(path: Path) -> bool:
     return ending(path) == ".pwo" or re.search(r"^ *Program PWSCF", head(path), re.MULTILINE) is not None
 
 
-FORMAT = Format("Quantum ESPRESSO output", is_output, read_output, is_calculation=True)
+FORMAT = Format("Quantum ESPRESSO output", is_output, read_output, is_calculation=True, version=2)

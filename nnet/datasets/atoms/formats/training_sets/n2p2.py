@@ -15,12 +15,12 @@ from nnet.datasets.atoms.formats.dft.vasp import is_beside_output
 from nnet.datasets.atoms.formats.training_sets.records import between, read_records, stated_table
 from nnet.datasets.atoms.frame import Frame, make_frame
 from nnet.datasets.atoms.labels import LabelKeys
-from nnet.datasets.atoms.units import EV, Units, parse_units
+from nnet.datasets.atoms.units import EV, Units, completed, named_units
 from nnet.errors import UserError
 
 _START = re.compile(r"\s*(#.*\n\s*)*begin\b.*\n\s*(#.*\n\s*)*(comment|lattice|atom|energy|charge)\s")
 _ATOM = re.compile(r"^ *atom\s", re.MULTILINE)
-_ATOMIC_UNITS = parse_units("Hartree,Bohr")
+_ATOMIC_UNITS = named_units("Hartree,Bohr")
 # What follows an atom's position and element, unless its "begin" line says otherwise, as RuNNer 2's may.
 _COLUMNS = ["charge", "atom_energy", "forces(3)"]
 _AS_IN_ASE = {"force": "forces", "charge": "initial_charges", "charges": "initial_charges"}
@@ -37,12 +37,18 @@ def taken_from_folder(path: Path) -> bool:
 
 
 def read_n2p2(path: Path, keys: LabelKeys) -> Iterator[Frame | Note]:
-    if not keys.units:
+    given = named_units(keys.units or "")
+    if ("energy" in given) != ("length" in given):
+        raise UserError(
+            f"{path}: n2p2's files are usually in Hartree and Bohr, and units={keys.units} replaces only one of those. "
+            "Name the units of both energy and length, as in units=eV,Ang or units=Hartree,Bohr."
+        )
+    if "energy" not in given:
         yield Note(
             "n2p2's format states no units, so Hartree and Bohr are assumed. "
             "Pass units=Hartree,Bohr to confirm that, or others such as units=eV,Ang"
         )
-    parse = partial(_parse, keys.units_for(usual=_ATOMIC_UNITS), keys)
+    parse = partial(_parse, completed({**_ATOMIC_UNITS, **given}), keys)
     yield from read_records(path, partial(between, "begin", "end"), parse)
 
 
@@ -91,4 +97,4 @@ def _parse(units: Units, keys: LabelKeys, lines: list[str]) -> Iterator[Frame | 
     yield frame
 
 
-FORMAT = Format("n2p2's input.data", is_n2p2, read_n2p2, taken_from_folder=taken_from_folder)
+FORMAT = Format("n2p2's input.data", is_n2p2, read_n2p2, taken_from_folder=taken_from_folder, version=2)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nnet.datasets.atoms.formats.base import COMPRESSED, ending, head
-from nnet.datasets.atoms.formats.dft.cp2k.inputs import read_input
+from nnet.datasets.atoms.formats.dft.cp2k.inputs import Input, read_input
 from nnet.datasets.atoms.formats.dft.text import is_bare_geometry
 from nnet.errors import UserError
 from nnet.files import version_of
@@ -79,13 +79,21 @@ def _starting_geometry(folder: Path, *names: str) -> list[Path]:
     return [file for file in files if file and is_bare_geometry(file) and not _name_of(file)]
 
 
+def forces_of(output: Path, settings: Input) -> Path | None:
+    """Return the file with a single point's forces, if it lies beside the output."""
+    return _existing(output.parent, settings.forces_file) if Path(settings.forces_file).parent == Path() else None
+
+
 def files_of_output(output: Path) -> list[Path]:
-    """Return an output, its input and its starting geometry."""
+    """Return an output, its input, its forces and its starting geometry."""
     input_file = input_of(output)
     names = [_stated(output, "Coordinate file name")]
+    forces = None
     with suppress(UserError):  # reading the output reports it
-        names += read_input(input_file).coordinate_files
-    return [output, *filter(None, [input_file]), *_starting_geometry(output.parent, *names)]
+        settings = read_input(input_file)
+        names += settings.coordinate_files
+        forces = forces_of(output, settings)
+    return [output, *filter(None, [input_file, forces]), *_starting_geometry(output.parent, *names)]
 
 
 @lru_cache(maxsize=4)  # each trajectory of a folder asks in turn

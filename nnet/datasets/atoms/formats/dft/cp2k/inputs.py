@@ -42,6 +42,16 @@ class Input:
         return [file for name in names for file in self.keywords.get(name, ())]
 
     @property
+    def forces_file(self) -> str:
+        """The file that takes a single point's forces in place of the main output, if there is one."""
+        name = self._last("FORCE_EVAL/PRINT/FORCES/FILENAME", default="__STD_OUT__")
+        if name == "__STD_OUT__":
+            return ""
+        if name.startswith("="):
+            return name[1:]
+        return f"{name}-1_0.xyz" if "/" in name else f"{self.project}-{name}-1_0.xyz"
+
+    @property
     def has_line_search(self) -> bool:
         """Whether it is an optimisation by conjugate gradients."""
         return self._last(f"MOTION/{self._last('GLOBAL/RUN_TYPE').upper()}/OPTIMIZER").upper() == "CG"

@@ -118,6 +118,18 @@ class Output:
         if self._evaluation:
             yield self._evaluation
 
+    def forces_alone(self, atoms: int) -> list[np.ndarray | None]:
+        """Return the tables of a file that holds only Quickstep's forces. One that was cut is None."""
+        self.run.method = "QS"
+        self._atoms = atoms
+        tables: list[np.ndarray | None] = []
+        with suppress(CutShort):
+            for line in self._lines:
+                if (found := _HEADING.match(line.lstrip())) and found.lastgroup == "forces":
+                    tables.append(None)
+                    tables[-1] = self._forces(found.string[found.end() :].strip())
+        return tables
+
     def _read_setting(self, kind: str | None, text: str) -> None:
         run = self.run
         if kind == "start":

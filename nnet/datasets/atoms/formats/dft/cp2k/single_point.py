@@ -6,8 +6,8 @@ from dataclasses import replace
 from itertools import chain, groupby
 from pathlib import Path
 
-from nnet.datasets.atoms.formats.base import Format, Note, Unfinished
-from nnet.datasets.atoms.formats.dft.cp2k.folder import files_of_output, input_of, is_output
+from nnet.datasets.atoms.formats.base import Format, Note, Unfinished, reading
+from nnet.datasets.atoms.formats.dft.cp2k.folder import files_of_output, forces_of, input_of, is_output
 from nnet.datasets.atoms.formats.dft.cp2k.inputs import Input, read_input
 from nnet.datasets.atoms.formats.dft.cp2k.output import Evaluation, Output, pbc_of, refined, values_of
 from nnet.datasets.atoms.formats.dft.text import NOT_CONVERGED, finite, open_lines
@@ -22,16 +22,17 @@ _MOVING = ("MD", "GEO_OPT", "CELL_OPT")
 def read_single_points(path: Path, keys: LabelKeys) -> Iterator[Frame | Note]:
     """Yield the frame of each run."""
     settings = read_input(input_of(path))
-    has_stress: set[bool] = set()  # of the runs that have an energy
     with open_lines(path) as lines:
         output = Output(lines)
-        for _, evaluations in groupby(output.evaluations(), key=lambda evaluation: id(evaluation.run)):
-            first, last = _first_and_last(evaluations)
-            has_stress.add(last.stress is not None)
+        runs = [_first_and_last(each) for _, each in groupby(output.evaluations(), key=lambda each: id(each.run))]
+    if forces_file := forces_of(path, settings):
+        yield from _join_forces(forces_file, [last for _, last in runs])
+    with reading(path):
+        for first, last in runs:
             yield from _of_run(first, last, settings, keys)
     if not output.run.finished:
         raise Unfinished
-    if len(has_stress) > 1:
+    if len({last.stress is None for _, last in runs}) > 1:
         yield Note("the stress is not printed for every run")
     if output.has_run_without_energy:
         yield Note("a run in it has no line 'ENERGY| Total FORCE_EVAL', and so no labels")
@@ -40,6 +41,18 @@ def read_single_points(path: Path, keys: LabelKeys) -> Iterator[Frame | Note]:
 def _first_and_last(evaluations: Iterator[Evaluation]) -> tuple[Evaluation, Evaluation]:
     first = next(evaluations)
     return first, deque(chain([first], evaluations), maxlen=1)[0]
+
+
+def _join_forces(path: Path, evaluations: list[Evaluation]) -> Iterator[Note]:
+    """Give a single point its forces. Their file has no energy to match, and each further run appends to it."""
+    if not evaluations or evaluations[0].run.run_type != "ENERGY_FORCE" or evaluations[0].forces is not None:
+        return
+    with open_lines(path) as lines:
+        tables = Output(lines).forces_alone(len(evaluations[0].run.numbers))
+    if len(tables) == len(evaluations) == 1 and tables[0] is not None:
+        evaluations[0].forces = tables[0]
+    else:
+        yield Note("left out the file with its forces, which is cut or has those of several runs. Delete it and rerun")
 
 
 def _of_run(first: Evaluation, last: Evaluation, settings: Input, keys: LabelKeys) -> Iterator[Frame | Note]:
@@ -80,4 +93,4 @@ def _frame(evaluation: Evaluation, settings: Input, keys: LabelKeys) -> Iterator
     yield finite(replace(frame, unconverged=evaluation.unconverged))
 
 
-FORMAT = Format("CP2K output", is_output, read_single_points, files_of_output, is_calculation=True)
+FORMAT = Format("CP2K output", is_output, read_single_points, files_of_output, is_calculation=True, version=2)

@@ -236,6 +236,6 @@ FORMAT = Format(
     is_trajectory,
     read_trajectory,
     files_of,
-    taken_from_folder=lambda path: positions_of(path) in (path, None),
+    main_file=lambda path: positions_of(path) or path,
     is_calculation=True,
 )
