@@ -8,7 +8,7 @@ import griffe
 import griffe2md
 
 ROOT = Path(__file__).parent.parent
-MODULES = ("nnet", "nnet.datasets", "nnet.models", "nnet.networks", "functions")
+MODULES = ("nnet", "nnet.datasets", "nnet.models", "nnet.networks", "nnet.testing", "functions")
 POSITIONAL = griffe.ParameterKind.positional_or_keyword
 PARSING = {"returns_multiple_items": False, "returns_named_value": False, "warnings": False}
 # The filter hides every member, since `public_api` chooses those to show.

@@ -7,7 +7,7 @@ from nnet.lazy import lazy_exports
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from nnet import datasets, models, networks
+    from nnet import datasets, models, networks, testing
     from nnet.errors import UserError
     from nnet.experiments.fine_tuning import fine_tuning
     from nnet.experiments.loading import load
@@ -44,4 +44,5 @@ __all__ = [
     "networks",
     "option",
     "relax",
+    "testing",
 ]

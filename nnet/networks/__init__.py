@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from nnet.networks.atoms.equiformer_v2.network import EquiformerV2
     from nnet.networks.atoms.equiformer_v3.network import EquiformerV3
     from nnet.networks.atoms.gaunt.network import GauntNet
+    from nnet.networks.atoms.pyg.network import PyGAdapter
     from nnet.networks.atoms.schnet.network import SchNet
     from nnet.networks.proteins.gearnet.network import GearNet, GearNetIEConv
     from nnet.networks.scenes.grid import RadianceGrid
@@ -33,6 +34,7 @@ __all__ = [
     "GearNet",
     "GearNetIEConv",
     "NeRF",
+    "PyGAdapter",
     "RadianceGrid",
     "SchNet",
 ]

@@ -73,7 +73,7 @@ def test_every_released_name_takes_its_released_arguments():
 
 
 def test_every_public_name_and_shipped_config_is_pinned():
-    modules = nnet, nnet.datasets, nnet.models, nnet.networks
+    modules = nnet, nnet.datasets, nnet.models, nnet.networks, nnet.testing
     assert {f"{module.__name__}.{name}" for module in modules for name in module.__all__} <= NAMES.keys()
     root = HERE.parent.parent
     assert {path.relative_to(root).as_posix() for path in root.glob("configs/*/*.py")} == OPTIONS.keys()

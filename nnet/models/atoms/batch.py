@@ -205,6 +205,11 @@ def displacement_to_relaxed(sample: Any) -> np.ndarray:
 
 def neighbours_of(sample: Any, network: AtomisticNetwork, displacement: np.ndarray | float = 0.0) -> Neighbours:
     positions = required(sample, "pos").astype(np.float64) + displacement
+    if not network.takes_periodic and periodicity(sample)[1].any():
+        raise UserError(
+            f"{origin_of(sample)} is periodic, and this network sees only positions, so it would miss the images. "
+            "For a molecule in a box, set pbc to False. Otherwise use a network that takes `cell` or graph.vectors."
+        )
     try:
         return find_neighbours(positions, *periodicity(sample), network.cutoff, network.max_neighbors)
     except UserError as error:

@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple, Self
 
 from torch import Tensor, nn
 
-from nnet.architecture import HasArchitectureSpec
+from nnet.architecture import ArchitectureSpec, HasArchitectureSpec
 from nnet.geometry.graph import AtomGraph
 
 ELEMENTS = 119  # atomic numbers 0 to 118
@@ -77,10 +77,11 @@ class AtomisticNetwork(HasArchitectureSpec, nn.Module):
             A process then never divides its batch into micro-batches.
         extensive: Whether a supercell of n cells has n times the energy. Set it to False for a network that
             averages over atoms. Models choose the scale and the pooling of the output by it.
+        takes_periodic: Set it to False for a network that would miss periodic images. Such structures are then refused.
         feature_size: The width of the `features` that `forward` returns, or None if it returns none.
         embedding_size: The width of `graph.conditioning`, if `forward` adds that to its embedding of the elements.
             With None, the network reads the model's `extra_inputs` from `graph.fields` itself.
-        rotation_tolerance: The relative error of the outputs under a rotation, in float64. Only tests read it.
+        rotation_tolerance: The relative error of the outputs under a rotation, in float64. `nnet.testing` reads it.
 
     Example:
         ```python
@@ -116,9 +117,17 @@ class AtomisticNetwork(HasArchitectureSpec, nn.Module):
     predicts_positions = False
     samples_interact = False
     extensive = True
+    takes_periodic = True
     feature_size: int | None = None
     embedding_size: int | None = None
     rotation_tolerance = 1e-10
+
+    def architecture_spec(self) -> ArchitectureSpec:
+        spec = super().architecture_spec()
+        if not spec["built_in"]:  # no weight would show that a user's config now has another neighbour list
+            limit = self.max_neighbors and int(self.max_neighbors)
+            spec["arguments"] = {"cutoff": float(self.cutoff), "max_neighbors": limit}
+        return spec
 
     def forward(self, graph: AtomGraph) -> AtomOutputs:
         """Compute the outputs for a batch. Every subclass writes this.

@@ -7,12 +7,14 @@ from itertools import combinations_with_replacement
 from pathlib import Path
 from typing import Any
 
+import ase
 import numpy as np
 from ase.stress import voigt_6_to_full_3x3_stress
 from torch_geometric.data import Data
 
 from nnet.arithmetic import ceil_div
 from nnet.console import Progress
+from nnet.errors import first_line
 from nnet.files import atomic_write, make_folder, write_json
 from nnet.models.atoms import batch
 from nnet.models.atoms.force_field import ForceField
@@ -132,7 +134,7 @@ def _probe(model: ForceField, samples: Sequence[Data], md_steps: int) -> Iterato
         for sample in samples
         for pair in combinations_with_replacement(np.unique(batch.required(sample, "atomic_numbers")).tolist(), 2)
     )
-    precise = Calculator(model, device=device_of(model), dtype="float64")
+    precise, dtype = _most_precise(model, to_atoms(min(samples, key=lambda each: len(each.pos)), {}))
     yield physics.dimers(precise, [pair for pair, _ in pairs.most_common(MAX_PAIRS)], model.network.cutoff)
     movable = [each for each in samples if batch.free_atoms(each).sum() > 1]
     if not movable:
@@ -141,8 +143,8 @@ def _probe(model: ForceField, samples: Sequence[Data], md_steps: int) -> Iterato
     smallest = min(len(each.pos) for each in movable)
     movable = [each for each in movable if len(each.pos) <= max(smallest, MAX_MD_ATOMS)]
     structures = [to_atoms(each, {}) for each in movable[:: ceil_div(len(movable), MAX_PROBED_FRAMES)]]
-    yield physics.rotation(precise, structures)
-    yield physics.gradient(precise, structures)
+    yield physics.rotation(precise, structures, dtype)
+    yield physics.gradient(precise, structures, dtype)
     if not md_steps:
         yield Section("dynamics", "Energy drift", "skipped", "--md_steps is 0.")
         return
@@ -151,6 +153,17 @@ def _probe(model: ForceField, samples: Sequence[Data], md_steps: int) -> Iterato
     start = min((each for each in movable if len(each.pos) >= typical), key=_mean_force)
     as_used = Calculator(model, device=device_of(model))
     yield physics.dynamics(as_used, to_atoms(start, {}), batch.origin_of(start), md_steps)
+
+
+def _most_precise(model: ForceField, trial: ase.Atoms) -> tuple[Calculator, str]:
+    """Return a calculator in float64, unless a user's network makes float32 tensors of its own, and its type."""
+    calculator = Calculator(model, device=device_of(model), dtype="float64")
+    try:
+        calculator.get_forces(trial)
+    except RuntimeError as error:
+        log.info("The network does not run in float64 (%s), so the checks use float32.", first_line(error))
+        return Calculator(model, device=device_of(model)), "float32"
+    return calculator, "float64"
 
 
 def _mean_force(sample: Data) -> float:

@@ -51,7 +51,7 @@ def dimers(calculator: Calculator, pairs: Sequence[tuple[int, int]], cutoff: flo
     return Section("dimers", "Dimer curves", verdict, finding, rule, figure)
 
 
-def rotation(calculator: Calculator, structures: Sequence[ase.Atoms]) -> Section:
+def rotation(calculator: Calculator, structures: Sequence[ase.Atoms], dtype: str = "float64") -> Section:
     """Check that the forces turn with a structure."""
     energy, forces = probes.rotation_errors(calculator, structures)
     verdict = grade(forces, ROTATION_TOLERANCE, 50 * ROTATION_TOLERANCE)
@@ -60,13 +60,13 @@ def rotation(calculator: Calculator, structures: Sequence[ase.Atoms]) -> Section
     )
     if verdict != "pass":
         finding += " Results depend on how a structure is oriented."
-    rule = f"Passes below {ROTATION_TOLERANCE:.0e}, over {len(structures)} frames, in float64."
+    rule = f"Passes below {ROTATION_TOLERANCE:.0e}, over {len(structures)} frames, in {dtype}."
     return Section("rotation", "Rotation", verdict, finding, rule)
 
 
-def gradient(calculator: Calculator, structures: Sequence[ase.Atoms]) -> Section:
+def gradient(calculator: Calculator, structures: Sequence[ase.Atoms], dtype: str = "float64") -> Section:
     """Check the forces against finite differences of the energy."""
-    forces, slopes = probes.forces_and_slopes(calculator, structures)
+    forces, slopes = probes.forces_and_slopes(calculator, structures, probes.FINITE_DIFFERENCE_STEPS[dtype])
     error = probes.relative_error(forces - slopes, forces)
     figure, (axes,) = panels(1)
     axes.axline((0, 0), slope=1, color="0.6", linewidth=0.8)
@@ -76,7 +76,7 @@ def gradient(calculator: Calculator, structures: Sequence[ase.Atoms]) -> Section
     finding = f"Forces are the gradient of the energy, to {error:.1e} of their size."
     if not passed:
         finding = f"Forces differ from the gradient of the energy by {error:.0%}. For dynamics, use forces=gradient."
-    rule = f"Passes below {GRADIENT_TOLERANCE:.0%}, over {len(forces)} components, by finite differences in float64."
+    rule = f"Passes below {GRADIENT_TOLERANCE:.0%}, over {len(forces)} components, by finite differences in {dtype}."
     return Section("gradient", "Forces against energy", "pass" if passed else "fail", finding, rule, figure)
 
 

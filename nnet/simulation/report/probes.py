@@ -16,7 +16,7 @@ from nnet.errors import UserError
 
 CLOSEST = 0.3  # of the sum of two covalent radii: where a dimer curve starts
 DIMER_POINTS = 60
-FINITE_DIFFERENCE_STEP = 1e-4  # Å, in float64
+FINITE_DIFFERENCE_STEPS = {"float64": 1e-4, "float32": 5e-3}  # Å
 BLOWN_UP = 1.0  # eV per atom of total energy gained or lost
 
 
@@ -59,7 +59,9 @@ def relative_error(errors: np.ndarray, values: np.ndarray) -> float:
     return float(np.sqrt(np.mean(errors**2) / (np.mean(values**2) + 1e-6)))
 
 
-def forces_and_slopes(calculator: Calculator, structures: Sequence[ase.Atoms], per_structure: int = 6) -> np.ndarray:
+def forces_and_slopes(
+    calculator: Calculator, structures: Sequence[ase.Atoms], step: float, per_structure: int = 6
+) -> np.ndarray:
     """Return [2, components]: some predicted force components, and minus the slope of the energy along them."""
     pairs = []
     generator = np.random.default_rng(0)
@@ -68,9 +70,9 @@ def forces_and_slopes(calculator: Calculator, structures: Sequence[ase.Atoms], p
         for component in generator.permutation(len(forces))[:per_structure]:
             moved = [atoms.copy(), atoms.copy()]
             for copy, sign in zip(moved, (-1, 1), strict=True):
-                copy.positions[divmod(component, 3)] += sign * FINITE_DIFFERENCE_STEP
+                copy.positions[divmod(component, 3)] += sign * step
             before, after = map(calculator.get_potential_energy, moved)
-            pairs.append((forces[component], (before - after) / (2 * FINITE_DIFFERENCE_STEP)))
+            pairs.append((forces[component], (before - after) / (2 * step)))
     return np.array(pairs).T
 
 

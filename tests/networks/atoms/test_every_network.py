@@ -15,13 +15,13 @@ from force_fields import (
     force_field,
     perturbed,
 )
-from scipy.spatial.transform import Rotation
 from structures import labelled_slabs
 
 import nnet
 from nnet.datasets.atoms.frame import frame_from_atoms
 from nnet.datasets.atoms.labels import LabelKeys
 from nnet.datasets.atoms.sample import to_sample
+from nnet.testing import check_force_field
 
 
 @pytest.fixture(params=BUILDERS)
@@ -53,90 +53,39 @@ def slab():
     return atoms
 
 
-def assert_same(first, second, tolerance=1e-9):
-    for name in ("energy", "forces"):
-        np.testing.assert_allclose(first[name], second[name], rtol=0, atol=tolerance * np.abs(second[name]).max())
-
-
 def test_every_public_network_is_in_this_suite():
     public = {name: getattr(nnet.networks, name) for name in nnet.networks.__all__}
     networks = {name for name, each in public.items() if nnet.networks.AtomisticNetwork in each.__mro__[1:]}
-    assert networks == {*NETWORKS, "DOGSS"}
+    assert networks == {*NETWORKS, "DOGSS", "PyGAdapter"}  # test_pyg.py checks the adapter
 
 
-class Displacements:
-    """DOGSS has no energy. Its displacements stand in for forces in the tests that apply."""
-
-    forces = None
-
-    def __init__(self):
-        self.model = nnet.models.RelaxedPositions(perturbed(nnet.networks.DOGSS(**DISTANCES, steps=20))).double()
-        self.network = self.model.network
-
-    def predict(self, *arguments, **named):
-        return [{"energy": 0.0, "forces": row["displacement"]} for row in self.model.predict(*arguments, **named)]
+SYMMETRIES = ["rotation", "translation", "permutation", "batching", "periodic_images", "extensivity"]
 
 
 def test_dogss_has_the_symmetries_of_a_force_field():
-    model = Displacements()
-    for structure in (crystal, molecule, slab):
-        test_forces_rotate_with_the_structure(model, structure)
-    test_a_translation_changes_nothing(model)
-    test_forces_follow_a_permutation(model)
-    test_atoms_far_outside_the_cell_are_as_if_wrapped_and_are_not_moved(model)
-    test_a_supercell_repeats_its_cell(model)
-    test_a_perfect_crystal_has_no_forces_even_with_a_neighbour_limit(model)
-    test_a_batch_gives_what_each_structure_gives_alone(model)
+    model = nnet.models.RelaxedPositions(perturbed(nnet.networks.DOGSS(**DISTANCES, steps=20))).double()
+    check_force_field(model, [crystal(), molecule(), slab()], checks=SYMMETRIES, tolerance=1e-9)
+    (result,) = model.predict([ase.build.bulk("Cu", a=3.6, cubic=True)])
+    np.testing.assert_allclose(result["displacement"], 0, atol=1e-5)
 
 
-@pytest.mark.parametrize("structure", [crystal, molecule, slab])
-def test_forces_rotate_with_the_structure(model, structure):
-    atoms, turned = structure(), structure()
-    rotation = Rotation.random(random_state=3).as_matrix()
-    turned.positions, turned.cell = atoms.positions @ rotation.T, atoms.cell.array @ rotation.T
-    before, after = model.predict([atoms, turned])
-    assert np.abs(before["forces"]).max() > 1e-6
-    assert_same(after, before | {"forces": before["forces"] @ rotation.T}, model.network.rotation_tolerance)
+def test_the_symmetries_hold_and_a_batch_gives_what_each_structure_gives_alone(model):
+    structures = [crystal(), molecule(), slab()]
+    check_force_field(model, structures, checks=["rotation"], tolerance=1e-10)
+    check_force_field(model, structures, checks=SYMMETRIES[1:], tolerance=1e-9)
 
 
-def test_a_translation_changes_nothing(model):
-    for atoms in (crystal(), molecule()):
-        moved = atoms.copy()
-        moved.translate([11.3, -7.1, 0.6])
-        assert_same(*model.predict([atoms, moved]))
-
-
-def test_forces_follow_a_permutation(model):
-    order = [3, 0, 5, 1, 4, 2]
-    before, after = model.predict([molecule(), molecule()[order]])
-    assert_same(after, before | {"forces": before["forces"][order]})
-
-
-def test_atoms_far_outside_the_cell_are_as_if_wrapped_and_are_not_moved(model):
+def test_atoms_far_outside_the_cell_are_not_moved(model):
     far = crystal()
     far.positions += np.array([[7, 0, -3], [0, 0, 0], [-20, 5, 1]]) @ far.cell.array
     positions = far.positions.copy()
-    assert_same(*model.predict([crystal(), far]))
+    model.predict([far])
     assert (far.positions == positions).all()
-
-
-def test_a_supercell_repeats_its_cell(model):
-    cell, supercell = model.predict([crystal(), crystal().repeat((2, 1, 3))])
-    copies = 6 if model.network.extensive else 1
-    if model.forces == "gradient" and not model.network.extensive:
-        cell["forces"] = cell["forces"] / 6
-    assert_same(supercell, {"energy": copies * cell["energy"], "forces": np.tile(cell["forces"], (6, 1))})
 
 
 def test_a_perfect_crystal_has_no_forces_even_with_a_neighbour_limit(model):
     (result,) = model.predict([ase.build.bulk("Cu", a=3.6, cubic=True)])
     np.testing.assert_allclose(result["forces"], 0, atol=1e-5)  # norms magnify rounding in vectors that should be zero
-
-
-def test_a_batch_gives_what_each_structure_gives_alone(model):
-    structures = [crystal(), ase.Atoms("O"), molecule(), slab()]
-    for together, alone in zip(model.predict(structures), model.predict(structures, batch_size=1), strict=True):
-        assert_same(together, alone)
 
 
 def test_a_lone_atom_has_a_finite_energy_no_force_and_finite_gradients(model):
@@ -150,33 +99,12 @@ def test_a_lone_atom_has_a_finite_energy_no_force_and_finite_gradients(model):
     assert gradients.any() != isinstance(model.network, nnet.networks.GauntNet)  # whose lone atoms have no energy
 
 
-@pytest.mark.parametrize("atoms", [crystal(), ase.Atoms("CHHO", np.vstack([np.zeros(3), np.diag([1.1, 1.2, 1.3])]))])
-def test_gradient_forces_match_finite_differences_also_along_the_axes(build, atoms):
-    model, step = force_field(build, "gradient"), 1e-5
-    moved = []
-    for shift in np.eye(3 * len(atoms)).reshape(-1, len(atoms), 3):
-        for sign in (-1, 1):
-            moved.append(atoms.copy())
-            moved[-1].positions += sign * step * shift
-    energies = np.array([result["energy"] for result in model.predict(moved)]).reshape(len(atoms), 3, 2)
-    differences = (energies[..., 0] - energies[..., 1]) / (2 * step)
-    np.testing.assert_allclose(model.predict([atoms])[0]["forces"], differences, atol=1e-5 * np.abs(differences).max())
-
-
-def test_stress_matches_finite_differences_and_a_molecule_has_none(build):
-    model, step = force_field(build, "gradient"), 1e-6
-    differences = []
-    for row, column in [(0, 0), (1, 1), (2, 2), (1, 2), (0, 2), (0, 1)]:
-        strain = np.zeros((3, 3))
-        strain[row, column] = step
-        strained = [crystal(), crystal()]
-        for atoms, sign in zip(strained, (1, -1), strict=True):
-            atoms.set_cell(atoms.cell.array @ (np.eye(3) + sign * (strain + strain.T) / 2), scale_atoms=True)
-        larger, smaller = model.predict(strained)
-        differences.append((larger["energy"] - smaller["energy"]) / (2 * step * crystal().get_volume()))
-    periodic, finite = model.predict([crystal(), molecule()])
-    np.testing.assert_allclose(periodic["stress"], differences, atol=1e-5 * np.abs(differences).max())
-    assert "stress" not in finite
+def test_forces_and_stress_match_finite_differences_also_along_the_axes_and_a_molecule_has_no_stress(build):
+    model = force_field(build, "gradient")
+    along_axes = ase.Atoms("CHHO", np.vstack([np.zeros(3), np.diag([1.1, 1.2, 1.3])]))
+    check_force_field(model, [crystal()], checks=["forces", "stress"])
+    check_force_field(model, [along_axes], checks=["forces"])
+    assert "stress" not in model.predict([molecule()])[0]
 
 
 @pytest.mark.slow

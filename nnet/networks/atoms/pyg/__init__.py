@@ -1,0 +1,1 @@
+"""Networks that take `(z, pos, batch)`, as those of torch-geometric do."""
