@@ -18,6 +18,7 @@ RENDERING = {"filters": ["!."], "summary": False, "show_bases": False, "line_len
 FOR_GITHUB = {
     r"\[([^\[\]]+)\]\(#[^)]*\)": r"\1",  # links to types and attributes
     r"</?code>": "`",
+    r"DefaultBatchSize\((\d+)\)": r"\1",
     r"(?m)^- \*\*(\S+)\*\*": r"- `\1`",  # bold would garble **kwargs
     r"<details.*\n<summary>(.*)</summary>": r"**\1:**",
     r"</details>": "",

@@ -1,20 +1,26 @@
 """Finding and running a config."""
 
+import logging
 import sys
 import traceback
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
+from numbers import Integral
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import nnet
 from nnet.errors import DataError, UserError, suggestion
+from nnet.experiments.names import ignored_names, meant_name, unread_names
 from nnet.models.model import Model
 from nnet.options import Options, options_in_force
 from nnet.training.evaluation import name_datasets
 from nnet.training.protocol import Dataset
 from nnet.training.seeding import seed_everything
+
+log = logging.getLogger(__name__)
 
 MODULE_NAME = "nnet_config"
 
@@ -28,11 +34,24 @@ class Config:
 
     def get(self, name: str, default: Any = None) -> Any:
         value = self.names.get(name)
+        if name == "batch_size" and name not in self.unread and not (isinstance(value, Integral) and int(value) > 0):
+            return default  # the config gives it a meaning of its own, such as 0 for "automatic"
         return default if value is None else value
+
+    @cached_property
+    def unread(self) -> set[str]:
+        """The names that the config assigns and does not use itself."""
+        return unread_names(self.source)
+
+    def warn_of_ignored_names(self) -> None:
+        for name, cure in ignored_names(self.names, self.unread).items():
+            log.warning("%s sets `%s`, which has no effect. %s", self.path, name, cure)
 
     def require(self, name: str) -> Any:
         if self.names.get(name) is None:
-            raise UserError(f"{self.path} does not define `{name}`. Add a line `{name} = ...`.")
+            near = [each for each in ignored_names(self.names, self.unread) if meant_name(each) == name]
+            cure = f"Rename `{near[0]}`." if near else f"Add a line `{name} = ...`."
+            raise UserError(f"{self.path} does not define `{name}`. {cure}")
         return self.names[name]
 
     @property

@@ -53,7 +53,10 @@ class InferenceRunner:
         distributed = DistributedContext.current()
         with full_disk_explained(self.results), ExitStack() as stack:
             with distributed.main_first():
-                sources = {name: open_source(each, f"the dataset '{name}'") for name, each in self.datasets.items()}
+                sources = {
+                    name: open_source(each, f"the dataset '{name}'", batch_size=self.settings.batch_size)
+                    for name, each in self.datasets.items()
+                }
                 journal = Journal(self.staging(job).parent, {name: each.size for name, each in sources.items()})
                 if distributed.is_main:
                     stack.enter_context(self._claim(job, journal, sources))

@@ -9,16 +9,16 @@ import numpy as np
 from torch import Tensor, nn
 
 from nnet.architecture import HasArchitectureSpec
+from nnet.batch_size import DEFAULT_BATCH_SIZE
 from nnet.console import show_logs, silence_logs, table
 from nnet.errors import UserError, whole_number
 from nnet.training.callback import Callback
 from nnet.training.checkpointing.checkpoints import checkpoint_of, read_checkpoint, restore_weights, write_checkpoint
 from nnet.training.checkpointing.run_folder import checkpoint_in
 from nnet.training.collate import default_collate, map_tensors, to_device
-from nnet.training.data.attributes import DEFAULT_BATCH_SIZE
 from nnet.training.distributed.context import DistributedContext, join_processes
 from nnet.training.evaluation import evaluate, evaluating, name_datasets
-from nnet.training.fit import fit
+from nnet.training.fit import fit, warn_of_unused_batch_size
 from nnet.training.optim.ema import EMA
 from nnet.training.optim.optimizers import AdamW, Optimizer
 from nnet.training.optim.schedules import Schedule
@@ -246,8 +246,9 @@ class Model(HasArchitectureSpec, nn.Module):
         """Train the model, as `--mode training` does.
 
         Args:
-            training_dataset: Anything with `__len__` and `__getitem__`, or an `IterableDataset`. It may carry the
-                attributes `batch_size`, `shuffle`, `num_workers`, `collate_fn` and `persistent_workers`.
+            training_dataset: Anything with `__len__` and `__getitem__`, such as a list, or an `IterableDataset`, or a
+                `DataLoader`. A dataset may carry the attributes
+                `batch_size`, `shuffle`, `num_workers`, `collate_fn` and `persistent_workers`.
             evaluation_dataset: One validation set, or a list or dict of them. The first picks the best checkpoint.
             callbacks: Instances of `nnet.Callback`.
             **settings: Named like the flags and the config's names: `epochs`, `seed`, `max_steps`, `steps_per_epoch`,
@@ -255,7 +256,8 @@ class Model(HasArchitectureSpec, nn.Module):
                 `eval_steps`, `eval_period_step`, `eval_period_epoch`, `patience`, `saving_period_step`,
                 `saving_period_epoch`, `saving_period_minutes`, `step_log_period`, `num_workers`, `worker_init_fn`,
                 `detect_anomaly`, `callback_path`, `load_last`, `checkpoint`, `no_strict` and `wandb`.
-                `callback_path` is the run folder; without it, nothing is written.
+                `callback_path` is the run folder; without it, nothing is written. `batch_size` serves the datasets
+                that carry none.
 
         Returns:
             The last metrics of each validation set, by the set's name.
@@ -263,6 +265,7 @@ class Model(HasArchitectureSpec, nn.Module):
         show_logs()
         validation = name_datasets(evaluation_dataset, "val")
         with generators_restored():
+            warn_of_unused_batch_size(training_dataset, settings.get("batch_size"))
             results = fit(self, training_dataset, validation, Settings(**settings), callbacks)
         return {name: scores.as_dict() for name, scores in results.items()}
 
@@ -271,7 +274,7 @@ class Model(HasArchitectureSpec, nn.Module):
 
         Args:
             dataset: A dataset with labels.
-            **settings: As for `fit`, such as `precision`, `compile` and `eval_steps`.
+            **settings: As for `fit`, such as `batch_size`, `precision`, `compile` and `eval_steps`.
 
         Returns:
             The metrics by name, and the number of `samples`.

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +18,16 @@ from nnet.training.callbacks.checkpoint import CheckpointCallback
 from nnet.training.callbacks.loggers import ConsoleLogger, MetricsLogger, text_log
 from nnet.training.callbacks.validation import ValidationCallback
 from nnet.training.callbacks.wandb import WandBLogger, require_wandb
+from nnet.training.checkpointing.checkpoints import Checkpoint, read_checkpoint
 from nnet.training.checkpointing.provenance import Provenance
 from nnet.training.checkpointing.run_folder import RunFolder
 from nnet.training.compile.activation_checkpointing import recomputed
 from nnet.training.compile.blocks import compiled, should_compile
+from nnet.training.data.attributes import attributes_of, own_batch_size
 from nnet.training.data.loaders import EvaluationLoader, training_loader
 from nnet.training.distributed.context import DistributedContext
 from nnet.training.evaluation import EvaluationResult, absent_code_and_cure, scores_table
+from nnet.training.legacy import continues_legacy_run, warn_of_kept
 from nnet.training.optim.ema import EMA
 from nnet.training.optim.schedules import Plateau
 from nnet.training.protocol import Dataset, TrainableModel, device_of
@@ -52,9 +56,15 @@ def fit(
         if folder and distributed.is_main:
             stack.enter_context(folder.claim())
         source = distributed.all_gather(choose_checkpoint(folder, settings) if distributed.is_main else None)[0]
-        run, loaders = _open_data(model, training, validation, settings, stack)
+        checkpoint = read_checkpoint(source) if source else None
+        legacy = continues_legacy_run(model, checkpoint, settings.no_strict)
+        if legacy and checkpoint:
+            with distributed.main_first():
+                settings = _with_legacy_batch_size(settings, training, validation, checkpoint)
+        run, loaders = _open_data(model, training, validation, settings, legacy, stack)
         identity = identify_run(run, next(iter(loaders.values()), None))
-        in_place = source is not None and resume(run, source, identity, provenance.options)
+        in_place = bool(source and checkpoint and resume(run, checkpoint, source, identity, provenance.options))
+        del checkpoint  # as large as the model and its optimiser
         if run.step and run.step >= run.last_step and not run.validating:
             log.info("Nothing to do: %s", _why_stopped(run))
             return {}
@@ -103,8 +113,33 @@ def check_arguments(
         require_wandb()
 
 
+def warn_of_unused_batch_size(training: Dataset, batch_size: int | None) -> None:
+    if batch_size and (own := own_batch_size(training)) not in (None, batch_size):
+        log.warning("batch_size=%s is not used in training: the training set carries its own, %s.", batch_size, own)
+
+
+def _with_legacy_batch_size(
+    settings: Settings, training: Dataset, validation: Mapping[str, Dataset], checkpoint: Checkpoint
+) -> Settings:
+    """Leave each dataset its default size, unless the config now states at its top the size that the run had."""
+    if not settings.batch_size:
+        return settings
+    datasets = {"train": training, **validation}
+    sizes = {name: attributes_of(each).batch_size for name, each in datasets.items() if not own_batch_size(each)}
+    if sizes.get("train", settings.batch_size) != settings.batch_size == checkpoint["training"]["data"]["batch_size"]:
+        return settings
+    if kept := [f"{name} keeps {size}" for name, size in sizes.items() if size != settings.batch_size]:
+        warn_of_kept(f"batch_size={settings.batch_size} is not used, and {', '.join(kept)}")
+    return replace(settings, batch_size=None)
+
+
 def _open_data(
-    model: TrainableModel, training: Dataset, validation: Mapping[str, Dataset], settings: Settings, stack: ExitStack
+    model: TrainableModel,
+    training: Dataset,
+    validation: Mapping[str, Dataset],
+    settings: Settings,
+    legacy: bool,
+    stack: ExitStack,
 ) -> tuple[Trainer, dict[str, EvaluationLoader]]:
     distributed = DistributedContext.current()
     with distributed.main_first():
@@ -115,7 +150,7 @@ def _open_data(
     for name, each in {"train": loader, **loaders}.items():
         stack.enter_context(closing(each))
         log.info("%s: %s", name, each.source)
-    return Trainer(model, loader, settings, distributed), loaders
+    return Trainer(model, loader, settings, distributed, legacy), loaders
 
 
 def _prepare(run: Trainer, loaders: Mapping[str, EvaluationLoader]) -> None:
@@ -173,13 +208,13 @@ def _device_name(model: TrainableModel) -> str:
 
 def _announce(run: Trainer, devices: Sequence[str]) -> None:
     log.info(
-        "Training %s parameters on %d x %s%s: %d epochs of %s steps, batch size %d.%s",
+        "Training %s parameters on %d x %s%s: %s of %s, batch size %d.%s",
         f"{sum(parameter.numel() for parameter in run.model.parameters()):,}",
         len(devices),
         devices[0],
         "" if run.settings.precision == "fp32" else f" in {run.settings.precision}",
-        run.position.epochs,
-        f"{run.position.steps_per_epoch:,}",
+        _counted(run.position.epochs, "epoch"),
+        _counted(run.position.steps_per_epoch, "step"),
         run.loader.sampler.batch_size,
         f" Run folder: {run.path}" if run.path else "",
     )
@@ -187,9 +222,13 @@ def _announce(run: Trainer, devices: Sequence[str]) -> None:
         log.warning("batch_size is the total over all processes, so some of the %d will be idle.", len(devices))
 
 
+def _counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
 def _why_stopped(run: Trainer) -> str:
     if run.position.finished:
-        return f"the run has finished its {run.position.epochs} epochs ({run.step:,} steps)."
+        return f"the run has finished its {_counted(run.position.epochs, 'epoch')} ({_counted(run.step, 'step')})."
     if run.out_of_patience:
         waited = run.validations_since_best
         return f"the run has finished early, at step {run.step:,}: {waited} validations brought no new best."

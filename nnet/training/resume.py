@@ -7,11 +7,12 @@ from typing import Any
 
 from nnet.architecture import all_settings
 from nnet.errors import UserError
-from nnet.training.checkpointing.checkpoints import Checkpoint, read_checkpoint, restore_weights
+from nnet.training.checkpointing.checkpoints import Checkpoint, restore_weights
 from nnet.training.checkpointing.run_folder import RunFolder
 from nnet.training.data.fingerprint import identify, same_data
 from nnet.training.data.loaders import EvaluationLoader
 from nnet.training.data.sources import format_size, is_stream, open_source
+from nnet.training.legacy import warn_of_kept
 from nnet.training.settings import Settings, Trait, settings_with
 from nnet.training.trainer import Trainer
 
@@ -60,9 +61,10 @@ def _recipe(run: Trainer) -> dict[str, Any]:
     }
 
 
-def resume(run: Trainer, source: Path, identity: Mapping[str, Any], options: Mapping[str, Any]) -> bool:
+def resume(
+    run: Trainer, checkpoint: Checkpoint, source: Path, identity: Mapping[str, Any], options: Mapping[str, Any]
+) -> bool:
     """Restore a checkpoint. Return whether it continues the folder's own run, rather than branching off."""
-    checkpoint = read_checkpoint(source)
     wants_ema = run.model.ema is not None
     whole = restore_weights(run.model, checkpoint, source, strict=not run.settings.no_strict)
     if not wants_ema:
@@ -95,11 +97,7 @@ def _keep_defaults(run: Trainer, checkpoint: Checkpoint) -> None:
     """Go on with the defaults that the run began with, and warn where today's would give another result."""
     run.model._keep_defaults_of(checkpoint["architecture"])
     for effect in run.model._effects_of_kept_defaults(run.loader.source.dataset):
-        log.warning(
-            "this run began with an earlier nnet, and continues as it began: %s. "
-            "To change that, start a new run, without --load_last or -i.",
-            effect,
-        )
+        warn_of_kept(effect)
 
 
 def _check_same_data(checkpoint: Checkpoint, path: Path, data: Mapping[str, Any], options: Mapping[str, Any]) -> None:
@@ -109,7 +107,7 @@ def _check_same_data(checkpoint: Checkpoint, path: Path, data: Mapping[str, Any]
         # An option may count in another unit than samples, and it is the one that the user can set.
         was = checkpoint["options"].get("batch_size")
         now = options.get("batch_size")
-        if was is None or now is None or was == now:
+        if not was or not now or was == now:  # 0 leaves the size to the dataset
             was = saved["batch_size"]
             now = data["batch_size"]
         raise UserError(f"{path} was trained with batch_size={was}, not {now}. {cure}")

@@ -39,6 +39,7 @@ class Settings:
     """Each field is the flag or config name of the same spelling. docs/reference/command-line.md explains them."""
 
     epochs: int = _setting(1, IN_CONFIG | IN_RECIPE, minimum=1)
+    batch_size: int | None = _setting(None, IN_CONFIG, minimum=1)  # for datasets that carry none
     seed: int = _setting(0, IN_RECIPE | REMEMBERED, minimum=0)
     steps_per_epoch: int | None = _setting(None, IN_CONFIG | IN_RECIPE | REMEMBERED, minimum=1)
     max_steps: int | None = _setting(None, minimum=0)

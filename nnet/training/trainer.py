@@ -30,8 +30,9 @@ MAX_SKIPPED_IN_A_ROW = 5
 
 class Trainer:
     def __init__(
-        self, model: TrainableModel, loader: Loader, settings: Settings, distributed: DistributedContext
+        self, model: TrainableModel, loader: Loader, settings: Settings, distributed: DistributedContext, legacy: bool
     ) -> None:
+        self.legacy = legacy  # see legacy.py
         self.model = model
         self.loader = loader
         self.settings = settings
@@ -206,6 +207,7 @@ class Trainer:
             "compiled": self.compiled,
             "total_steps": self.position.total_steps,
             "finished": self.finished,
+            "legacy": self.legacy,
         }
 
     def load_state_dict(self, step: int, state: Mapping[str, Any]) -> None:

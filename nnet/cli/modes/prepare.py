@@ -13,11 +13,15 @@ log = logging.getLogger(__name__)
 
 def run(command: ResolvedCommand, config: Config) -> None:
     model = config.model
+    config.warn_of_ignored_names()
     to_relax = name_datasets(config.get("relaxation_dataset"), "relaxation")
     to_open = config.all_sets | {name: dataset for name, dataset in to_relax.items() if not is_generated(dataset)}
+    sources = {}
     for name, dataset in to_open.items():
-        log.info("%s: %s", name, open_source(dataset, f"the dataset '{name}'", needs_size=False))
-    for name, dataset in config.all_sets.items():
+        sources[name] = open_source(dataset, f"the dataset '{name}'", needs_size=False)
+        log.info("%s: %s", name, sources[name])
+    for name in config.all_sets:
+        dataset = sources[name].dataset
         if not attributes_of(dataset).labelled:
             continue
         if name == "train":

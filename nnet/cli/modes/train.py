@@ -1,5 +1,6 @@
 """`--mode training`: train, then score the test sets with the best checkpoint."""
 
+from dataclasses import replace
 from typing import Any
 
 from nnet.cli.modes.evaluate import score_and_report
@@ -13,11 +14,12 @@ from nnet.training.data.attributes import attributes_of
 from nnet.training.data.sources import open_source
 from nnet.training.distributed.context import DistributedContext
 from nnet.training.evaluation import evaluating
-from nnet.training.fit import check_arguments, fit
+from nnet.training.fit import check_arguments, fit, warn_of_unused_batch_size
 
 
 def check(command: ResolvedCommand, config: Config) -> None:
     config.require("training_dataset")
+    config.warn_of_ignored_names()
     check_arguments(config.model, config.validation_sets, command.settings(config), config.get("callbacks", ()))
 
 
@@ -25,6 +27,9 @@ def run(command: ResolvedCommand, config: Config) -> None:
     if "ema_tau" in config.names:
         config.model.set_ema(config.get("ema_tau"))
     _try_test_sets(config)
+    if "batch_size" in config.unread:
+        with DistributedContext.current().main_first():
+            warn_of_unused_batch_size(config.require("training_dataset"), config.get("batch_size"))
     fit(
         config.model,
         config.require("training_dataset"),
@@ -53,6 +58,8 @@ def _score_test_sets(command: ResolvedCommand, config: Config) -> None:
     if position is None or not (datasets := labelled_test_sets(config)):
         return
     path = checkpoint_in(command.folder)
+    if read_checkpoint(path)["training"].get("legacy", True):
+        config = replace(config, names={**config.names, "batch_size": None})
     with trained_weights(command, config, path) as weights:
         results = score_and_report(command, config, datasets, weights)
     if distributed.is_main:

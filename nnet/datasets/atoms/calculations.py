@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from nnet.arithmetic import ceil_div
+from nnet.batch_size import DEFAULT_BATCH_SIZE, DefaultBatchSize
 from nnet.console import Progress
 from nnet.datasets.atoms.checks import findings
 from nnet.datasets.atoms.checks.findings import LocatedFrame
@@ -236,7 +237,7 @@ class CalculationSplit(Structures):
         indices = self.indices[:: ceil_div(len(self), 200)]
         atoms = np.mean([len(entry.frame.numbers) for entry in self.entries(indices)])
         size = self.whole.atoms_per_batch / atoms * (1 if self.role == "training" else 4)
-        return max(1, min(round(size), len(self)), len(self) // MAX_STEPS_PER_EPOCH)
+        return DefaultBatchSize(max(1, min(round(size), len(self)), len(self) // MAX_STEPS_PER_EPOCH))
 
     def __repr__(self) -> str:
         if self.whole.holds_out and self.role != "test":
@@ -252,7 +253,7 @@ class CalculationSplit(Structures):
         self.whole.check(required)
 
     def inputs_at(self, path: Location, to_relax: bool = False) -> dict[str, Structures]:
-        return {"input": self._as_input(Structures(path, batch_size=self.whole.batch_size or 8))}
+        return {"input": self._as_input(Structures(path, batch_size=self.whole.batch_size or DEFAULT_BATCH_SIZE))}
 
     def entries(self, indices: np.ndarray) -> Iterator[LocatedFrame]:
         """Read the frames at these indices, with a progress bar."""

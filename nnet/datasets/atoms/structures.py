@@ -10,6 +10,7 @@ import numpy as np
 from torch.utils.data import Dataset
 from torch_geometric.data import Data
 
+from nnet.batch_size import DEFAULT_BATCH_SIZE
 from nnet.datasets.atoms.checks import findings
 from nnet.datasets.atoms.discovery import OnError, find_files, open_files, refuse
 from nnet.datasets.atoms.formats.base import Reader
@@ -35,7 +36,8 @@ class Structures(Dataset[Data]):
 
     Args:
         path: A file, a glob, or a folder, which is searched recursively.
-        batch_size: The number of structures in a global batch, over all processes.
+        batch_size: The number of structures in a global batch, over all processes. Left out, it is the config's
+            `batch_size` or that of `fit`, and otherwise 8.
         shuffle: Whether training takes the structures in a new random order in each epoch.
         num_workers: The number of loader workers of each process. With None, nnet chooses.
         collate_fn: A function that makes a batch from a list of samples, in place of the default.
@@ -65,7 +67,7 @@ class Structures(Dataset[Data]):
         self,
         path: str | Path,
         *,
-        batch_size: int = 8,
+        batch_size: int = DEFAULT_BATCH_SIZE,
         shuffle: bool = True,
         num_workers: int | None = None,
         collate_fn: Callable[[list[Data]], Any] | None = None,

@@ -12,6 +12,7 @@ import torch
 from torch.utils.data import Dataset
 from torch_geometric.data import Data
 
+from nnet.batch_size import DEFAULT_BATCH_SIZE
 from nnet.datasets.proteins import downloads
 from nnet.datasets.proteins.cache import ResidueStore
 from nnet.datasets.proteins.entries import Entry, find_entries, without_duplicates
@@ -185,7 +186,7 @@ class Proteins:
         self,
         data: str | Path | None,
         *,
-        batch_size: int = 8,
+        batch_size: int = DEFAULT_BATCH_SIZE,
         labelled: bool = True,
         official: str | None = None,
         column: str | None = None,

@@ -13,6 +13,7 @@ import torch
 from torch.utils.data import Dataset
 
 from nnet.arithmetic import ceil_div
+from nnet.batch_size import DefaultBatchSize
 from nnet.datasets.scenes.bounds import SceneBounds, estimate_bounds
 from nnet.datasets.scenes.capture import Capture, PosedImage, opened
 from nnet.datasets.scenes.generated import generated_scene
@@ -23,6 +24,7 @@ from nnet.errors import UserError
 
 log = logging.getLogger(__name__)
 
+DEFAULT_RAYS = DefaultBatchSize(4096)
 RAYS_PER_BUNDLE = 128  # a bundle is one sample, the unit by which processes divide a batch
 VIEWS_PER_BATCH = 8
 
@@ -73,15 +75,13 @@ class Scene:
         self,
         data: str | Path | None = None,
         *,
-        batch_size: int = 4096,
+        batch_size: int = DEFAULT_RAYS,
         downscale: float = 0.0,
         max_side: int = 1600,
         crop: int = 0,
         subset: str | None = None,
         sequence: str | None = None,
     ) -> None:
-        if batch_size < RAYS_PER_BUNDLE or batch_size % RAYS_PER_BUNDLE:
-            raise UserError(f"batch_size is {batch_size}. It counts rays: give a multiple of {RAYS_PER_BUNDLE}.")
         if downscale and not 1 <= downscale < math.inf:
             raise UserError(f"downscale is {downscale}. It divides each side: give 2 to halve them, or 1 to keep them.")
         if crop < 0 or max_side < 1:
@@ -118,9 +118,15 @@ class RayDataset(Dataset[Bundle]):
     shuffle = False  # every sample is a fresh draw
 
     def __init__(self, scene: Scene, rays: int) -> None:
+        if rays < RAYS_PER_BUNDLE or rays % RAYS_PER_BUNDLE:
+            raise UserError(f"batch_size is {rays}. It counts rays: give a multiple of {RAYS_PER_BUNDLE}.")
         self._scene = scene
-        self.batch_size = rays // RAYS_PER_BUNDLE
+        bundles = rays // RAYS_PER_BUNDLE
+        self.batch_size = DefaultBatchSize(bundles) if isinstance(rays, DefaultBatchSize) else bundles
         self.generated = scene.generated
+
+    def with_batch_size(self, rays: int) -> "RayDataset":
+        return RayDataset(self._scene, rays)
 
     @cached_property
     def _store(self) -> PixelStore:

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from nnet.batch_size import DEFAULT_BATCH_SIZE
 from nnet.datasets.proteins.sets import ProteinSet
 from nnet.inference.prediction import PredictionWriter
 from nnet.inference.runner import InferenceResults, InferenceRunner
 from nnet.models.proteins.base import MAX_PREDICTED, ProteinModel, as_sample
 from nnet.models.proteins.classifier import ProteinClassifier
-from nnet.training.data.attributes import DEFAULT_BATCH_SIZE
 from nnet.training.data.micro_batches import MicroBatchBudget
 from nnet.training.protocol import Dataset
 

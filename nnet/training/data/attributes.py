@@ -3,9 +3,8 @@
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, cast
 
+from nnet.batch_size import DEFAULT_BATCH_SIZE, DefaultBatchSize
 from nnet.training.protocol import Collate, Dataset
-
-DEFAULT_BATCH_SIZE = 8
 
 
 class DatasetAttributes:
@@ -24,6 +23,7 @@ class DatasetAttributes:
     iter_from: Callable[[int], Iterable[Any]] | None = None
 
     # Of the built-in datasets.
+    with_batch_size: Callable[[int], Dataset] | None = None  # of a set whose batch size does not count samples
     stamp: object = None  # changes when a file does, so that an interrupted prediction starts afresh
     stored_split: Mapping[str, Any] | None = None  # the held-out samples, for the checkpoint
     inputs_at: Callable[..., Mapping[str, Dataset]] | None = None  # opens `--input` with this dataset's settings
@@ -31,13 +31,20 @@ class DatasetAttributes:
 
 
 class _WithDefaults:
-    def __init__(self, dataset: Dataset | None) -> None:
+    def __init__(self, dataset: Dataset | None, overrides: Mapping[str, Any]) -> None:
         self._dataset = dataset
+        vars(self).update(overrides)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._dataset, name, getattr(DatasetAttributes, name))
 
 
-def attributes_of(dataset: Dataset | None) -> DatasetAttributes:
+def attributes_of(dataset: Dataset | None, **overrides: Any) -> DatasetAttributes:
     """Return a view that reads each attribute only when asked, since reading some of them opens the files."""
-    return cast(DatasetAttributes, _WithDefaults(dataset))
+    return cast(DatasetAttributes, _WithDefaults(dataset, overrides))
+
+
+def own_batch_size(dataset: Dataset) -> int | None:
+    """Return the batch size that the user gave this dataset, if any."""
+    size = attributes_of(dataset).batch_size
+    return None if isinstance(size, DefaultBatchSize) else size

@@ -24,6 +24,8 @@ def identify(source: Source) -> dict[str, Any]:
 def _sums_by_age(sample: Any) -> list[np.ndarray]:
     """Keep apart the fields that samples have gained since the first release, which its checkpoints know nothing of."""
     newer = getattr(type(sample), "FIELDS_SINCE_FIRST_RELEASE", ())
+    if hasattr(sample, "todict"):  # as ASE's objects have. The first release saw no numbers in them
+        return [_sums(sample), _sums([sample.todict(), getattr(getattr(sample, "calc", None), "results", None)])]
     if not newer:
         return [_sums(sample), np.zeros(2)]
     fields = sample.to_dict()

@@ -1,5 +1,6 @@
 """Loading batches, in worker processes where that helps."""
 
+import logging
 import pickle
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -11,7 +12,6 @@ from torch.utils.data import DataLoader
 from nnet.errors import UserError, whole_number
 from nnet.subprocesses import obey_only_parent
 from nnet.training.collate import map_tensors, pickle_for_parent
-from nnet.training.data.attributes import attributes_of
 from nnet.training.data.load_balancing import balance
 from nnet.training.data.micro_batches import MicroBatchBudget, SampleCost, pack
 from nnet.training.data.samplers import EvaluationSampler, Shard, ShardSampler, TrainingSampler
@@ -21,6 +21,8 @@ from nnet.training.distributed.context import DistributedContext, SharedError
 from nnet.training.protocol import SAMPLES, Dataset, TrainableModel, device_of
 from nnet.training.seeding import derive_seed, seed_host
 from nnet.training.settings import Settings
+
+log = logging.getLogger(__name__)
 
 
 class BadSample(UserError):
@@ -90,7 +92,7 @@ class _ShardDataset(torch.utils.data.Dataset[LocalBatch]):
 
     def collate(self, samples: list[Sample]) -> LocalBatch:
         local_batch = LocalBatch()
-        collate_fn = attributes_of(self.source.dataset).collate_fn
+        collate_fn = self.source.attributes.collate_fn
         for positions in pack(
             [sample.sample_cost.cost for sample in samples], self.budget.limit, self.min_micro_batches
         ):
@@ -168,7 +170,7 @@ class Loader:
         self._batches = self._workers.start(self._loader)
 
     def _make_loader(self) -> DataLoader[LocalBatch]:
-        attributes = attributes_of(self.source.dataset)
+        attributes = self.source.attributes
         workers = self._settings.num_workers
         if workers is None:
             workers = attributes.num_workers
@@ -216,6 +218,12 @@ def _worker_error(death: WorkerDied) -> UserError:
     )
 
 
+def _with_worker_init(settings: Settings, dataset: Dataset) -> Settings:
+    if isinstance(dataset, DataLoader) and dataset.worker_init_fn:
+        return replace(settings, worker_init_fn=dataset.worker_init_fn)
+    return settings
+
+
 def training_loader(
     dataset: Dataset, model: TrainableModel, settings: Settings, distributed: DistributedContext
 ) -> Loader:
@@ -224,17 +232,25 @@ def training_loader(
             "this model's samples interact, so its batches cannot be divided. "
             "Remove accumulated_steps and micro_batch_budget."
         )
-    source = open_source(dataset, "training_dataset", needs_size=not settings.steps_per_epoch)
-    sampler = TrainingSampler(source.size, distributed, source.batch_size, source.shuffle, settings.seed)
+    source = open_source(dataset, "training_dataset", not settings.steps_per_epoch, settings.batch_size)
+    drop_last = isinstance(dataset, DataLoader) and dataset.drop_last
+    if drop_last and source.size < source.batch_size:
+        raise UserError(f"training_dataset has only {source.size} samples, so drop_last leaves no batch. Remove it.")
+    if isinstance(dataset, DataLoader):
+        log.info("training_dataset is a DataLoader. nnet takes its dataset and settings, and does the shuffling.")
+    sampler = TrainingSampler(source.size, distributed, source.batch_size, source.shuffle, settings.seed, drop_last)
     uneven = distributed.world_size > 1 and model.cost_unit != SAMPLES
-    return Loader(source, sampler, model, settings, distributed if uneven else None)
+    return Loader(source, sampler, model, _with_worker_init(settings, dataset), distributed if uneven else None)
 
 
 class EvaluationLoader(Loader):
     def __init__(
         self, name: str, dataset: Dataset, model: TrainableModel, settings: Settings, distributed: DistributedContext
     ) -> None:
-        source = open_source(dataset, f"the dataset '{name}'", needs_size=not settings.eval_steps)
+        source = open_source(dataset, f"the dataset '{name}'", not settings.eval_steps, settings.batch_size)
+        if isinstance(dataset, DataLoader) and dataset.drop_last:
+            log.warning("the DataLoader '%s' has drop_last, but evaluation counts every sample.", name)
+        settings = _with_worker_init(settings, dataset)
         indices = source.subset(settings.eval_steps and settings.eval_steps * source.batch_size)
         super().__init__(source, EvaluationSampler(indices, distributed, source.batch_size), model, settings)
-        self.scored: Dataset = dataset if len(indices) == source.size else Subset(source, indices)
+        self.scored: Dataset = source.dataset if len(indices) == source.size else Subset(source, indices)

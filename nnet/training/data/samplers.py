@@ -1,4 +1,4 @@
-"""Which samples each process takes. Unlike torch's `DistributedSampler`, these never pad or drop any."""
+"""Which samples each process takes. Unlike torch's `DistributedSampler`, these never pad."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -27,12 +27,18 @@ class ShardSampler(DistributedSampler[Shard]):
     """Yields this process's shard of batches `start` to `stop`."""
 
     def __init__(
-        self, size: int, distributed: DistributedContext, batch_size: int, shuffle: bool = False, seed: int = 0
+        self,
+        size: int,
+        distributed: DistributedContext,
+        batch_size: int,
+        shuffle: bool = False,
+        seed: int = 0,
+        drop_last: bool = False,
     ) -> None:
         super().__init__(range(size), distributed.world_size, distributed.rank, shuffle, seed)  # type: ignore[arg-type]
         self.size = size
         self.batch_size = batch_size
-        self.steps_per_pass = ceil_div(size, batch_size)
+        self.steps_per_pass = size // batch_size if drop_last else ceil_div(size, batch_size)
         self.start = 0
         self.stop = self.steps_per_pass
 
@@ -48,7 +54,7 @@ class TrainingSampler(ShardSampler):
         batches_at_once = ceil_div(SHUFFLED_AT_ONCE, self.batch_size)
         while step < self.stop:
             epoch, batch = divmod(step, self.steps_per_pass)
-            end = batch + min(batches_at_once, self.stop - step)
+            end = min(batch + min(batches_at_once, self.stop - step), self.steps_per_pass)
             order = np.arange(batch * self.batch_size, min(end * self.batch_size, self.size))
             if self.shuffle:
                 order = shuffled(order, self.size, derive_seed(self.seed, "order", epoch))

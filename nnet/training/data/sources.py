@@ -3,13 +3,14 @@
 import logging
 from collections.abc import Iterator
 from itertools import islice
-from typing import Any
+from typing import Any, cast
 
 import torch
-from torch.utils.data import IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 
 from nnet.errors import UserError, whole_number
-from nnet.training.data.attributes import attributes_of
+from nnet.training.data.attributes import attributes_of, own_batch_size
+from nnet.training.data.torch_loader import attributes_of_loader
 from nnet.training.protocol import Dataset
 from nnet.training.seeding import derive_seed, seed_host
 
@@ -26,14 +27,15 @@ class Source:
 
     max_workers = ENDLESS
 
-    def __init__(self, dataset: Dataset, size: int) -> None:
+    def __init__(self, dataset: Dataset, size: int, **overrides: Any) -> None:
         self.dataset = dataset
         self.size = size
-        self.shuffle = bool(attributes_of(dataset).shuffle)
+        self.attributes = attributes_of(dataset, **overrides)
+        self.shuffle = bool(self.attributes.shuffle)
 
     @property
     def batch_size(self) -> int:
-        return whole_number("batch_size", attributes_of(self.dataset).batch_size, 1)
+        return whole_number("batch_size", self.attributes.batch_size, 1)
 
     def read(self, index: int, seed: int = 0, epoch: int = 0) -> Any:
         """Return a sample. Whatever it draws from the global generators depends on these arguments alone."""
@@ -56,8 +58,8 @@ class Stream(Source):
 
     max_workers = 1  # a dataset that divides itself among workers then gives this one everything
 
-    def __init__(self, dataset: Dataset, size: int) -> None:
-        super().__init__(dataset, size)
+    def __init__(self, dataset: Dataset, size: int, **overrides: Any) -> None:
+        super().__init__(dataset, size, **overrides)
         self.shuffle = False
         self.rewind()
 
@@ -120,8 +122,20 @@ def is_stream(dataset: Dataset) -> bool:
     return isinstance(dataset, IterableDataset)
 
 
-def open_source(dataset: Dataset, name: str, needs_size: bool = True) -> Source:
-    """Without `needs_size`, a stream that does not state its length is not counted."""
+def open_source(dataset: Dataset, name: str, needs_size: bool = True, batch_size: int | None = None) -> Source:
+    """Open a dataset, or the one inside a `DataLoader`. `batch_size` serves a dataset that carries none.
+
+    Without `needs_size`, a stream that does not state its length is not counted.
+    """
+    overrides: dict[str, Any] = {}
+    if isinstance(dataset, DataLoader):
+        overrides = attributes_of_loader(dataset, name)
+        dataset = cast(Dataset, dataset.dataset)
+    elif batch_size and own_batch_size(dataset) is None:
+        if with_batch_size := attributes_of(dataset).with_batch_size:
+            dataset = with_batch_size(batch_size)
+        else:
+            overrides = {"batch_size": batch_size}
     if is_stream(dataset) and not hasattr(dataset, "__len__"):
         size = _count(dataset, name) if needs_size else ENDLESS
     elif hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__") and not isinstance(dataset, str):
@@ -132,7 +146,7 @@ def open_source(dataset: Dataset, name: str, needs_size: bool = True) -> Source:
         )
     if not size:
         raise UserError(f"{name} is empty. Give it at least one sample.")
-    return (Stream if is_stream(dataset) else Source)(dataset, size)
+    return (Stream if is_stream(dataset) else Source)(dataset, size, **overrides)
 
 
 def _count(dataset: Dataset, name: str) -> int:
