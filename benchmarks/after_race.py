@@ -13,11 +13,9 @@ from ase import units
 from ase.filters import FrechetCellFilter
 from ase.md import Langevin
 from ase.optimize import BFGS
-from timing import outside_data, restart_on_one_thread
+from timing import md17_ethanol, outside_data, restart_on_one_thread
 
 from nnet.console import table
-from nnet.datasets.atoms.structures import Structures
-from nnet.models.atoms.writer import record_of
 from nnet.simulation.calculator import Calculator
 from nnet.simulation.report.probes import run_nve
 
@@ -55,11 +53,10 @@ def show(row: list[str]) -> None:
 
 def fine_tuning(folder: Path) -> None:
     """Fine-tune the model of rMD17 on frames of the original MD17, whose energies come from another DFT code."""
-    frames = Structures(outside_data("data/atoms/md/md17_ethanol"))
     own = folder / "fine_tuning"
     own.mkdir(exist_ok=True)
     for name, numbers in {"train": range(0, 1500, 30), "val": range(1600, 2000, 4)}.items():
-        (own / f"{name}.xyz").write_text("".join(record_of(frames[number], {}, ())["text"] for number in numbers))
+        ase.io.write(own / f"{name}.xyz", md17_ethanol(numbers))
     rows = [["50 frames", "forces, meV/Å", "energy, meV"]]
     for name, words in {"scratch": [], "fine-tuned": [f"pretrained={folder}/rmd17_ethanol/nnet_small/run"]}.items():
         command = [sys.executable, str(Path(__file__).parents[1] / "main.py"), "-c", "configs/custom/potential.py"]

@@ -6,7 +6,10 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    import ase
 
 # Read by OpenMP and glibc when a process starts. Without the last two, page faults blur the timings.
 ENVIRONMENT = {"OMP_NUM_THREADS": "1", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "68719476736"}
@@ -42,6 +45,22 @@ def run_oc20(folder: Path, *words: object) -> Cost:
     environment = os.environ | {"OMP_NUM_THREADS": "1"}
     kibibytes = subprocess.check_output([sys.executable, "-c", _PEAK_OF_COMMAND, *command], env=environment)
     return Cost(time.perf_counter() - start, int(kibibytes) * 1024)
+
+
+def md17_ethanol(numbers: range) -> list["ase.Atoms"]:
+    """Return frames of the original MD17's ethanol, with their labels in eV and Å."""
+    import ase
+    from ase.calculators.singlepoint import SinglePointCalculator
+
+    from nnet.datasets import Structures
+
+    samples = Structures(outside_data("data/atoms/md/md17_ethanol"))
+    frames = []
+    for sample in map(samples.__getitem__, numbers):
+        atoms = ase.Atoms(sample.atomic_numbers.numpy(), sample.pos.numpy())
+        atoms.calc = SinglePointCalculator(atoms, energy=sample.energy.item(), forces=sample.forces.numpy())
+        frames.append(atoms)
+    return frames
 
 
 def outside_data(name: str) -> Path:

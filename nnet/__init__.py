@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from nnet.simulation.relaxation.callback import RelaxationCheck
     from nnet.simulation.relaxation.relax import relax
     from nnet.training.callback import Callback
+    from nnet.training.data.mixture import Mixture
     from nnet.training.optim.optimizers import SGD, AdamW, Muon
     from nnet.training.optim.schedules import Plateau, WarmupCosine, WarmupExponential, WarmupSteps
 else:
@@ -28,6 +29,7 @@ __all__ = [
     "AdamW",
     "Calculator",
     "Callback",
+    "Mixture",
     "Model",
     "Muon",
     "Plateau",

@@ -35,6 +35,8 @@ ema_tau = 0.99
 train = nnet.option("train", None, help="a file, folder or glob to train on, in place of the training set of data=")
 val = nnet.option("val", None, help="a file, folder or glob to validate on")
 test = nnet.option("test", None, help="a file, folder or glob to test on")
+extra_targets = nnet.option("extra_targets", "", help="further keys or columns to learn, such as charges,dipole")
+extra_inputs = nnet.option("extra_inputs", "", help="keys or columns that the model is told, such as charge,spin")
 calculations = nnet.datasets.Calculations(
     data,
     train=train,
@@ -48,6 +50,8 @@ calculations = nnet.datasets.Calculations(
     forces_key=nnet.option("forces_key", None, help="name of the forces in your files; by default nnet looks for them"),
     stress_key=nnet.option("stress_key", None, help="name of the stress in your files; by default nnet looks for it"),
     virial_key=nnet.option("virial_key", None, help="name of the virial in your files; by default nnet looks for it"),
+    fields=f"{extra_targets},{extra_inputs}",
+    head=nnet.option("head", None, help="the head that the frames belong to, in place of their own head key"),
     batch_size=nnet.option("batch_size", 0, help=f"frames per step; 0 takes about {atoms_per_batch} atoms"),
     atoms_per_batch=atoms_per_batch,
 )
@@ -55,8 +59,25 @@ training_dataset, evaluation_dataset, test_dataset = calculations.training, calc
 if test and not (data or train or val):  # only a test set to score
     evaluation_dataset = None
 
+replay = nnet.option("replay", None, help="earlier data to keep training on; units= and the keys do not apply to it")
+replay_share = nnet.option("replay_share", 0.5, help="fraction of the training frames that come from replay=")
+replay_head = nnet.option("replay_head", None, help="a head of its own for replay=, if its level of theory differs")
+if replay:
+    replayed = nnet.datasets.Structures(replay, head=replay_head)
+    training_dataset = nnet.Mixture([training_dataset, replayed], weights=[1 - replay_share, replay_share])
+elif replay_head or replay_share != 0.5:
+    raise nnet.UserError("replay_head= and replay_share= describe replay=, which is not given. Add that.")
+
 energy_weight = nnet.option("energy_weight", 10.0, help="weight of the energy per atom in the loss; forces have 10")
 stress_weight = nnet.option("stress_weight", 100.0, help="weight of the stress in the loss; forces have 10")
+extra_weight = nnet.option("extra_weight", 1.0, help="weight of each extra target in the loss; forces have 10")
+pooling = nnet.option(
+    "pooling",
+    "auto",
+    help="whether extra targets of a whole structure grow with its size (sum) or not (mean)",
+    choices=("auto", "sum", "mean"),
+)
+loss = nnet.option("loss", "l1", help="the error function of every label", choices=("l1", "mse", "huber"))
 missing = nnet.option(
     "missing",
     "error",
@@ -65,7 +86,7 @@ missing = nnet.option(
 )
 
 
-def force_field(network, default_forces="gradient", physical_limits=True):
+def force_field(network, default_forces="gradient", physical_limits=True, default_inputs=()):
     force_method = forces or default_forces
     conservative = force_method == "gradient"
     model = nnet.models.ForceField(
@@ -77,6 +98,11 @@ def force_field(network, default_forces="gradient", physical_limits=True):
         force_weight=10,
         stress_weight=stress_weight if conservative or network.has_stress_head else 0,
         missing=missing,
+        loss=loss,
+        extra_targets=extra_targets,
+        extra_weight=None if extra_weight == 1 else extra_weight,
+        pooling=pooling,
+        extra_inputs=extra_inputs or default_inputs,
         optimizer=nnet.Muon(lr=lr, weight_decay=1e-3),
         schedule=nnet.WarmupCosine(warmup_epochs=epochs / 50),
         clip_norm=100,
@@ -86,9 +112,10 @@ def force_field(network, default_forces="gradient", physical_limits=True):
 
 
 def force_field_like(trained):
-    """Follow the pretrained model's settings. One that learned another task has neither of them."""
+    """Follow the pretrained model's settings. One that learned another task has none of them."""
     default_forces = getattr(trained, "forces", None) or "gradient"
-    return force_field(trained.network, default_forces, getattr(trained, "physical_limits", False))
+    physical_limits = getattr(trained, "physical_limits", False)
+    return force_field(trained.network, default_forces, physical_limits, getattr(trained, "extra_inputs", ()))
 
 
 if pretrained:

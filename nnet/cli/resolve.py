@@ -32,6 +32,8 @@ log = logging.getLogger(__name__)
 
 _SCORING = ("evaluation", "report")
 _DATA_OPTIONS = ("data", "train", "val", "test")  # of every atomistic config
+# These name a part of the data, even if a file is called the same, as a folder "pbe" may be beside head=pbe.
+_NAME_OPTION = re.compile(r"(replay_)?head|target|extra_(targets|inputs)|(energy|forces|stress|virial)_key")
 _DATED = re.compile(r"\d{4}-\d\d-\d\d_\d\d-\d\d-\d\d")
 
 
@@ -249,6 +251,7 @@ def _absolute_paths(options: Options) -> dict[str, str]:
             option
             and isinstance(option.value, str | Path)
             and option.choices is None
+            and not _NAME_OPTION.fullmatch(name)
             and option.value != option.default
         ):
             path = os.path.expanduser(text)

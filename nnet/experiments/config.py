@@ -16,6 +16,7 @@ from nnet.errors import DataError, UserError, suggestion
 from nnet.experiments.names import ignored_names, meant_name, unread_names
 from nnet.models.model import Model
 from nnet.options import Options, options_in_force
+from nnet.training.data.mixture import as_training_set, with_heads
 from nnet.training.evaluation import name_datasets
 from nnet.training.protocol import Dataset
 from nnet.training.seeding import seed_everything
@@ -66,11 +67,11 @@ class Config:
 
     @property
     def validation_sets(self) -> dict[str, Dataset]:
-        return name_datasets(self.get("evaluation_dataset"), "val")
+        return with_heads(name_datasets(self.get("evaluation_dataset"), "val"), self.get("training_dataset"))
 
     @property
     def test_sets(self) -> dict[str, Dataset]:
-        return name_datasets(self.get("test_dataset"), "test")
+        return with_heads(name_datasets(self.get("test_dataset"), "test"), self.get("training_dataset"))
 
     @property
     def all_sets(self) -> dict[str, Dataset]:
@@ -108,6 +109,8 @@ def run_config(path: Path, options: Options, seed: int, source: bytes | None = N
             raise
         except (Exception, SystemExit) as error:
             raise UserError(_explain(error, path)) from None
+    if "training_dataset" in vars(module):
+        vars(module)["training_dataset"] = as_training_set(module.training_dataset)
     return Config(path, source, vars(module), options)
 
 

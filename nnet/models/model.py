@@ -16,6 +16,7 @@ from nnet.training.callback import Callback
 from nnet.training.checkpointing.checkpoints import checkpoint_of, read_checkpoint, restore_weights, write_checkpoint
 from nnet.training.checkpointing.run_folder import checkpoint_in
 from nnet.training.collate import default_collate, map_tensors, to_device
+from nnet.training.data.mixture import as_training_set, with_heads
 from nnet.training.distributed.context import DistributedContext, join_processes
 from nnet.training.evaluation import evaluate, evaluating, name_datasets
 from nnet.training.fit import fit, warn_of_unused_batch_size
@@ -263,7 +264,8 @@ class Model(HasArchitectureSpec, nn.Module):
             The last metrics of each validation set, by the set's name.
         """
         show_logs()
-        validation = name_datasets(evaluation_dataset, "val")
+        training_dataset = as_training_set(training_dataset)
+        validation = with_heads(name_datasets(evaluation_dataset, "val"), training_dataset)
         with generators_restored():
             warn_of_unused_batch_size(training_dataset, settings.get("batch_size"))
             results = fit(self, training_dataset, validation, Settings(**settings), callbacks)

@@ -56,6 +56,7 @@ def restored(checkpoint: Checkpoint, path: Path, model: Model | None = None) -> 
         if weights[next(model.named_parameters())[0]].dtype == torch.float64:
             model.double()
         if "predicts_as" in spec or "training_code" in spec:  # a user's loss may have weights of its own
+            model.take_shapes(weights)
             parts = {name.partition(".")[0] for name in model.state_dict()}
             weights = {name: value for name, value in weights.items() if name.partition(".")[0] in parts}
     restore_weights(model, checkpoint | {"weights": weights, "ema": None}, path)

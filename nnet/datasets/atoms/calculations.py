@@ -19,7 +19,7 @@ from nnet.datasets.atoms.checks.frames import is_usable, with_counted_labels
 from nnet.datasets.atoms.discovery import entries_of, may_be_data, open_files
 from nnet.datasets.atoms.formats.base import Reader
 from nnet.datasets.atoms.frame import Frame
-from nnet.datasets.atoms.splits import TrajectoryIndex, bonded_elements, geometry_key, hold_out, trajectories_of
+from nnet.datasets.atoms.splits import bonded_elements, geometry_key, hold_out_of_each, index_by_head, trajectories_of
 from nnet.datasets.atoms.structures import Structures
 from nnet.errors import UserError, suggestion
 from nnet.options import earlier_run
@@ -127,22 +127,32 @@ class Calculations:
     @cached_property
     def _held_out(self) -> np.ndarray:
         """The indices of the validation frames in the training files."""
-        if self._earlier.split and (stored := self._restore(self._earlier.split)) is not None:
+        if self._earlier.split and (stored := self._restore(self._own_part(self._earlier.split))) is not None:
             return stored
         training = self.training
         if len(training.usable) > MAX_SPLIT:
             raise UserError(f"{training.path} has over {MAX_SPLIT:,} frames, too many to split. Give val= as well.")
-        index = TrajectoryIndex.of((entry.file, entry.frame) for entry in training.entries(training.usable))
-        held = hold_out(index, self._settings["share"], int(self._settings["seed"]))
+        indexes = index_by_head((entry.file, entry.frame) for entry in training.entries(training.usable))
+        held = hold_out_of_each(indexes, self._settings["share"], int(self._settings["seed"]))
         if not held.any():
             raise UserError(f"{training.path} has {len(held)} frames, too few to hold any out. Give val= as well.")
-        _, long = trajectories_of(index)
+        long = [each for _, index in indexes for each in trajectories_of(index)[1]]
         if long:
             how = f"Trajectories stay whole, but {len(long)} too long to spare gave the last frames."
         else:
             how = "No trajectory is on both sides."
         log.info("Holding out %s of %s frames. %s", f"{held.sum():,}", f"{len(held):,}", how)
         return training.usable[held]
+
+    def _own_part(self, stored: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Of the splits that a `Mixture` stored, return that of these files, or else that with most of these frames."""
+        parts: list[Mapping[str, Any]] = [each for each in stored.get("parts", ()) if "geometries" in each]
+        if not parts:
+            return stored
+        if own := [each for each in parts if each["validation"].keys() & self.training.spans.keys()]:
+            return own[0]
+        geometries = set(self._geometries(self.training.usable))
+        return max(parts, key=lambda each: len(geometries.intersection(each["geometries"].split())))
 
     def _restore(self, stored: Mapping[str, Any]) -> np.ndarray | None:
         """Return the frames that an earlier run held out, or None if they are gone or the settings changed."""
@@ -227,6 +237,8 @@ class CalculationSplit(Structures):
         self.role = role
         self.is_property = self._keys.is_property
         self._sources = sources
+        if role != "training":
+            self._unconfirmed_fields = ()
         if whole.batch_size:
             self.batch_size = whole.batch_size
         else:

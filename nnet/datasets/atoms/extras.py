@@ -1,8 +1,8 @@
-"""The keys and columns of a structure that nnet does not read, kept so that predictions can give them back."""
+"""The keys and columns of a structure besides its labels, kept for models that ask for one and for predictions."""
 
 import json
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import ase
 import numpy as np
@@ -12,10 +12,14 @@ from ase.outputs import all_outputs
 from nnet.datasets.atoms.stated_units import states_other_units
 
 
-class Extras(NamedTuple):
-    """They stay encoded until they are needed, which in training is never."""
+class Extras:
+    """They are encoded only for the cache, and decoded only when they are asked for."""
 
-    data: bytes  # a line of JSON with the keys and the layout of the columns, then the columns
+    def __init__(self, content: bytes | tuple[dict[str, Any], dict[str, np.ndarray]]) -> None:
+        self._content = content
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Extras, (self.data,)
 
     @classmethod
     def of(cls, atoms: ase.Atoms, labels: Mapping[str, Any]) -> "Extras | None":
@@ -31,20 +35,36 @@ class Extras(NamedTuple):
 
     @classmethod
     def pack(cls, info: Mapping[str, Any], columns: Mapping[str, Any]) -> "Extras | None":
-        """Encode the keys of a structure, and its columns with a row for each atom."""
+        """Take the keys of a structure, and its columns with a row for each atom."""
         if not (info or columns):
             return None
         # What is written beside these keys is in eV and Å, whatever the input was in.
         info = {f"input_{name}" if states_other_units(name, value) else name: value for name, value in info.items()}
         arrays = {name: np.asarray(values) for name, values in columns.items()}
         arrays = {name: array.astype(str) if array.dtype == object else array for name, array in arrays.items()}
+        return cls((info, arrays))
+
+    @property
+    def data(self) -> bytes:
+        """A line of JSON with the keys and the layout of the columns, then the columns."""
+        if isinstance(self._content, bytes):
+            return self._content
+        info, arrays = self._content
         layout = [[name, array.dtype.str, array.shape] for name, array in arrays.items()]
         header = json.dumps([info, layout], default=_encode, skipkeys=True)
-        return cls(b"".join([header.encode(), b"\n", *(array.tobytes() for array in arrays.values())]))
+        return b"".join([header.encode(), b"\n", *(array.tobytes() for array in arrays.values())])
+
+    def may_have(self, name: str) -> bool:
+        """Tell quickly whether decoding could find a name that ends in this one, in any letter case."""
+        if not isinstance(self._content, bytes):
+            return True
+        return json.dumps(name.lower())[1:].encode() in self._content[: self._content.index(b"\n")].lower()
 
     def decode(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         """Return the keys and the columns, as for ASE's `info` and `arrays`."""
-        header, _, data = self.data.partition(b"\n")
+        if not isinstance(self._content, bytes):
+            return dict(self._content[0]), {name: array.copy() for name, array in self._content[1].items()}
+        header, _, data = self._content.partition(b"\n")
         info, layout = json.loads(header, object_hook=jsonio.object_hook)
         columns = {}
         offset = 0

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -57,6 +57,11 @@ def total_in(values: Mapping[str, Any], what: str) -> float | None:
     """Return the "charge" or the "spin" of the whole structure. A column with a value for each atom is neither."""
     found = (_scalar(values[name]) for name in _spelt(tuple(values)).get(what, ()))
     return next((each for each in found if each is not None), None)
+
+
+def names_total(names: Collection[str], what: str) -> bool:
+    """Whether one of the names is a spelling of the "charge" or the "spin"."""
+    return what in _spelt(tuple(names))
 
 
 def _scalar(value: Any) -> float | None:

@@ -1,10 +1,24 @@
 """The samples that models receive."""
 
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import ase
 import numpy as np
 import torch
 from torch_geometric.data import Data
 
-from nnet.datasets.atoms.frame import Frame
+from nnet.datasets.atoms.extras import Extras
+from nnet.datasets.atoms.fields import HEAD, field_in
+from nnet.datasets.atoms.frame import Frame, fixed_atoms, frame_from_atoms
+from nnet.datasets.atoms.labels import LabelKeys
+from nnet.datasets.atoms.metadata import total_in
+from nnet.errors import UserError
+
+# What `to_sample` may put on a sample. Any other name is a further field.
+CORE_FIELDS = {"pos", "atomic_numbers", "cell", "pbc", "energy", "forces", "stress", "fixed", "tags", "pos_relaxed"}
+CORE_FIELDS |= {"label_weights", "origin", "sid", "fid", "other_keys", "energy_name"}
 
 
 class Sample(Data):
@@ -42,4 +56,84 @@ def to_sample(frame: Frame, origin: str, dtype: type = np.float32) -> Data:
     for name, note in notes.items():
         if note is not None:
             sample[name] = note
+    sample._frame = frame  # torch-geometric neither lists nor batches a name with an underscore
     return sample
+
+
+def as_sample(structure: Any, origin: str | None = None, labelled: bool = False) -> Any:
+    """Make a sample of `ase.Atoms`, in float64, and pass any other on. With `labelled`, its labels are read."""
+    if not isinstance(structure, ase.Atoms):
+        if not hasattr(structure, "pos") and not labelled:
+            raise UserError(f"{origin} is a {type(structure).__name__}. Give a list of ase.Atoms.")
+        return structure
+    origin = origin or f"the structure {structure.get_chemical_formula()}"
+    if not len(structure):
+        raise UserError(f"{origin} has no atoms. Remove it.")
+    try:
+        frame = _with_labels(structure) if labelled else _without_labels(structure)
+    except UserError as error:
+        raise UserError(f"{origin}: {error}") from None
+    sample = to_sample(frame, origin, np.float64)
+    if hasattr(structure, HEAD):  # from a `Mixture`
+        sample[HEAD] = getattr(structure, HEAD)
+    return sample
+
+
+def _with_labels(atoms: ase.Atoms) -> Frame:
+    if getattr(atoms.calc, "results", None) and {"positions", "numbers", "cell"} & set(atoms.calc.check_state(atoms)):
+        raise UserError(
+            "its calculator holds the results of another structure, as one that several share does. "
+            "Keep each structure's results in a SinglePointCalculator of its own."
+        )
+    return frame_from_atoms(atoms, LabelKeys())
+
+
+def _without_labels(atoms: ase.Atoms) -> Frame:
+    columns = {name: values for name, values in atoms.arrays.items() if name not in ("numbers", "positions")}
+    info = {name: value for name, value in atoms.info.items() if isinstance(name, str)}
+    return Frame(
+        atoms.numbers,
+        atoms.positions,
+        atoms.cell.array,
+        atoms.pbc,
+        fixed=fixed_atoms(atoms),
+        tags=atoms.get_tags(),
+        charge=total_in(info, "charge"),
+        spin=total_in(info, "spin"),
+        extras=Extras.pack(info, columns),
+    )
+
+
+def field_names(argument: str, names: str | Iterable[str] | None) -> tuple[str, ...]:
+    """Check the names that a user gave, as a list or as a text with commas."""
+    if isinstance(names, Mapping):
+        raise UserError(f"{argument} is a dict. Give a list of names, such as ['charges', 'dipole'].")
+    names = tuple(re.findall(r"[^\s,;]+", names) if isinstance(names, str) else names or ())
+    for name in names:
+        if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z_][\w.-]*", name)):  # it becomes a key of extxyz
+            raise UserError(f"{argument} has {name!r}. Give names of letters, digits and underscores.")
+        if name in CORE_FIELDS:
+            raise UserError(f"{argument} has '{name}', which nnet reads by itself. Leave it out.")
+    return tuple(dict.fromkeys(names))
+
+
+def add_fields(sample: Data, names: Iterable[str]) -> None:
+    """Put those of its frame's further keys and columns that have these names on the sample."""
+    for name in names:
+        try:
+            value = field_in(sample._frame, name)
+        except UserError as error:
+            raise UserError(f"{sample.origin}: {error}") from None
+        if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+            sample[name] = torch.tensor(value)
+        elif value is not None:
+            sample[name] = value
+
+
+def frame_of(sample: Any) -> Frame | None:
+    """Return the frame that a sample was made from, which has the file's own digits, keys and columns."""
+    return getattr(sample, "_frame", None)
+
+
+def origin_of(sample: Any) -> str:
+    return str(getattr(sample, "origin", "a sample"))

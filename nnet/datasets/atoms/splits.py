@@ -5,13 +5,14 @@ calculations, so that no validation frame is the neighbour or the copy of a trai
 """
 
 import hashlib
-from collections import deque
-from collections.abc import Iterable
+from collections import defaultdict, deque
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from nnet.datasets.atoms.fields import head_in
 from nnet.datasets.atoms.frame import MAX_ELEMENTS, Frame
 from nnet.errors import UserError
 from nnet.geometry.neighbours import is_isolated_atom, nearest_image
@@ -40,34 +41,50 @@ class TrajectoryIndex(NamedTuple):
     geometries: np.ndarray  # [frames]: the same number for copies
     elements: np.ndarray  # [frames, elements], bool; none for an isolated atom
 
-    @classmethod
-    def of(cls, frames: Iterable[tuple[Path, Frame]]) -> "TrajectoryIndex":
-        """Index frames that come in order, each with its file."""
-        moves: list[tuple[float, float]] = []
-        geometries = []
-        elements = []
-        recent: deque[Frame] = deque(maxlen=4)  # the last frames of the current trajectory
-        last_file: Path | None = None
-        file_before: Path | None = None  # of the frame before the last
-        for file, frame in frames:
-            move = _distance(recent[-1], frame) if recent else np.inf
-            # Another file carries a trajectory on if it is a restart, or if each file is one snapshot.
-            restarts = len(recent) > 1 and move <= max(RESTART, 1.2 * moves[-1][0])
-            if not (move < NEIGHBOURING and (file == last_file or file_before != last_file or restarts)):
-                recent.clear()
-            moves.append((move if recent else np.nan, _distance(recent[0], frame) if len(recent) == 4 else np.nan))
-            geometries.append(geometry_key(frame))
-            elements.append(bonded_elements(frame))
-            recent.append(frame)
-            file_before, last_file = last_file, file
-        table = np.reshape(moves, (-1, 2))
-        trajectories = np.cumsum(np.isnan(table[:, 0])) - 1
-        return cls(trajectories, table, np.array(geometries), np.reshape(elements, (-1, MAX_ELEMENTS + 1)))
-
     def is_uncorrelated(self, frames: np.ndarray) -> bool:
         """Whether frames are as far from their neighbours as from earlier ones, as rattled copies of a crystal are."""
         near, far = self.moves[frames[4:]].T
         return len(near) > 4 and bool(np.median(near) > 0.8 * np.median(far))
+
+
+class _Indexer:
+    """Builds a `TrajectoryIndex` from frames that come in order."""
+
+    def __init__(self) -> None:
+        self.places: list[int] = []
+        self._moves: list[tuple[float, float]] = []
+        self._geometries: list[int] = []
+        self._elements: list[np.ndarray] = []
+        self._recent: deque[Frame] = deque(maxlen=4)  # the last frames of the current trajectory
+        self._last_file: Path | None = None
+        self._file_before: Path | None = None  # of the frame before the last
+
+    def add(self, place: int, file: Path, frame: Frame) -> None:
+        recent = self._recent
+        move = _distance(recent[-1], frame) if recent else np.inf
+        # Another file carries a trajectory on if it is a restart, or if each file is one snapshot.
+        restarts = len(recent) > 1 and move <= max(RESTART, 1.2 * self._moves[-1][0])
+        if not (move < NEIGHBOURING and (file == self._last_file or self._file_before != self._last_file or restarts)):
+            recent.clear()
+        self._moves.append((move if recent else np.nan, _distance(recent[0], frame) if len(recent) == 4 else np.nan))
+        self._geometries.append(geometry_key(frame))
+        self._elements.append(bonded_elements(frame))
+        self.places.append(place)
+        recent.append(frame)
+        self._file_before, self._last_file = self._last_file, file
+
+    def index(self) -> TrajectoryIndex:
+        moves = np.reshape(self._moves, (-1, 2))
+        elements = np.reshape(self._elements, (-1, MAX_ELEMENTS + 1))
+        return TrajectoryIndex(np.cumsum(np.isnan(moves[:, 0])) - 1, moves, np.array(self._geometries), elements)
+
+
+def index_by_head(frames: Iterable[tuple[Path, Frame]]) -> list[tuple[list[int], TrajectoryIndex]]:
+    """Index frames that come in order, each with its file. Return each head's places among them, and its index."""
+    indexers: dict[str | None, _Indexer] = defaultdict(_Indexer)
+    for place, (file, frame) in enumerate(frames):
+        indexers[head_in(frame)].add(place, file, frame)
+    return [(each.places, each.index()) for each in indexers.values()]
 
 
 def geometry_key(frame: Frame) -> int:
@@ -147,4 +164,15 @@ def hold_out(index: TrajectoryIndex, share: float, seed: int) -> np.ndarray:
         for number in sorted(shuffled, key=lambda number: len(short[number])):
             if take(short[number]):
                 break
+    return held
+
+
+def hold_out_of_each(heads: Sequence[tuple[list[int], TrajectoryIndex]], share: float, seed: int) -> np.ndarray:
+    """Hold out a share of each head. Copies of those frames in other heads go too, unless they are a whole head."""
+    held = np.zeros(sum(len(places) for places, _ in heads), dtype=bool)
+    masks = [hold_out(index, share, seed) for _, index in heads]
+    geometries = [key for (_, index), mask in zip(heads, masks, strict=True) for key in index.geometries[mask]]
+    for (places, index), mask in zip(heads, masks, strict=True):
+        with_copies = np.isin(index.geometries, geometries)
+        held[places] = mask if with_copies.all() else with_copies
     return held

@@ -1,6 +1,6 @@
 """Any atomistic file, folder or glob as a dataset."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -10,17 +10,21 @@ import numpy as np
 from torch.utils.data import Dataset
 from torch_geometric.data import Data
 
+from nnet.arithmetic import ceil_div
 from nnet.batch_size import DEFAULT_BATCH_SIZE
 from nnet.datasets.atoms.checks import findings
 from nnet.datasets.atoms.discovery import OnError, find_files, open_files, refuse
+from nnet.datasets.atoms.fields import field_in, head_name, names_in
 from nnet.datasets.atoms.formats.base import Reader
 from nnet.datasets.atoms.frame import Frame
 from nnet.datasets.atoms.labels import LabelKeys
-from nnet.datasets.atoms.sample import to_sample
+from nnet.datasets.atoms.sample import add_fields, field_names, to_sample
+from nnet.errors import UserError, suggestion
 from nnet.options import earlier_run
 
 S = TypeVar("S", bound="Structures")
 MAX_CHECKED = 2000  # frames
+MAX_SEARCHED = 100_000  # frames, for one that has a field
 
 
 class Structures(Dataset[Data]):
@@ -51,6 +55,10 @@ class Structures(Dataset[Data]):
         virial_key: The key of the virial, which is the stress times minus the volume. With None, it is looked for.
         target: The key or column of a scalar property to read in place of the energy. A sample's `energy` is then
             that number, in its own unit.
+        fields: Further keys and columns of the file, to put on each sample under their own names and in the file's
+            units. A column has a row per atom. A key gets a leading axis of one, unless it is a text. A `ForceField`
+            finds its `extra_targets` and `extra_inputs` without this.
+        head: The head of a `ForceField` that these structures belong to, in place of their own `head` key.
 
     Attributes:
         path: The file, folder or glob, as given.
@@ -78,10 +86,14 @@ class Structures(Dataset[Data]):
         stress_key: str | None = None,
         virial_key: str | None = None,
         target: str | None = None,
+        fields: Sequence[str] = (),
+        head: str | None = None,
     ) -> None:
         self.path = path
         self._of_first_release = earlier_run().of_first_release
-        self._attaches_frames = False  # set for predicting, whose files give back all that the input held
+        self._fields = field_names("fields", fields)
+        self._unconfirmed_fields = self._fields  # those that no frame has been seen to have
+        self._head = head_name(head)
         self.batch_size = batch_size
         self.shuffle = shuffle
         self.num_workers = num_workers
@@ -105,9 +117,24 @@ class Structures(Dataset[Data]):
     def _sample_at(self, frame_index: int) -> Data:
         frame, origin = self._frame_at(frame_index)
         sample = to_sample(frame, origin)
-        if self._attaches_frames:
-            sample.source_frame = frame
+        add_fields(sample, self._fields)
+        if self._head is not None:
+            sample.head = self._head
+        for name in self._unconfirmed_fields:
+            if name not in sample:
+                self._require_field(name, frame)
+        self._unconfirmed_fields = ()
         return sample
+
+    def _require_field(self, name: str, example: Frame) -> None:
+        total = int(self._starts[-1])
+        indices = range(0, total, ceil_div(total, MAX_SEARCHED))
+        if all(field_in(self._frame_at(index)[0], name) is None for index in indices):
+            names = names_in(example)
+            raise UserError(
+                f"no frame of {self.path} has '{name}'. It has {', '.join(names) or 'no further keys or columns'}."
+                f"{suggestion(name, names)} Check the name."
+            )
 
     def _frame_at(self, frame_index: int) -> tuple[Frame, str]:
         """Return a frame, and its file and number for messages. A frame index counts through all the files."""
@@ -138,6 +165,7 @@ class Structures(Dataset[Data]):
     def _as_input(self, other: S) -> S:
         """Make `other` read labels as this dataset does, but leave out an ambiguous label rather than refuse it."""
         other._keys = replace(self._keys, lenient=True)
+        other._head = self._head
         return other
 
     @property

@@ -4,6 +4,7 @@ import copy
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import ase
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from nnet.datasets.atoms.labels import RELAXED_POSITIONS
+from nnet.datasets.atoms.sample import as_sample, frame_of, origin_of
 from nnet.errors import UserError
 from nnet.geometry.graph import AtomGraph
 from nnet.models.atoms.batch import (
@@ -19,15 +21,21 @@ from nnet.models.atoms.batch import (
     UNWEIGHTED,
     AtomBatch,
     Structure,
-    as_sample,
     make_batch,
-    origin_of,
     symbols,
     tags_of,
     to_structure,
 )
-from nnet.models.atoms.checks import check_statistics, refuse_unseen_elements, warn_of_energy_offset, warn_of_no_tags
-from nnet.models.atoms.normaliser import Normaliser
+from nnet.models.atoms.checks import (
+    check_statistics,
+    refuse_unseen_elements,
+    warn_of_energy_offset,
+    warn_of_mixed_levels,
+    warn_of_no_tags,
+)
+from nnet.models.atoms.fields.values import Layout
+from nnet.models.atoms.heads import DEFAULT
+from nnet.models.atoms.normaliser import Normaliser, of_head
 from nnet.models.atoms.prediction import Prediction, checked_outputs
 from nnet.models.atoms.statistics import MAX_STRUCTURES, DatasetStatistics, fit_references, has_weights, robust_rms
 from nnet.models.model import Model
@@ -35,6 +43,7 @@ from nnet.networks.atoms.base import ELEMENTS, AtomisticNetwork, AtomOutputs
 from nnet.training.collate import to_device
 from nnet.training.data.attributes import DEFAULT_BATCH_SIZE, attributes_of
 from nnet.training.data.micro_batches import MicroBatchBudget, SampleCost
+from nnet.training.data.mixture import Mixture
 from nnet.training.data.sources import describe, fixed_subset, open_source
 from nnet.training.evaluation import BASELINE
 from nnet.training.protocol import Collate, Dataset, SumAndCount, device_of
@@ -43,6 +52,7 @@ log = logging.getLogger(__name__)
 
 MAX_CHECKED = 20_000  # structures, of a set that gives no statistics
 MAX_PREDICTED = 500  # structures, to refit a pretrained model's references
+MAX_PROBED = 10  # structures, to confirm that a set's energies are offset
 SMALLEST_SCALE = 1e-3
 
 
@@ -96,6 +106,33 @@ class AtomModel(Model):
         """The fields that a sample needs for a loss."""
         return ("energy", MASKED) if self.missing == "mask" else ("energy",)
 
+    @property
+    def _input_layouts(self) -> dict[str, Layout]:
+        """The shape of each extra input."""
+        return {}
+
+    @property
+    def _target_layouts(self) -> dict[str, Layout]:
+        """The shape of each extra target."""
+        return {}
+
+    def _read_fields(self, sample: Any) -> dict[str, np.ndarray]:
+        """Return the further fields that statistics are taken of."""
+        return {}
+
+    def _take_fields(self, dataset: Dataset, statistics: DatasetStatistics) -> Sequence[int]:
+        """Take the statistics of those fields, and the heads that the data name. Return the heads that are new."""
+        if len(names := list(filter(None, statistics.first_in_head))) > 1:
+            log.warning("only a ForceField has heads, so the structures of %s are pooled.", " and ".join(names))
+        return ()
+
+    def _by_head(self, statistics: DatasetStatistics) -> list[DatasetStatistics]:
+        return [statistics]
+
+    def _with_inputs(self, structure: Structure) -> Structure:
+        """Add what the model must be told of a structure besides its atoms."""
+        return structure
+
     def _losses(self, predicted: Prediction, batch: AtomBatch) -> dict[str, Tensor]:
         raise NotImplementedError
 
@@ -111,7 +148,7 @@ class AtomModel(Model):
 
     def _refit(self, dataset: Dataset, statistics: DatasetStatistics, elements: Sequence[int]) -> None:
         """Move the references of these elements so that the predictions meet a new set's labels on average."""
-        references = self.normaliser.references
+        references = of_head(self.normaliser.references, statistics.head)
         free = np.isin(np.arange(ELEMENTS), elements)
         compositions, energies = statistics.with_energy  # first without the network, so that every element is covered
         left = energies - compositions @ references.numpy(force=True) - float(self.normaliser.energy_shift)
@@ -167,7 +204,7 @@ class AtomModel(Model):
         return outputs.energy.double() * self.normaliser.energy_scale + self.normaliser.baseline(graph)
 
     def preprocess(self, sample: Any) -> Structure:
-        return to_structure(sample, self.network, self._labels_to_read)
+        return to_structure(as_sample(sample, labelled=True), self.network, self._labels_to_read)
 
     def cost(self, sample: Structure) -> int:
         return len(sample.neighbours.source)
@@ -175,9 +212,12 @@ class AtomModel(Model):
     def collate(self, samples: list[Structure], collate_fn: Collate | None) -> AtomBatch:
         if collate_fn is not None:  # it may move atoms, so the edges are found again
             collated = collate_fn([structure.sample for structure in samples])
-            samples = list(
-                map(self.preprocess, collated.to_data_list() if hasattr(collated, "to_data_list") else collated)
-            )
+            frames = {origin_of(structure.sample): frame_of(structure.sample) for structure in samples}
+            samples = []
+            for sample in collated.to_data_list() if hasattr(collated, "to_data_list") else collated:
+                if frame_of(sample) is None and (frame := frames.get(origin_of(sample))) is not None:
+                    sample._frame = frame  # which a torch-geometric batch does not keep
+                samples.append(self.preprocess(sample))
         return make_batch(samples)
 
     def losses(self, batch: AtomBatch) -> dict[str, Tensor]:
@@ -207,6 +247,8 @@ class AtomModel(Model):
         same = isinstance(trained, AtomModel) and self.target == trained.target
         same = same and self._built_in_class() is trained._built_in_class()
         same = same and not (refit and self.target_may_be_anything)
+        if same:
+            self.take_shapes(weights)
         taken = {
             name: weights[name]
             for name in self.state_dict()
@@ -217,18 +259,25 @@ class AtomModel(Model):
 
     def prepare(self, dataset: Dataset) -> None:
         if check_data := attributes_of(dataset).check_data:
-            check_data([name for name in ("energy", "forces") if name in self.labels and self.missing != "mask"])
+            labels = [name for name in ("energy", "forces") if name in self.labels and self.missing != "mask"]
+            check_data([*labels, *self._input_layouts])
         adaptation = self.adaptation
         self.adaptation = None
         if adaptation:
             left = ", ".join([*adaptation.not_loaded, "the optimiser's state"])
             log.info("Starting from %s. Not loaded: %s.", adaptation.source, left)
-        if self.normaliser.seen.any():  # loaded weights only make sense with their own normalisers
-            statistics = self._training_statistics(dataset, MAX_STRUCTURES if adaptation else MAX_CHECKED)
-            if adaptation:
-                self._adapt(dataset, statistics, adaptation.refit)
+        is_loaded = bool(self.normaliser.seen.any())
+        max_samples = MAX_CHECKED if is_loaded and not adaptation else MAX_STRUCTURES
+        dataset = dataset._survey(max_samples) if isinstance(dataset, Mixture) else dataset
+        statistics = self._training_statistics(dataset, max_samples)
+        new_heads = self._take_fields(dataset, statistics)
+        if isinstance(dataset, Mixture) and self.target == "energy":
+            for part in self._by_head(statistics):
+                warn_of_mixed_levels(part, dataset._starts, describe(dataset))
+        if is_loaded:  # loaded weights only make sense with their own normalisers
+            if adaptation or new_heads:
+                self._adapt(dataset, statistics, bool(adaptation and adaptation.refit), new_heads)
             return
-        statistics = self._training_statistics(dataset, MAX_STRUCTURES)
         self.normaliser.seen[statistics.elements] = True
         self.normaliser.tagged.fill_(statistics.tagged)
         if not adaptation:
@@ -243,7 +292,7 @@ class AtomModel(Model):
         )
 
     def _training_statistics(self, dataset: Dataset, max_samples: int) -> DatasetStatistics:
-        statistics = DatasetStatistics.of(dataset, self.network, self._labels_to_read, max_samples)
+        statistics = DatasetStatistics.of(dataset, self.network, self._labels_to_read, max_samples, self._read_fields)
         if (statistics.weights != 1).any():
             self._announce_weights(statistics, describe(dataset))
         lacking = int((np.isnan(statistics.energies) & (statistics.weights[:, 0] > 0)).sum())
@@ -269,24 +318,29 @@ class AtomModel(Model):
         if "energy" in self.labels and not len(statistics.with_energy[1]):
             log.warning("no energy counts, so the predicted energies will have an arbitrary offset.")
 
-    def _adapt(self, dataset: Dataset, statistics: DatasetStatistics, refit: bool) -> None:
+    def _adapt(self, dataset: Dataset, statistics: DatasetStatistics, refit: bool, new_heads: Sequence[int]) -> None:
         """Fit a pretrained model to a new training set. Its scales stay, and a new element needs a reference anyway."""
         new = [number for number in statistics.elements if not self.normaliser.seen[number]]
         self.normaliser.seen[new] = True
         if new:
             log.info("New elements, whose weights are untrained: %s.", symbols(new))
-        if refitted := statistics.elements if refit else new:
-            self._refit(dataset, statistics, refitted)
-            log.info("Refitted the references of %s to this training set.", symbols(refitted))
+        parts = self._by_head(statistics)
+        for part in parts:
+            if refitted := [each for each in part.elements if refit or part.head in new_heads or each in new]:
+                self._refit(dataset, part, refitted)
+                subject = f"the head '{part.heads[0] or DEFAULT}'" if len(parts) > 1 else "this training set"
+                log.info("Refitted the references of %s to %s.", symbols(refitted), subject)
 
-    def _errors(self, dataset: Dataset, statistics: DatasetStatistics) -> tuple[np.ndarray, np.ndarray]:
+    def _errors(
+        self, dataset: Dataset, statistics: DatasetStatistics, max_samples: int = MAX_PREDICTED
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Return compositions, and labels minus predictions, for a fixed subset of the structures in `statistics`."""
         source = open_source(dataset, "the dataset", needs_size=False)
         rows = np.isfinite(statistics.energies)
         rows = np.flatnonzero(rows & statistics.bonded)
-        rows = rows[fixed_subset(len(rows), MAX_PREDICTED).numpy()]
-        samples = map(source.read, source.subset(MAX_STRUCTURES)[rows].tolist())
-        predicted = [row[self.target] for row in Model.predict(self, samples, batch_size=1)]
+        rows = rows[fixed_subset(len(rows), max_samples).numpy()]
+        samples = map(source.read, statistics.indices[rows].tolist())
+        predicted = [row[self.target] for row in Model.predict(self, map(as_sample, samples), batch_size=1)]
         return statistics.compositions[rows], statistics.energies[rows] - np.array(predicted)
 
     def _fit_energies(self, statistics: DatasetStatistics, per_element: bool, least_scale: float = 0.0) -> float:
@@ -295,7 +349,7 @@ class AtomModel(Model):
         if per_element:
             isolated = np.nan_to_num(statistics.isolated_energies)  # what compositions leave open stays near these
             binding, rank = fit_references(compositions, energies - compositions @ isolated)
-            self.normaliser.references.copy_(torch.from_numpy(isolated + binding))
+            of_head(self.normaliser.references, statistics.head).copy_(torch.from_numpy(isolated + binding))
             baseline = compositions @ (isolated + binding)
             if len(energies) and rank < len(statistics.elements):
                 log.info("These compositions do not fix a value per element, so the model will not transfer to others.")
@@ -307,12 +361,14 @@ class AtomModel(Model):
         return scale
 
     def check(self, dataset: Dataset) -> None:
-        statistics = DatasetStatistics.of(dataset, self.network, self._labels_to_read, MAX_CHECKED)
+        statistics = DatasetStatistics.of(dataset, self.network, self._labels_to_read, MAX_CHECKED, self._read_fields)
         check_statistics(self.normaliser, statistics, describe(dataset))
         if not self._uses_label_weights and has_weights(dataset, MAX_CHECKED):
             log.warning("this run's metrics count every label of %s, whatever its weight.", describe(dataset))
-        if self.target == "energy" and "energy" in self.labels:
-            warn_of_energy_offset(self.normaliser, statistics, describe(dataset))
+        for part in self._by_head(statistics):
+            if self.target == "energy" and "energy" in self.labels:
+                errors = partial(self._errors, dataset, part, MAX_PROBED)
+                warn_of_energy_offset(self.normaliser, part, errors, describe(dataset))
 
     # Predicting.
 
@@ -339,6 +395,7 @@ class AtomModel(Model):
             outputs = self._outputs(model(batch), group)
             return [{name: x[row] for name, x in outputs.items() if x[row] is not None} for row in range(len(group))]
 
+        structures = list(map(self._with_inputs, structures))
         costs = [SampleCost(origin_of(each.sample), self.cost(each)) for each in structures]
         # Forces need autograd, which takes no tensor that was made in inference mode.
         with torch.inference_mode(False), torch.no_grad():

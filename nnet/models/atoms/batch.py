@@ -1,23 +1,22 @@
 """From samples to the graph and labels of a batch, checked on the way."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, fields, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-import ase
 import numpy as np
 import torch
 from ase.data import chemical_symbols
 from ase.stress import voigt_6_to_full_3x3_stress
 from torch import Tensor
 
-from nnet.datasets.atoms.frame import Frame, fixed_atoms
 from nnet.datasets.atoms.labels import RELAXED_POSITIONS
-from nnet.datasets.atoms.sample import to_sample
+from nnet.datasets.atoms.sample import origin_of
 from nnet.errors import UserError
 from nnet.geometry.graph import AtomGraph, Noised
 from nnet.geometry.neighbours import Neighbours, find_neighbours, nearest_image
 from nnet.models.atoms.denoising import DeNS
+from nnet.models.atoms.fields.values import fields_on, join_fields
 from nnet.networks.atoms.base import AtomisticNetwork
 
 MASKED = "masked"  # among a model's labels: a structure may lack its energy or its forces
@@ -47,6 +46,10 @@ class Structure(NamedTuple):
     stress: np.ndarray | None
     noise: np.ndarray | None  # for denoising: the displacement that `neighbours` already has
     to_relaxed: np.ndarray | None
+    fields: Mapping[str, np.ndarray]
+    field_weights: Mapping[str, np.ndarray] = {}
+    inputs: Mapping[str, np.ndarray] = {}
+    head: int | None = None
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,9 @@ class AtomBatch:
     noise: Tensor | None  # [atoms, 3], in units of its spread; zero on atoms that were not moved
     to_relaxed: Tensor | None  # [atoms, 3], in Å: to the nearest image of each atom's relaxed position
     origins: tuple[str, ...]
+    # The samples' further fields and the extra targets, [atoms, ...] or [structures, ...]. Floats are float64.
+    fields: Mapping[str, Tensor] = field(default_factory=dict)
+    field_weights: Mapping[str, Tensor] = field(default_factory=dict)  # [structures]: 0 where a target is missing
 
     @property
     def free(self) -> Tensor:
@@ -86,8 +92,7 @@ class AtomBatch:
         return (predicted - self.energy) * self.has_energy
 
 
-def origin_of(sample: Any) -> str:
-    return str(getattr(sample, "origin", "a sample"))
+_JOINED = [name for name in Structure._fields if name in AtomBatch.__annotations__ and not name.startswith("field")]
 
 
 def array_of(sample: Any, name: str) -> np.ndarray | None:
@@ -256,13 +261,14 @@ def to_structure(
         stress=(np.zeros((3, 3)) if stress is None else stress)[None] if "stress" in labels else None,
         noise=noise,
         to_relaxed=to_relaxed if RELAXED_POSITIONS in labels else None,
+        fields=fields_on(sample),
     )
 
 
 def make_batch(structures: Sequence[Structure]) -> AtomBatch:
     """Each tensor of the batch joins the structures' arrays of the same name."""
     tensors: dict[str, Any] = {}
-    for name in (field.name for field in fields(AtomBatch) if field.name not in ("graph", "origins")):
+    for name in _JOINED:
         arrays = [getattr(structure, name) for structure in structures]
         tensors[name] = None if arrays[0] is None else torch.from_numpy(np.concatenate(arrays))
     graph = AtomGraph.join(
@@ -272,19 +278,24 @@ def make_batch(structures: Sequence[Structure]) -> AtomBatch:
         free=[structure.free for structure in structures],
     )
     pos = torch.from_numpy(np.concatenate([structure.pos for structure in structures]))
-    graph = replace(graph, pos=pos, cell=tensors["cell"], pbc=tensors["cell"].any(dim=2))
+    graph = replace(
+        graph,
+        pos=pos,
+        cell=tensors["cell"],
+        pbc=tensors["cell"].any(dim=2),
+        fields=_concatenated([structure.inputs for structure in structures]),
+        head=None if structures[0].head is None else torch.tensor([structure.head for structure in structures]),
+    )
     if tensors["noise"] is not None:
         graph = replace(graph, noised=Noised(tensors["noise"].any(dim=1), tensors["forces"]))
-    return AtomBatch(graph, **tensors, origins=tuple(origin_of(structure.sample) for structure in structures))
+    return AtomBatch(
+        graph,
+        **tensors,
+        origins=tuple(origin_of(structure.sample) for structure in structures),
+        fields=join_fields([each.fields for each in structures], [len(each.numbers) for each in structures]),
+        field_weights=_concatenated([structure.field_weights for structure in structures]),
+    )
 
 
-def as_sample(structure: Any, origin: str) -> Any:
-    if not isinstance(structure, ase.Atoms):
-        if not hasattr(structure, "pos"):
-            raise UserError(f"{origin} is a {type(structure).__name__}. Give a list of ase.Atoms.")
-        return structure
-    if not len(structure):
-        raise UserError(f"{origin} has no atoms. Remove it.")
-    geometry = structure.numbers, structure.positions, structure.cell.array, structure.pbc
-    frame = Frame(*geometry, fixed=fixed_atoms(structure), tags=structure.get_tags())
-    return to_sample(frame, origin, np.float64)
+def _concatenated(mappings: Sequence[Mapping[str, np.ndarray]]) -> dict[str, Tensor]:
+    return {name: torch.from_numpy(np.concatenate([each[name] for each in mappings])) for name in mappings[0]}

@@ -1,18 +1,19 @@
 """Whether structures are of the kind that a model was trained on."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
 from nnet.errors import UserError
 from nnet.models.atoms.batch import AtomBatch, symbols
-from nnet.models.atoms.normaliser import Normaliser
-from nnet.models.atoms.statistics import DatasetStatistics
+from nnet.models.atoms.normaliser import Normaliser, of_head
+from nnet.models.atoms.statistics import DatasetStatistics, fit_references
 
 log = logging.getLogger(__name__)
 
 SUSPICIOUS_OFFSET = 2.0  # eV per atom: total and adsorption energies differ by about 5
+OTHER_LEVEL = 0.5  # eV per atom: phases and isomers seldom differ by as much
 
 
 def check_statistics(normaliser: Normaliser, statistics: DatasetStatistics, subject: str) -> None:
@@ -21,17 +22,49 @@ def check_statistics(normaliser: Normaliser, statistics: DatasetStatistics, subj
         warn_of_no_tags(normaliser, subject)
 
 
-def warn_of_energy_offset(normaliser: Normaliser, statistics: DatasetStatistics, subject: str) -> None:
+def warn_of_energy_offset(
+    normaliser: Normaliser,
+    statistics: DatasetStatistics,
+    errors: Callable[[], tuple[np.ndarray, np.ndarray]],
+    subject: str,
+) -> None:
+    """`errors` gives compositions, and labels minus predictions. A fine-tuned network makes up for its references."""
     compositions, energies = statistics.with_energy
-    baseline = compositions @ normaliser.references.numpy(force=True) + float(normaliser.energy_shift)
+    references = of_head(normaliser.references, statistics.head).numpy(force=True)
+    baseline = compositions @ references + float(normaliser.energy_shift)
     offset = float(np.median((energies - baseline) / compositions.sum(axis=1))) if len(energies) else 0.0
-    if normaliser.seen.any() and abs(offset) > SUSPICIOUS_OFFSET:
+    if not (normaliser.seen.any() and abs(offset) > SUSPICIOUS_OFFSET):
+        return
+    compositions, left = errors()
+    if abs(np.median(left / compositions.sum(axis=1))) > SUSPICIOUS_OFFSET / 2:
         log.warning(
             "the energies of %s lie %+.1f eV per atom from those of training. "
             "Check that both are total energies, or both adsorption energies, in eV.",
             subject,
             offset,
         )
+
+
+def warn_of_mixed_levels(statistics: DatasetStatistics, starts: Sequence[int], subject: str) -> None:
+    """Warn if the sets of a mixture, which begin at `starts`, need different references within one head."""
+    rows = statistics.bonded & np.isfinite(statistics.energies)
+    sets = np.searchsorted(starts, statistics.indices[rows], side="right")
+    compositions, energies = statistics.with_energy
+
+    def misfits(own: np.ndarray | slice) -> np.ndarray:
+        fitted = compositions[own] @ fit_references(compositions[own], energies[own])[0]
+        return np.asarray(np.abs(energies[own] - fitted) / compositions[own].sum(axis=1))
+
+    for number in np.unique(sets) if len(set(sets)) > 1 else ():
+        together, alone = np.median(misfits(slice(None))[sets == number]), np.median(misfits(sets == number))
+        if together > max(OTHER_LEVEL, 3 * alone):
+            log.warning(
+                "the sets of %s disagree on their elements' energies, by %.3g eV per atom or more. If their levels of "
+                "theory differ, give each a head: use a dict of sets, or replay_head=.",
+                subject,
+                together,
+            )
+            return
 
 
 def warn_of_no_tags(normaliser: Normaliser, subject: str) -> None:

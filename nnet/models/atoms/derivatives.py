@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -11,11 +12,13 @@ from nnet.errors import UserError
 from nnet.geometry.graph import AtomGraph
 from nnet.networks.precision import full_precision
 
+T = TypeVar("T")
+
 
 def differentiate(
-    energy_of: Callable[[AtomGraph], Tensor], graph: AtomGraph, unit: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the energies, the forces [atoms, 3], and the energies' derivatives by a strain, [structures, 3, 3].
+    run: Callable[[AtomGraph], tuple[T, Tensor]], graph: AtomGraph, unit: Tensor
+) -> tuple[T, Tensor, Tensor, Tensor]:
+    """Return `run`'s outputs and energies, the forces, and the derivatives by a strain, [structures, 3, 3].
 
     The backward pass runs in multiples of the energy `unit`, so that it does not underflow in float16.
     """
@@ -23,7 +26,7 @@ def differentiate(
     assert graph.pos is not None and graph.cell is not None
     vectors, pos, cell = (each.detach().requires_grad_() for each in (graph.vectors, graph.pos, graph.cell))
     with torch.enable_grad():
-        energy = energy_of(replace(graph, vectors=vectors, pos=pos, cell=cell))
+        outputs, energy = run(replace(graph, vectors=vectors, pos=pos, cell=cell))
         gradients: Sequence[Tensor | None] = [None] * 3
         with full_precision(energy):  # each operation keeps its forward type
             if energy.requires_grad:
@@ -46,7 +49,7 @@ def differentiate(
         by_strain = by_strain + graph.sum_per_structure(graph.pos[:, :, None] * by_pos[:, None]) * unit
     if by_cell is not None:
         by_strain = by_strain + (graph.cell[..., None] * by_cell[:, :, None]).sum(dim=1) * unit
-    return energy, forces, (by_strain + by_strain.mT) / 2
+    return outputs, energy, forces, (by_strain + by_strain.mT) / 2
 
 
 @contextmanager

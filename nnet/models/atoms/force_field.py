@@ -1,8 +1,10 @@
 """Interatomic potentials: the energy, force and stress losses, with their metrics."""
 
 import logging
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from numbers import Real
 from typing import Any, Literal
 
 import numpy as np
@@ -10,27 +12,36 @@ import torch
 from torch import Tensor
 
 from nnet.datasets.atoms.labels import voigt
+from nnet.datasets.atoms.sample import as_sample, field_names, origin_of
 from nnet.errors import UserError, one_of
 from nnet.geometry.graph import AtomGraph
-from nnet.models.atoms.base import AtomModel, per_structure
-from nnet.models.atoms.batch import AtomBatch, Structure, symbols, to_structure
+from nnet.models.atoms.base import MAX_CHECKED, AtomModel, per_structure
+from nnet.models.atoms.batch import AtomBatch, Structure, make_batch, symbols, to_structure
 from nnet.models.atoms.denoising import DeNS
 from nnet.models.atoms.derivatives import differentiate, frozen_unless_training
-from nnet.models.atoms.metrics import (
-    FORCE_UNITS,
-    force_metrics,
-)
+from nnet.models.atoms.fields.inputs import ExtraInput, ExtraInputs, refuse_unread_inputs
+from nnet.models.atoms.fields.targets import POOLINGS, ExtraTarget, ExtraTargets, for_each_target
+from nnet.models.atoms.fields.values import Layout, head_of
+from nnet.models.atoms.heads import Heads, heads_for, heads_in, share_references, with_rows
+from nnet.models.atoms.losses import ExtraLoss, Loss, LossChoices, errors
+from nnet.models.atoms.metrics import FORCE_UNITS, force_metrics, metrics_by_head, units_by_head
+from nnet.models.atoms.normaliser import of_head
 from nnet.models.atoms.prediction import Prediction, checked_outputs
 from nnet.models.atoms.priors import PhysicalLimits
-from nnet.models.atoms.statistics import DatasetStatistics, robust_rms
+from nnet.models.atoms.statistics import DatasetStatistics, first_sample, robust_rms
 from nnet.models.model import Model
 from nnet.networks.atoms.base import ELEMENTS, AtomisticNetwork, AtomOutputs
-from nnet.training.protocol import Dataset, SumAndCount
+from nnet.networks.precision import full_precision
+from nnet.training.collate import to_device
+from nnet.training.data.sources import describe
+from nnet.training.evaluation import evaluating
+from nnet.training.protocol import Dataset, SumAndCount, device_of
 
 log = logging.getLogger(__name__)
 
 STRONGEST_BINDING = -14.0  # eV per atom; tungsten has about -9
 WEAKEST_BINDING = 1.0
+TERMS = ("energy", "forces", "stress", "denoising")
 
 
 class ForceField(AtomModel):
@@ -40,7 +51,10 @@ class ForceField(AtomModel):
     of the energy, the length of the force error on free atoms, and the absolute error of the nine stress components.
     A sample's `label_weights` multiply its three errors.
     `predict` returns `energy` and `forces`. With gradient forces or a stress head, it adds ASE's six `stress`
-    components for a structure that is periodic along all three axes.
+    components for a structure that is periodic along all three axes. It returns extra targets under their names.
+
+    If the training set's structures name several heads, by a `head` key or as a dict of sets, each head gets its own
+    reference energies and readout. Every structure to predict must then name one, as in `atoms.info["head"]`.
 
     Args:
         network: A network on atoms, such as `nnet.networks.GauntNet()`.
@@ -55,7 +69,26 @@ class ForceField(AtomModel):
             an isolated atom as it loses its neighbours. It needs gradient forces.
         missing: "error" refuses a structure that lacks its energy or forces. "mask" leaves it out of that term.
         denoising: A `DeNS`, to learn denoising as an auxiliary task.
+        loss: The error function of every label. "l1" is described above. "mse" is the mean squared error of the
+            components. "huber" is their mean absolute error, made quadratic below 0.01 eV, eV/Å or eV/Å³. A function of
+            `(predicted, label)`, such as `torch.nn.HuberLoss(delta=0.1)`, gets each energy, force and stress in eV
+            and Å as a batch of one, under `torch.vmap`.
+        extra_losses: Further terms of the loss by name. Each is a function of `(predicted, batch)` that returns a sum
+            over the batch, which nnet divides by the number of structures.
+        extra_targets: The names of further labels to learn, such as `["charges", "dipole"]`. Each is a key or a column
+            of the files, with a number or a vector. It counts on the structures that have it.
+        extra_weight: The weight in the loss of an extra target's error, which is in units of the target's spread. A
+            dict gives weights by name. The default is a tenth of `force_weight`.
+        pooling: Whether an extra target of a whole structure is a "sum" or a "mean" over its atoms. A dict gives that
+            by name. With "auto", a vector is a sum, and the training set decides for a number.
+        extra_inputs: The names of keys or columns that the network is told, such as `["charge", "spin"]`. Every
+            structure must have them.
         **training: `optimizer`, `schedule` and `clip_norm`, as for `nnet.Model`.
+
+    Attributes:
+        extra_targets: Their names.
+        extra_inputs: Their names.
+        head_names: The names of the heads, once the model has seen its training set.
 
     Example:
         ```python
@@ -64,6 +97,8 @@ class ForceField(AtomModel):
     """
 
     NAME = "force_field"
+    _reads_heads = True
+    _changed_defaults: Mapping[str, Any] = {**AtomModel._changed_defaults, "reads_heads": False}
     units: Mapping[str, str] = {**FORCE_UNITS, "energy_per_atom_mae": "eV", "stress_mae": "eV/Å³"}
     baseline = "zero forces, and a fitted energy per element"
 
@@ -79,6 +114,12 @@ class ForceField(AtomModel):
         physical_limits: bool = False,
         missing: Literal["error", "mask"] = "error",
         denoising: DeNS | None = None,
+        loss: Loss = "l1",
+        extra_losses: Mapping[str, ExtraLoss] | None = None,
+        extra_targets: Sequence[str] = (),
+        extra_weight: float | Mapping[str, float] | None = None,
+        pooling: str | Mapping[str, str] = "auto",
+        extra_inputs: Sequence[str] = (),
         **training: Any,
     ) -> None:
         super().__init__(network, **training)
@@ -102,6 +143,34 @@ class ForceField(AtomModel):
         self.main_metric = "forces_mae" if forces else "energy_mae"
         self._check_loss()
 
+        targets = field_names("extra_targets", extra_targets)
+        inputs = field_names("extra_inputs", extra_inputs)
+        if both := [name for name in targets if name in inputs]:
+            raise UserError(f"'{both[0]}' is in both extra_targets and extra_inputs. Choose one.")
+        self.loss_choices = LossChoices(loss, extra_losses, taken=[*TERMS, *targets])
+        self._extra_weights = for_each_target("extra_weight", extra_weight, targets, None)
+        self._poolings = for_each_target("pooling", pooling, targets, "auto")
+        for name in targets:
+            one_of("pooling", self._poolings[name], POOLINGS)
+            if not isinstance(weight := self._extra_weights[name] or 0, Real) or not 0 <= float(weight) < math.inf:
+                raise UserError(f"the extra_weight of '{name}' is {weight!r}. Give a number of at least 0.")
+        dtype = next(network.parameters(), torch.zeros(())).dtype
+        self.target_readouts = ExtraTargets({name: ExtraTarget(name, network) for name in targets}).to(dtype)
+        self.input_embeddings = ExtraInputs({name: ExtraInput(name, network) for name in inputs}).to(dtype)
+        self.head_readouts: Heads | None = None  # until the training set names some
+
+    @property
+    def extra_targets(self) -> tuple[str, ...]:
+        return self.target_readouts.names
+
+    @property
+    def extra_inputs(self) -> tuple[str, ...]:
+        return self.input_embeddings.names
+
+    @property
+    def head_names(self) -> tuple[str, ...]:
+        return () if self.head_readouts is None else self.head_readouts.names
+
     def _check_loss(self) -> None:
         if self.stress_weight and not (self.forces == "gradient" or self.network.has_stress_head):
             raise UserError("a stress_weight needs forces='gradient', or an EquiformerV3 with stress_head=True.")
@@ -118,88 +187,170 @@ class ForceField(AtomModel):
         return labels
 
     def forward(self, batch: AtomBatch) -> Prediction:
-        if self.forces != "gradient":
-            return super().forward(batch)
         graph = self._graph(batch)
-        unit = self.normaliser.energy_scale * self.network.atom_share()
-        with frozen_unless_training(self.network):
-            energy, forces, by_strain = differentiate(
-                lambda at: self._energy(checked_outputs(self.network, at), at), graph, unit
-            )
-        return Prediction(energy, forces, by_strain * batch.per_volume.to(forces.dtype)[:, None, None])
+        if self.forces == "gradient":
+            unit = self.normaliser.energy_scale * self.network.atom_share()
+            with frozen_unless_training(self):
+                outputs, energy, forces, by_strain = differentiate(self._outputs_and_energy, graph, unit)
+            predicted = Prediction(energy, forces, by_strain * batch.per_volume.to(forces.dtype)[:, None, None])
+        else:
+            outputs = checked_outputs(self.network, graph)
+            predicted = self._in_physical_units(outputs, graph)
+        predicted.fields = {each.name: each(outputs, graph, self.network) for each in self.target_readouts}
+        return predicted
+
+    def _graph(self, batch: AtomBatch) -> AtomGraph:
+        graph = super()._graph(batch)
+        with full_precision(graph.vectors):
+            embeddings = self.input_embeddings.embeddings(graph)
+        if self.head_readouts is not None:
+            embeddings += self.head_readouts.embeddings_of(graph)
+        return replace(graph, conditioning=torch.stack(embeddings).sum(dim=0)) if embeddings else graph
+
+    def _outputs_and_energy(self, graph: AtomGraph) -> tuple[AtomOutputs, Tensor]:
+        outputs = checked_outputs(self.network, graph)
+        return outputs, self._energy(outputs, graph)
 
     def _energy(self, outputs: AtomOutputs, graph: AtomGraph) -> Tensor:
+        if self.head_readouts is not None:
+            outputs = outputs._replace(energy=self.head_readouts.energy(outputs, graph, self.network))
         energy = super()._energy(outputs, graph)
         return energy if self.limits is None else energy + self.limits(graph)
 
     def preprocess(self, sample: Any) -> Structure:
-        return to_structure(sample, self.network, self._labels_to_read, self.denoising if self.training else None)
+        sample = as_sample(sample, labelled=True)
+        structure = to_structure(sample, self.network, self._labels_to_read, self.denoising if self.training else None)
+        return self.target_readouts.with_labels(self._with_inputs(structure))
+
+    def _with_inputs(self, structure: Structure) -> Structure:
+        sample = structure.sample
+        head = None if self.head_readouts is None else self.head_readouts.index_of(head_of(sample), origin_of(sample))
+        return structure._replace(inputs=self.input_embeddings.read(sample, warn=not self.training), head=head)
 
     def counts(self, batch: AtomBatch) -> dict[str, float]:
         labelled = {"energy": batch.has_energy, "stress": batch.has_stress}
         labelled |= dict.fromkeys(("forces", "denoising"), batch.has_forces)
-        return {name: int(mask.sum()) for name, mask in labelled.items()}
+        return {name: int(mask.sum()) for name, mask in labelled.items()} | self.target_readouts.counts(batch)
 
     def _losses(self, predicted: Prediction, batch: AtomBatch) -> dict[str, Tensor]:
-        errors = batch.energy_errors(predicted.energy).abs()
-        errors = errors / batch.graph.sizes() if self.per_atom else errors
-        losses = {"energy": self.energy_weight * batch.weighted_sum(errors, "energy")}
+        loss = self.loss_choices.error_function
+        assert batch.energy is not None
+        sizes = batch.graph.sizes() if self.per_atom else None
+        rows = errors(loss, predicted.energy, batch.energy, batch.has_energy, sizes)
+        losses = {"energy": self.energy_weight * batch.weighted_sum(rows, "energy")}
         noised = batch.graph.noised
         if predicted.forces is not None and batch.forces is not None:
             scored = batch.has_forces if noised is None else batch.has_forces & ~noised.atoms
-            errors = (predicted.forces - batch.forces).norm(dim=1) * scored
-            losses["forces"] = self.force_weight * batch.weighted_sum(errors, "forces")
+            rows = errors(loss, predicted.forces, batch.forces, scored)
+            losses["forces"] = self.force_weight * batch.weighted_sum(rows, "forces")
         if batch.stress is not None:
-            losses["stress"] = self.stress_weight * batch.weighted_sum(_stress_errors(predicted, batch), "stress")
-        losses = {name: loss / self.normaliser.energy_scale for name, loss in losses.items()}
+            assert predicted.stress is not None
+            rows = errors(loss, predicted.stress, batch.stress, batch.has_stress)
+            losses["stress"] = self.stress_weight * batch.weighted_sum(rows, "stress")
+        losses = {name: total / self.normaliser.energy_scale for name, total in losses.items()}
         if noised is not None and self.denoising is not None:
             assert predicted.forces is not None and batch.noise is not None
             predicted_noise = predicted.forces / self.normaliser.vector_scale  # on the noised atoms
-            errors = (predicted_noise - batch.noise).norm(dim=1)
-            losses["denoising"] = self.denoising.weight * batch.weighted_sum(errors * noised.atoms, "forces")
-        return losses
+            rows = (predicted_noise - batch.noise).norm(dim=1)
+            losses["denoising"] = self.denoising.weight * batch.weighted_sum(rows * noised.atoms, "forces")
+        for name, total in self.target_readouts.losses(loss, predicted, batch).items():
+            weight = self._extra_weights[name]
+            losses[name] = (self.force_weight / 10 if weight is None else weight) * total
+        return losses | self.loss_choices.extra_terms(predicted, batch)
 
     def _baseline(self, batch: AtomBatch) -> Prediction:
         forces, stress = (None if label is None else 0 * label for label in (batch.forces, batch.stress))
-        return Prediction(self.normaliser.baseline(batch.graph), forces, stress)
+        fields = {each.name: each.baseline(batch.graph) for each in self.target_readouts}
+        return Prediction(self.normaliser.baseline(batch.graph), forces, stress, fields)
 
     def _metrics(self, predicted: Prediction, batch: AtomBatch) -> dict[str, SumAndCount]:
-        errors = batch.energy_errors(predicted.energy)
+        error = batch.energy_errors(predicted.energy)
         scored = batch.has_forces
-        metrics: dict[str, SumAndCount] = {"energy_mae": (errors.abs().sum(), batch.has_energy.sum())}
+        metrics: dict[str, SumAndCount] = {"energy_mae": (error.abs().sum(), batch.has_energy.sum())}
         if predicted.forces is not None and batch.forces is not None:
             forces = predicted.forces[scored].double(), batch.forces[scored]
-            metrics |= force_metrics(*forces, batch.graph.structure[scored], errors, batch.weights[:, :2].all(dim=1))
+            metrics |= force_metrics(*forces, batch.graph.structure[scored], error, batch.weights[:, :2].all(dim=1))
             if self.missing == "mask":  # a label that is absent would count as met
                 del metrics["efwt"]
         if self.per_atom:
-            metrics["energy_per_atom_mae"] = (errors.abs() / batch.graph.sizes()).sum(), batch.has_energy.sum()
+            metrics["energy_per_atom_mae"] = (error.abs() / batch.graph.sizes()).sum(), batch.has_energy.sum()
         if batch.stress is not None:
-            metrics["stress_mae"] = _stress_errors(predicted, batch).sum(), batch.has_stress.sum()
-        return metrics
+            assert predicted.stress is not None
+            rows = errors("l1", predicted.stress, batch.stress, batch.has_stress)
+            metrics["stress_mae"] = rows.sum(), batch.has_stress.sum()
+        if len(self.head_names) > 1:
+            metrics |= metrics_by_head(predicted, batch, self.head_names)
+        return metrics | self.target_readouts.metrics(predicted, batch)
 
     def prepare(self, dataset: Dataset) -> None:
         self._check_loss()  # a config may have changed that of a loaded model
         super().prepare(dataset)
+        share_references(self.normaliser.references, self.head_names)
+
+    @property
+    def _input_layouts(self) -> dict[str, Layout]:
+        return {each.name: each.layout or Layout(per_atom=False, shape=()) for each in self.input_embeddings}
+
+    @property
+    def _target_layouts(self) -> dict[str, Layout]:
+        return {each.name: each.known_layout() for each in self.target_readouts}
+
+    def _read_fields(self, sample: Any) -> dict[str, np.ndarray]:
+        return self.input_embeddings.read(sample) | self.target_readouts.labels(sample)
+
+    def _take_fields(self, dataset: Dataset, statistics: DatasetStatistics) -> Sequence[int]:
+        heads, new_heads = heads_for(statistics, self.head_readouts, self.network)
+        self._set_heads(heads)
+        self.target_readouts.take_statistics(statistics, self._poolings, dataset)
+        self.input_embeddings.take_statistics(statistics)
+        if self.extra_inputs and self.network.embedding_size is None:
+            batch = make_batch([self._with_inputs(to_structure(first_sample(dataset), self.network))])
+            with evaluating(self):
+                refuse_unread_inputs(self.network, self._graph(to_device(batch, device_of(self))))
+        return new_heads
+
+    def take_shapes(self, weights: Mapping[str, Any]) -> None:
+        names = weights.get("head_readouts._extra_state", [])
+        if tuple(names) != self.head_names:
+            self._set_heads(Heads(names, self.network) if names else None)
+
+    def _set_heads(self, heads: Heads | None) -> None:
+        self.head_readouts = heads
+        self.normaliser.references = with_rows(self.normaliser.references, len(self.head_names))
+        if self.limits is not None:
+            self.limits.lone_offsets = with_rows(self.limits.lone_offsets, len(self.head_names))
+        self.units = {**self.units, **units_by_head(self.head_names)}
+
+    def _by_head(self, statistics: DatasetStatistics) -> list[DatasetStatistics]:
+        return [statistics] if self.head_readouts is None else self.head_readouts.split(statistics)
+
+    def _effects_of_kept_defaults(self, dataset: Dataset) -> list[str]:
+        effects = super()._effects_of_kept_defaults(dataset)
+        if not self._reads_heads and len(names := heads_in(dataset, MAX_CHECKED)) > 1:
+            effects.append(f"the heads of {describe(dataset)}, {' and '.join(names)}, are pooled into one")
+        return effects
 
     def _take_statistics(self, statistics: DatasetStatistics) -> str:
         force_scale = robust_rms(statistics.force_sizes)
         # If the references fit the energies exactly, the work of a typical force over 1 Å still gives a scale.
         # A network that averages over atoms feels each one that much less.
         least = force_scale * (1 if self.network.extensive else statistics.mean_atoms)
-        energy_scale = self._fit_energies(statistics, per_element=True, least_scale=least)
-        self._take_isolated_atoms(statistics)
+        energy_scale = least
+        for part in self._by_head(statistics):
+            energy_scale = self._fit_energies(part, per_element=True, least_scale=energy_scale)
+            self._take_isolated_atoms(part)
         self.normaliser.vector_scale.fill_(force_scale or 1.0)
         self.normaliser.stress_scale.fill_(robust_rms(statistics.stress_sizes) or 1.0)
         scales = f"energy scale {energy_scale:.3g} eV"
         return f"{scales}, force scale {force_scale:.3g} eV/Å" if self.forces else scales
 
     def _refit(self, dataset: Dataset, statistics: DatasetStatistics, elements: Sequence[int]) -> None:
-        references = self.normaliser.references
+        references = of_head(self.normaliser.references, statistics.head)
+        offsets = 0 * references if self.limits is None else of_head(self.limits.lone_offsets, statistics.head)
         isolated = statistics.isolated_energies
         for number in elements:
             if np.isfinite(isolated[number]):  # what compositions leave open follows the isolated atom
-                references[number] = isolated[number] - (0 if self.limits is None else self.limits.lone_offsets[number])
+                references[number] = isolated[number] - offsets[number]
         super()._refit(dataset, statistics, elements)
         self._take_isolated_atoms(statistics, elements)
 
@@ -208,8 +359,9 @@ class ForceField(AtomModel):
         (compositions, energies) = statistics.with_energy
         known = [number for number in elements if np.isfinite(isolated[number])]
         if self.limits is not None:
-            offsets = self.limits.lone_offsets
-            offsets[known] = torch.from_numpy(isolated[known]).to(offsets) - self.normaliser.references[known]
+            offsets = of_head(self.limits.lone_offsets, statistics.head)
+            references = of_head(self.normaliser.references, statistics.head)
+            offsets[known] = torch.from_numpy(isolated[known]).to(offsets) - references[known]
         if known:
             log.info("Isolated atoms give the reference energies of %s.", symbols(known))
         binding = (energies - compositions @ np.nan_to_num(isolated)) / compositions.sum(axis=1)
@@ -242,10 +394,15 @@ class ForceField(AtomModel):
         if predicted.stress is not None:
             pairs = zip(predicted.stress.numpy(force=True), structures, strict=True)
             outputs["stress"] = [voigt(stress) if each.per_volume else None for stress, each in pairs]
+        for name, layout in self._target_layouts.items():
+            values = predicted.fields[name]
+            outputs[name] = per_structure(values, structures) if layout.per_atom else list(values.numpy(force=True))
         return outputs
 
     def _arguments_and_settings(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        arguments = {"forces": self.forces, "physical_limits": self.physical_limits}
+        arguments: dict[str, Any] = {"forces": self.forces, "physical_limits": self.physical_limits}
+        arguments |= {"extra_targets": list(self.extra_targets), "extra_inputs": list(self.extra_inputs)}
+        loss = self.loss_choices.error_function
         settings = {
             "energy_weight": float(self.energy_weight),
             "force_weight": float(self.force_weight),
@@ -253,8 +410,14 @@ class ForceField(AtomModel):
             "per_atom": bool(self.per_atom),
             "missing": self.missing,
             "denoising": self.denoising and asdict(self.denoising),
+            "loss": loss if isinstance(loss, str) else "l1",
+            "extra_weight": {name: float(x) for name, x in self._extra_weights.items() if x is not None},
         }
         return arguments, settings
+
+    def _training_functions(self) -> list[str]:
+        given = {"loss": callable(self.loss_choices.error_function), "extra_losses": self.loss_choices.extra}
+        return [name for name, is_given in given.items() if is_given]
 
 
 def require_force_field(model: Model, purpose: str) -> ForceField:
@@ -264,9 +427,3 @@ def require_force_field(model: Model, purpose: str) -> ForceField:
             "Use a ForceField with direct or gradient forces, such as that of configs/custom/potential.py."
         )
     return model
-
-
-def _stress_errors(predicted: Prediction, batch: AtomBatch) -> Tensor:
-    """Return the mean absolute error of the nine components, [structures], zero where there is no label."""
-    assert predicted.stress is not None and batch.stress is not None
-    return (predicted.stress - batch.stress).abs().mean(dim=(1, 2)) * batch.has_stress

@@ -1,6 +1,6 @@
 """OC20's metrics of forces (S2EF), relaxed energies (IS2RE) and relaxed positions (IS2RS), as sums and counts."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from nnet.geometry.neighbours import nearest_image
 from nnet.models.atoms.batch import AtomBatch
+from nnet.models.atoms.prediction import Prediction
 from nnet.training.distributed.context import sum_by_key
 from nnet.training.protocol import SumAndCount
 
@@ -45,6 +46,23 @@ def force_metrics(
         "forces_magnitude_mae": ((predicted.norm(dim=1) - label.norm(dim=1)).abs().sum(), atoms),
         "efwt": ((within & has_both).sum(), has_both.sum()),
     }
+
+
+def metrics_by_head(predicted: Prediction, batch: AtomBatch, names: Sequence[str]) -> dict[str, SumAndCount]:
+    assert batch.graph.head is not None
+    metrics: dict[str, SumAndCount] = {}
+    energy_error = batch.energy_errors(predicted.energy).abs()
+    for index, name in enumerate(names):
+        own = batch.graph.head == index
+        metrics[f"energy_mae_{name}"] = energy_error[own].sum(), batch.has_energy[own].sum()
+        if predicted.forces is not None and batch.forces is not None:
+            error = (predicted.forces - batch.forces)[batch.has_forces & own[batch.graph.structure]]
+            metrics[f"forces_mae_{name}"] = error.abs().sum(), error.numel()
+    return metrics
+
+
+def units_by_head(names: Sequence[str]) -> dict[str, str]:
+    return {f"{metric}_{name}": FORCE_UNITS[metric] for name in names for metric in ("energy_mae", "forces_mae")}
 
 
 def energy_metrics(error: Any) -> dict[str, SumAndCount]:

@@ -16,10 +16,22 @@ class Float64Buffers(nn.Module):
         return super()._apply(lambda tensor: tensor.to(fn(tensor).device), recurse)
 
 
+def of_head(table: Tensor, head: int) -> Tensor:
+    """Return a view, [ELEMENTS], of a table that is [heads, ELEMENTS] if there are several heads."""
+    return table if table.ndim == 1 else table[head]
+
+
+def of_atoms(table: Tensor, graph: AtomGraph) -> Tensor:
+    """Look each atom up in such a table."""
+    if graph.head is None:
+        return table[graph.atomic_numbers]
+    return table[graph.head[graph.structure], graph.atomic_numbers]
+
+
 class Normaliser(Float64Buffers):
     """energy = raw * energy_scale + energy_shift + the atoms' references; direct forces = raw * vector_scale."""
 
-    references: Tensor
+    references: Tensor  # [ELEMENTS], or [heads, ELEMENTS]
     energy_shift: Tensor
     energy_scale: Tensor
     vector_scale: Tensor
@@ -37,4 +49,4 @@ class Normaliser(Float64Buffers):
 
     def baseline(self, graph: AtomGraph) -> Tensor:
         """Return the energy [structures] that the composition alone gives."""
-        return graph.sum_per_structure(self.references[graph.atomic_numbers]) + self.energy_shift
+        return graph.sum_per_structure(of_atoms(self.references, graph)) + self.energy_shift

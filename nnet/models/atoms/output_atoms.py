@@ -7,12 +7,17 @@ from typing import Any
 import ase
 import ase.io
 import numpy as np
+from ase.calculators.calculator import all_properties
 from ase.calculators.singlepoint import SinglePointCalculator
 from ase.constraints import FixAtoms
+from ase.outputs import all_outputs
 
-from nnet.datasets.atoms.frame import Frame
+from nnet.datasets.atoms.fields import HEAD, is_spelling
 from nnet.datasets.atoms.labels import RELAXED_POSITIONS, voigt
+from nnet.datasets.atoms.sample import as_sample, frame_of
+from nnet.models.atoms.base import AtomModel
 from nnet.models.atoms.batch import array_of, free_atoms, periodicity, required
+from nnet.models.atoms.fields.values import Layout, differ_in, field_of, head_of
 
 _OF_ASE = ("energy", "forces", "stress")
 # Beside a prediction, ASE and other readers would take the input's values of these for the model's.
@@ -20,9 +25,9 @@ _LIKE_PREDICTIONS = (*_OF_ASE, "free_energy", "energies", "stresses", "virial", 
 ASE_DECIMALS = 8
 
 
-def to_atoms(sample: Any, row: Mapping[str, Any]) -> ase.Atoms:
-    """Return a sample with a model's outputs. `positions` among those replace the sample's."""
-    frame: Frame | None = getattr(sample, "source_frame", None)
+def to_atoms(sample: Any, row: Mapping[str, Any], model: AtomModel) -> ase.Atoms:
+    """Return a sample with a model's inputs and outputs. `positions` among those replace the sample's."""
+    frame = frame_of(sample)
     cell, pbc = periodicity(sample)
     start = required(sample, "pos")
     positions = _unrounded(start, frame.positions if frame else None) + (row.get("positions", start) - start)
@@ -39,14 +44,45 @@ def to_atoms(sample: Any, row: Mapping[str, Any]) -> ase.Atoms:
     for name in ("sid", "fid", "config_type", "name"):
         if hasattr(sample, name):
             atoms.info.setdefault(name, getattr(sample, name))
+    if hasattr(sample, HEAD):
+        _put(atoms.info, HEAD, head_of(sample))
+    for name, layout in model._input_layouts.items():
+        if differ_in(name, sample, as_sample(atoms)):  # it came from a dataset, or from a DFT output
+            _put_field(atoms, name, field_of(sample, name), layout)
+    targets = {name: layout for name, layout in model._target_layouts.items() if name in row}
+    results = {name: row[name] for name in _OF_ASE if name in row}
+    for name, layout in targets.items():
+        label = field_of(sample, name)
+        for own in (atoms.info, atoms.arrays):
+            for key in [key for key in own if is_spelling(key, name)]:
+                del own[key]
+        _put_field(atoms, f"REF_{name}", label, layout)
+        if is_ase_output(name, layout):
+            results[name] = row[name]
+        else:
+            _put_field(atoms, name, row[name], layout)
     for name, value in row.items():
-        if name not in _OF_ASE and not np.ndim(value):
+        if name not in (*_OF_ASE, *targets) and not np.ndim(value):
             _put(atoms.info, name, value)
     if "displacement" in row:
         _put(atoms.arrays, RELAXED_POSITIONS, atoms.positions + row["displacement"])
-    if results := {name: row[name] for name in _OF_ASE if name in row}:
+    if results:
         atoms.calc = SinglePointCalculator(atoms, **results)
     return atoms
+
+
+def is_ase_output(name: str, layout: Layout) -> bool:
+    """Whether ASE knows an output of this name and shape, as it does `charges`, `magmoms` and `dipole`."""
+    shape = getattr(all_outputs.get(name), "shapespec", ())
+    return name in all_properties and shape == ("natoms",) * layout.per_atom + layout.shape
+
+
+def _put_field(atoms: ase.Atoms, name: str, values: np.ndarray | None, layout: Layout) -> None:
+    if values is not None and np.size(values) == layout.rows(len(atoms)) * np.prod(layout.shape):
+        if layout.per_atom:
+            _put(atoms.arrays, name, np.reshape(values, (len(atoms), *layout.shape)))
+        else:
+            _put(atoms.info, name, np.reshape(values, layout.shape)[()])
 
 
 def add_labels(atoms: ase.Atoms, sample: Any, target: str) -> None:

@@ -60,6 +60,14 @@ def checked_outputs(network: AtomisticNetwork, graph: AtomGraph) -> AtomOutputs:
     return outputs
 
 
+def features_of(outputs: AtomOutputs, graph: AtomGraph, network: AtomisticNetwork) -> Tensor:
+    """Return the atoms' features, in the type of the graph."""
+    subject = f"{type(network).__name__} has a feature_size, and its forward returned features"
+    check_shape(outputs.features, (graph.atoms, network.feature_size), subject, "[atoms, feature_size]")
+    assert outputs.features is not None
+    return outputs.features.to(graph.vectors.dtype)
+
+
 def check_shape(value: Any, shape: tuple[int | None, ...], subject: str, in_words: str) -> None:
     if not isinstance(value, Tensor):
         raise UserError(f"{subject} as {type(value).__name__}. Give a tensor of shape {in_words}.")

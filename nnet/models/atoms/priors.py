@@ -5,7 +5,7 @@ from ase.data import covalent_radii
 from torch import Tensor
 
 from nnet.geometry.graph import AtomGraph, envelope
-from nnet.models.atoms.normaliser import Float64Buffers
+from nnet.models.atoms.normaliser import Float64Buffers, of_atoms
 from nnet.networks.atoms.base import ELEMENTS
 
 COULOMB = 14.399645  # e² / 4πε₀, in eV Å
@@ -18,7 +18,7 @@ SCREENING = ((0.18175, 3.1998), (0.50986, 0.94229), (0.28022, 0.4029), (0.02817,
 class PhysicalLimits(Float64Buffers):
     """Adds a screened repulsion below the sum of two covalent radii, and `lone_offsets` as an atom loses neighbours."""
 
-    lone_offsets: Tensor  # [ELEMENTS], in eV: an isolated atom's energy minus its element's reference
+    lone_offsets: Tensor  # shaped like the references, in eV: an isolated atom's energy minus its element's reference
     radii: Tensor
     screening: Tensor
 
@@ -43,4 +43,5 @@ class PhysicalLimits(Float64Buffers):
             (torch.exp(lengths[:, None] * rates) * weights).sum(dim=1) * (COULOMB * charges.prod(dim=0)) / lengths
         )
         repulsion = graph.sum_at_targets(screened * envelope(lengths / reach).square() / 2)  # each pair has two edges
-        return graph.sum_per_structure(repulsion.double() + self.lone_offsets[numbers] * graph.solitude(self.cutoff))
+        lone = of_atoms(self.lone_offsets, graph) * graph.solitude(self.cutoff)
+        return graph.sum_per_structure(repulsion.double() + lone)

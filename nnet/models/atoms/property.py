@@ -14,7 +14,7 @@ from nnet.geometry.graph import AtomGraph
 from nnet.models.atoms.base import AtomModel
 from nnet.models.atoms.batch import AtomBatch
 from nnet.models.atoms.prediction import Prediction
-from nnet.models.atoms.statistics import DatasetStatistics, fit_references
+from nnet.models.atoms.statistics import DatasetStatistics, grows_with_size
 from nnet.networks.atoms.base import AtomisticNetwork, AtomOutputs
 from nnet.training.protocol import Dataset, SumAndCount
 
@@ -87,7 +87,7 @@ class Property(AtomModel):
     def _take_statistics(self, statistics: DatasetStatistics) -> str:
         if self.averaged == "auto":
             compositions, values = statistics.with_energy
-            self.takes_mean.fill_(not _grows_with_size(compositions, values))
+            self.takes_mean.fill_(not grows_with_size(compositions, values))
             log.info("The %s is taken as a %s over atoms.", self.target, "mean" if self.takes_mean else "sum")
             if not np.ptp(compositions.sum(axis=1)):
                 log.warning(
@@ -109,12 +109,3 @@ class Property(AtomModel):
     def _arguments_and_settings(self) -> tuple[dict[str, Any], dict[str, Any]]:
         arguments = {"target": self.target, "extensive": self.extensive, "averaged": self.averaged}
         return arguments, {"unit": self.unit, "missing": self.missing}
-
-
-def _grows_with_size(compositions: np.ndarray, values: np.ndarray) -> bool:
-    """Return whether the numbers of atoms explain the values clearly better than their proportions do."""
-    by_number, by_share = (
-        np.abs(values - features @ fit_references(features, values)[0]).mean()
-        for features in (compositions, compositions / compositions.sum(axis=1, keepdims=True))
-    )
-    return len(values) > compositions.any(axis=0).sum() and bool(by_number < 0.7 * by_share)

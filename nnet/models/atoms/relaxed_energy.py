@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from nnet.datasets.atoms.labels import RELAXED_POSITIONS
+from nnet.datasets.atoms.sample import as_sample
 from nnet.errors import UserError
 from nnet.models.atoms.base import AtomModel, per_structure
 from nnet.models.atoms.batch import AtomBatch, Structure, displacement_to_relaxed, free_atoms, is_wanted, to_structure
@@ -51,6 +52,7 @@ class RelaxedEnergy(AtomModel):
         return ("energy", RELAXED_POSITIONS) if self.noisy_nodes else ("energy",)
 
     def preprocess(self, sample: Any) -> Structure:
+        sample = as_sample(sample, labelled=True)
         labels = self._labels_to_read
         if not (self.training and self.noisy_nodes and is_wanted(sample, RELAXED_POSITIONS, labels)):
             return super().preprocess(sample)

@@ -1,13 +1,15 @@
 """What a model of atoms learns from its training set before the first step."""
 
 from collections import ChainMap
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from nnet.console import Progress
 from nnet.datasets.atoms.labels import RELAXED_POSITIONS
+from nnet.datasets.atoms.sample import as_sample, origin_of
 from nnet.errors import UserError
 from nnet.geometry.neighbours import is_isolated_atom
 from nnet.models.atoms.batch import (
@@ -17,20 +19,22 @@ from nnet.models.atoms.batch import (
     is_wanted,
     neighbours_of,
     numbers_of,
-    origin_of,
     periodicity,
     stress_of,
     tags_of,
     wanted_label,
     weights_of,
 )
+from nnet.models.atoms.fields.values import Example, head_of
 from nnet.networks.atoms.base import ELEMENTS, AtomisticNetwork
-from nnet.training.data.sources import Source, fixed_subset, open_source
+from nnet.training.data.sources import Source, describe, fixed_subset, open_source
 from nnet.training.distributed.context import DistributedContext
 from nnet.training.protocol import Dataset
 
 MAX_STRUCTURES = 100_000
 MAX_GRAPHS = 10_000
+
+FieldReader = Callable[[Any], Mapping[str, np.ndarray]]
 
 
 @dataclass(frozen=True)
@@ -48,10 +52,20 @@ class DatasetStatistics:
     has_crystals: bool
     tagged: bool  # whether the network reads tags, and some are not 0
     first_with: dict[int, str]  # for each element, where it first appears
+    indices: np.ndarray  # [structures]: their places in the dataset
+    heads: np.ndarray  # [structures]: the head that each names, or ""
+    first_in_head: dict[str, str]  # for each of those names, where it first appears
+    fields: list[tuple[str, Example]]  # the further fields that were asked for, each with its name
+    head: int = 0  # after `of_rows`: the index of the head that all these structures belong to
 
     @classmethod
     def of(
-        cls, dataset: Dataset, network: AtomisticNetwork, labels: Collection[str], max_samples: int
+        cls,
+        dataset: Dataset,
+        network: AtomisticNetwork,
+        labels: Collection[str],
+        max_samples: int,
+        read_fields: FieldReader = lambda _: {},
     ) -> "DatasetStatistics":
         """Every process reads a shard, and all get the statistics that one process alone would."""
         source = open_source(dataset, "the dataset", needs_size=False)
@@ -59,7 +73,7 @@ class DatasetStatistics:
         distributed = DistributedContext.current()
         with_graph = set(indices[fixed_subset(len(indices), MAX_GRAPHS)].tolist())
         mine = indices.tensor_split(distributed.world_size)[distributed.rank].tolist()
-        parts = distributed.all_gather(cls._read(source, network, labels, mine, with_graph))
+        parts = distributed.all_gather(cls._read(source, network, labels, mine, with_graph, read_fields))
         return cls(
             np.concatenate([part.compositions for part in parts]),
             np.concatenate([part.energies for part in parts]),
@@ -72,6 +86,10 @@ class DatasetStatistics:
             any(part.has_crystals for part in parts),
             any(part.tagged for part in parts),
             dict(ChainMap(*(part.first_with for part in parts))),
+            indices.numpy(),
+            np.concatenate([part.heads for part in parts]),
+            dict(ChainMap(*(part.first_in_head for part in parts))),
+            [each for part in parts for each in part.fields],
         )
 
     @classmethod
@@ -82,6 +100,7 @@ class DatasetStatistics:
         labels: Collection[str],
         indices: list[int],
         with_graph: set[int],
+        read_fields: FieldReader,
     ) -> "DatasetStatistics":
         compositions = np.zeros((len(indices), ELEMENTS), dtype=np.int32)
         energies = np.full(len(indices), np.nan)
@@ -94,13 +113,20 @@ class DatasetStatistics:
         tagged = False
         move_sizes = []
         first_with = dict[int, str]()
+        subject = describe(source.dataset)
+        heads = []
+        first_in_head = dict[str, str]()
+        fields = []
         with Progress("surveying", len(indices), "structure") as progress:
             for row, index in enumerate(indices):
-                sample = source.read(index)
+                sample = as_sample(source.read(index), f"structure {index} of {subject}", labelled=True)
                 numbers = numbers_of(sample, network)
                 compositions[row] = np.bincount(numbers, minlength=ELEMENTS)
                 for number in compositions[row].nonzero()[0].tolist():
                     first_with.setdefault(number, origin_of(sample))
+                heads.append(head_of(sample) or "")
+                first_in_head.setdefault(heads[-1], origin_of(sample))
+                fields += [(name, Example(x, numbers, origin_of(sample))) for name, x in read_fields(sample).items()]
                 has_crystals |= bool(periodicity(sample)[1].all())
                 tagged |= bool(tags_of(sample, network).any())
                 weights[row] = weights_of(sample, labels)
@@ -123,8 +149,31 @@ class DatasetStatistics:
                     graph_sizes.append((len(neighbours_of(sample, network).source), len(numbers)))
                     isolated[row] = is_isolated_atom(len(numbers), *periodicity(sample))
                 progress.update()
-        sizes = np.array(force_sizes), np.array(stress_sizes), np.array(move_sizes), np.reshape(graph_sizes, (-1, 2))
-        return cls(compositions, energies, weights, isolated, *sizes, has_crystals, tagged, first_with)
+        return cls(
+            compositions,
+            energies,
+            weights,
+            isolated,
+            np.array(force_sizes),
+            np.array(stress_sizes),
+            np.array(move_sizes),
+            np.reshape(graph_sizes, (-1, 2)),
+            has_crystals,
+            tagged,
+            first_with,
+            np.array(indices),
+            np.array(heads, dtype=str),
+            first_in_head,
+            fields,
+        )
+
+    def of_rows(self, rows: np.ndarray, head: int = 0) -> "DatasetStatistics":
+        """Return the compositions and energies of some structures. The sizes and the fields stay those of all."""
+        names = "compositions", "energies", "weights", "isolated", "indices", "heads"
+        return replace(self, head=head, **{name: getattr(self, name)[rows] for name in names})
+
+    def examples_of(self, field: str) -> list[Example]:
+        return [example for name, example in self.fields if name == field]
 
     @property
     def bonded(self) -> np.ndarray:
@@ -159,6 +208,10 @@ class DatasetStatistics:
         return float(self.compositions.sum(axis=1).mean())
 
 
+def first_sample(dataset: Dataset) -> Any:
+    return as_sample(open_source(dataset, "the dataset", needs_size=False).read(0), labelled=True)
+
+
 def has_weights(dataset: Dataset, max_samples: int) -> bool:
     """Whether any of a fixed subset of the samples has a weight other than 1."""
     source = open_source(dataset, "the dataset", needs_size=False)
@@ -181,3 +234,12 @@ def robust_rms(values: np.ndarray) -> float:
         return 0.0
     sizes = np.abs(values)
     return float(np.sqrt(np.mean(np.minimum(sizes, np.quantile(sizes, 0.98)) ** 2)))
+
+
+def grows_with_size(compositions: np.ndarray, values: np.ndarray) -> bool:
+    """Return whether the numbers of atoms explain the values clearly better than their proportions do."""
+    by_number, by_share = (
+        np.abs(values - features @ fit_references(features, values)[0]).mean()
+        for features in (compositions, compositions / compositions.sum(axis=1, keepdims=True))
+    )
+    return len(values) > compositions.any(axis=0).sum() and bool(by_number < 0.7 * by_share)

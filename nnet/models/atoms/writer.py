@@ -10,11 +10,12 @@ import numpy as np
 
 from nnet.datasets.atoms.labels import RELAXED_POSITIONS
 from nnet.datasets.atoms.oc20.submission import submissions_for
+from nnet.datasets.atoms.sample import as_sample, origin_of
 from nnet.datasets.atoms.structures import Structures
 from nnet.inference.prediction import PredictionWriter
 from nnet.inference.runner import InferenceResults, InferenceRunner, NumberedSamples
 from nnet.models.atoms.base import AtomModel
-from nnet.models.atoms.batch import free_atoms, origin_of, to_structure
+from nnet.models.atoms.batch import free_atoms, to_structure
 from nnet.models.atoms.force_field import ForceField
 from nnet.models.atoms.output_atoms import add_labels, as_text, to_atoms
 from nnet.models.atoms.relaxed_energy import RelaxedEnergy
@@ -34,7 +35,6 @@ class AtomWriter(PredictionWriter[AtomModel]):
 
     def __init__(self, model: AtomModel, runner: InferenceRunner) -> None:
         super().__init__(model, runner)
-        keep_inputs(runner.datasets)
         self.budget = MicroBatchBudget(runner.settings.micro_batch_budget, model.cost_unit)
         self.tasks = submitted_tasks(runner.datasets, _leaderboard_tasks(model))
 
@@ -43,14 +43,12 @@ class AtomWriter(PredictionWriter[AtomModel]):
         return Structures(path).inputs_at(path)
 
     def checked(self, samples: NumberedSamples) -> NumberedSamples:
-        return self.model.checking_tags(samples)
+        return self.model.checking_tags((number, as_sample(each, f"input {number}")) for number, each in samples)
 
     def records(self, numbers: Sequence[int], samples: list[Any]) -> list[dict[str, Any]]:
         structures = [to_structure(sample, self.model.network) for sample in samples]
         rows = self.model.predict_structures(structures, self.budget)
-        return [
-            record_of(sample, row, self.tasks, self.model.target) for sample, row in zip(samples, rows, strict=True)
-        ]
+        return [record_of(sample, row, self.tasks, self.model) for sample, row in zip(samples, rows, strict=True)]
 
     def write(self, results: InferenceResults) -> None:
         write_structures(results, self.runner.datasets, self.tasks, "predictions")
@@ -64,10 +62,10 @@ def _leaderboard_tasks(model: AtomModel) -> tuple[str, ...]:
     return ("is2rs",) if isinstance(model, RelaxedPositions) else ()
 
 
-def record_of(sample: Any, row: Mapping[str, Any], tasks: Sequence[str], target: str = "energy") -> dict[str, Any]:
+def record_of(sample: Any, row: Mapping[str, Any], tasks: Sequence[str], model: AtomModel) -> dict[str, Any]:
     """Return what `write_structures` needs of one structure."""
-    atoms = to_atoms(sample, row)
-    add_labels(atoms, sample, target)
+    atoms = to_atoms(sample, row, model)
+    add_labels(atoms, sample, model.target)
     record: dict[str, Any] = {"text": as_text(atoms)}
     if tasks:
         record |= {"origin": origin_of(sample), "sid": _identifier(atoms, "sid"), "fid": _identifier(atoms, "fid")}
@@ -84,13 +82,6 @@ def _identifier(atoms: ase.Atoms, name: str) -> int | str | None:
     if isinstance(value, str | None):
         return value
     return int(np.ravel(value)[0])
-
-
-def keep_inputs(datasets: Mapping[str, Dataset]) -> None:
-    """Have the samples carry their file's own digits, keys and columns, which `to_atoms` gives back."""
-    for dataset in datasets.values():
-        if isinstance(dataset, Structures):
-            dataset._attaches_frames = True
 
 
 def _oc20_part(dataset: Dataset) -> str | None:

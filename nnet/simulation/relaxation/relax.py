@@ -10,13 +10,11 @@ from typing import Any
 import ase
 import numpy as np
 
-from nnet.datasets.atoms.extras import Extras
-from nnet.datasets.atoms.frame import Frame
 from nnet.datasets.atoms.labels import RELAXED_POSITIONS
+from nnet.datasets.atoms.sample import as_sample
 from nnet.errors import UserError, whole_number
 from nnet.models.atoms.batch import (
     Structure,
-    as_sample,
     displacement_to_relaxed,
     is_wanted,
     label_of,
@@ -111,7 +109,7 @@ def relaxed(
     should_stop: Callable[[], object] = bool,
 ) -> Iterator[Relaxation]:
     """Yield each numbered sample as it finishes. `should_stop` is asked before each step."""
-    samples = model.checking_tags(samples)
+    samples = model.checking_tags((number, as_sample(each, f"input {number}")) for number, each in samples)
     batch = list[Relaxation]()
     while not should_stop():
         for number, sample in islice(samples, batch_size - len(batch)):
@@ -124,15 +122,6 @@ def relaxed(
         going = [each.advance(predicted, model, settings) for each, predicted in zip(batch, predictions, strict=True)]
         yield from (each for each, goes_on in zip(batch, going, strict=True) if not goes_on)
         batch = [each for each, goes_on in zip(batch, going, strict=True) if goes_on]
-
-
-def _with_extras(structure: Any, origin: str) -> Any:
-    sample = as_sample(structure, origin)
-    if isinstance(structure, ase.Atoms):
-        geometry = structure.numbers, structure.positions, structure.cell.array, structure.pbc
-        columns = {name: values for name, values in structure.arrays.items() if name not in ("numbers", "positions")}
-        sample.source_frame = Frame(*geometry, extras=Extras.pack(structure.info, columns))
-    return sample
 
 
 def relax(
@@ -159,11 +148,10 @@ def relax(
     """
     field = require_force_field(model, "relaxing")
     settings = RelaxationSettings(fmax=fmax, steps=steps, max_move=max_move)
-    inputs = enumerate([structures] if isinstance(structures, ase.Atoms) else structures)
-    samples = ((number, _with_extras(each, f"input {number}")) for number, each in inputs)
+    samples = enumerate([structures] if isinstance(structures, ase.Atoms) else structures)
     with evaluating(field):
         done = relaxed(
             field, samples, settings, whole_number("batch_size", batch_size, 1), MicroBatchBudget(None, "edges")
         )
-        results = {each.number: to_atoms(each.structure.sample, each.row) for each in done}
+        results = {each.number: to_atoms(each.structure.sample, each.row, field) for each in done}
     return [results[number] for number in range(len(results))]

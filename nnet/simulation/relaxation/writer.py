@@ -34,7 +34,6 @@ def write_relaxations(
     """`about` names the weights, for the report."""
     budget = MicroBatchBudget(runner.settings.micro_batch_budget, model.cost_unit)
     trajectories = runner.staging("relaxation") / "trajectories"
-    writer.keep_inputs(runner.datasets)
     tasks = writer.submitted_tasks(runner.datasets, ("is2re", "is2rs"))
 
     def relax(samples: Iterator[tuple[int, Any]], batch_size: int) -> Iterator[tuple[int, Any]]:
@@ -42,10 +41,10 @@ def write_relaxations(
             sample = each.structure.sample
             if settings.trajectories:
                 trajectories.mkdir(exist_ok=True)
-                frames = (to_atoms(sample, row) for row in each.trajectory)
+                frames = (to_atoms(sample, row, model) for row in each.trajectory)
                 (trajectories / f"{each.number}.extxyz").write_text(as_text(*frames))
             sums = {name: pair.tolist() for name, pair in each.sums().items()}
-            yield each.number, writer.record_of(sample, each.row, tasks) | {"sums": sums, "number": each.number}
+            yield each.number, writer.record_of(sample, each.row, tasks, model) | {"sums": sums, "number": each.number}
 
     with (
         evaluating(model),

@@ -14,9 +14,12 @@ from torch_geometric.data import Data
 
 from nnet.arithmetic import ceil_div
 from nnet.console import Progress
+from nnet.datasets.atoms.fields import HEAD
+from nnet.datasets.atoms.sample import as_sample, origin_of
 from nnet.errors import first_line
 from nnet.files import atomic_write, make_folder, write_json
 from nnet.models.atoms import batch
+from nnet.models.atoms.fields.values import head_of
 from nnet.models.atoms.force_field import ForceField
 from nnet.models.atoms.output_atoms import to_atoms
 from nnet.simulation.calculator import Calculator
@@ -24,6 +27,7 @@ from nnet.simulation.report import errors, html, physics
 from nnet.simulation.report.errors import ComparedFrame
 from nnet.simulation.report.html import Section
 from nnet.training.checkpointing.checkpoints import read_checkpoint
+from nnet.training.collate import to_device
 from nnet.training.data.sources import describe, open_source
 from nnet.training.protocol import Dataset, device_of
 
@@ -64,13 +68,14 @@ def write_report(
     for name, dataset in datasets.items():
         source = open_source(dataset, f"the dataset '{name}'")
         indices = source.subset(MAX_FRAMES).tolist()
-        own = list(map(source.read, indices))
+        own = [as_sample(source.read(index), f"structure {index} of {name}", labelled=True) for index in indices]
         samples += own
         frames += _compare(model, name, own)
         lines.append(f"{name}: {len(indices):,} of {source.size:,} frames from {describe(dataset)}")
     sections = [
         training,
         errors.parity(frames),
+        *([errors.extra_parity(frames, model.extra_targets)] if model.extra_targets else []),
         errors.by_element(frames),
         errors.by_config_type(frames),
         errors.worst_frames(frames),
@@ -87,43 +92,44 @@ def write_report(
 
 
 def _compare(model: ForceField, dataset: str, samples: Sequence[Data], batch_size: int = 4) -> Iterator[ComparedFrame]:
-    references = model.normaliser.references.numpy(force=True)
-    energy_shift = float(model.normaliser.energy_shift)
     with Progress("predicting", len(samples), "frame") as progress:
         for start in range(0, len(samples), 25 * batch_size):
             chunk = samples[start : start + 25 * batch_size]
             for sample, predicted in zip(chunk, model.predict(chunk, batch_size), strict=True):
-                yield _compare_frame(dataset, sample, predicted, references, energy_shift)
+                yield _compare_frame(model, dataset, sample, predicted)
             progress.update(len(chunk))
 
 
-def _compare_frame(
-    dataset: str, sample: Data, predicted: Mapping[str, np.ndarray], references: np.ndarray, energy_shift: float
-) -> ComparedFrame:
+def _compare_frame(model: ForceField, dataset: str, sample: Data, predicted: Mapping[str, np.ndarray]) -> ComparedFrame:
     numbers = batch.required(sample, "atomic_numbers")
     free = batch.free_atoms(sample)
     labels = (batch.MASKED, "energy", "forces")
     energy = batch.wanted_label(sample, "energy", labels)
     forces = batch.wanted_label(sample, "forces", labels)
     stress = batch.stress_of(sample) if "stress" in predicted else None
+    structure = model._with_inputs(batch.to_structure(sample, model.network))
+    trivial = model._baseline(to_device(batch.make_batch([structure]), device_of(model)))
 
     energy_pair, force_pair, stress_pair = np.zeros((2, 0)), np.zeros((2, 0, 3)), np.zeros((2, 0))
     if energy is not None:
-        baseline = references[numbers].sum() + energy_shift
-        energy_pair = (np.array([energy, [predicted["energy"]]]) - baseline) / len(numbers)
+        energy_pair = (np.array([energy, [predicted["energy"]]]) - trivial.energy.item()) / len(numbers)
     if forces is not None:
         force_pair = np.array([forces[free], predicted["forces"][free]])
     if stress is not None:
         stress_pair = np.array([stress, voigt_6_to_full_3x3_stress(predicted["stress"])]).reshape(2, 9)
     return ComparedFrame(
         dataset=dataset,
-        origin=batch.origin_of(sample),
+        origin=origin_of(sample),
         config_type=getattr(sample, "config_type", ""),
         atoms=len(numbers),
         numbers=numbers[:0] if forces is None else numbers[free],
         energy=energy_pair,
         forces=force_pair,
         stress=stress_pair,
+        fields={
+            name: np.array([label.ravel(), np.ravel(predicted[name]), trivial.fields[name].numpy(force=True).ravel()])
+            for name, label in model.target_readouts.labels(sample).items()
+        },
     )
 
 
@@ -134,15 +140,20 @@ def _probe(model: ForceField, samples: Sequence[Data], md_steps: int) -> Iterato
         for sample in samples
         for pair in combinations_with_replacement(np.unique(batch.required(sample, "atomic_numbers")).tolist(), 2)
     )
-    precise, dtype = _most_precise(model, to_atoms(min(samples, key=lambda each: len(each.pos)), {}))
-    yield physics.dimers(precise, [pair for pair, _ in pairs.most_common(MAX_PAIRS)], model.network.cutoff)
+    precise, dtype = _most_precise(model, to_atoms(min(samples, key=lambda each: len(each.pos)), {}, model))
+    if any(layout.per_atom for layout in model._input_layouts.values()):
+        yield Section("dimers", "Dimer curves", "skipped", "The model needs an input for each atom.")
+    else:  # a dimer gets the head and the inputs of the first frame
+        state = {name: values[0] for name, values in model.input_embeddings.read(samples[0]).items()}
+        state[HEAD] = head_of(samples[0])
+        yield physics.dimers(precise, [pair for pair, _ in pairs.most_common(MAX_PAIRS)], model.network.cutoff, state)
     movable = [each for each in samples if batch.free_atoms(each).sum() > 1]
     if not movable:
         yield Section("dynamics", "Energy drift", "skipped", "No frame has two atoms that are free to move.")
         return
     smallest = min(len(each.pos) for each in movable)
     movable = [each for each in movable if len(each.pos) <= max(smallest, MAX_MD_ATOMS)]
-    structures = [to_atoms(each, {}) for each in movable[:: ceil_div(len(movable), MAX_PROBED_FRAMES)]]
+    structures = [to_atoms(each, {}, model) for each in movable[:: ceil_div(len(movable), MAX_PROBED_FRAMES)]]
     yield physics.rotation(precise, structures, dtype)
     yield physics.gradient(precise, structures, dtype)
     if not md_steps:
@@ -152,7 +163,7 @@ def _probe(model: ForceField, samples: Sequence[Data], md_steps: int) -> Iterato
     typical = np.median([len(each.pos) for each in movable])
     start = min((each for each in movable if len(each.pos) >= typical), key=_mean_force)
     as_used = Calculator(model, device=device_of(model))
-    yield physics.dynamics(as_used, to_atoms(start, {}), batch.origin_of(start), md_steps)
+    yield physics.dynamics(as_used, to_atoms(start, {}, model), origin_of(start), md_steps)
 
 
 def _most_precise(model: ForceField, trial: ase.Atoms) -> tuple[Calculator, str]:

@@ -13,6 +13,8 @@ GOOD_FORCES = 0.15  # of the mean absolute force
 POOR_FORCES = 0.3  # of the mean absolute force
 GOOD_ENERGY = 0.01  # eV per atom
 GOOD_RELATIVE_ENERGY = 0.1  # of the error of the per-element references alone
+GOOD_EXTRA = 0.2  # of the error of an extra target's trivial guess
+POOR_EXTRA = 0.8
 STILL_FALLING = 0.25  # a validation error that changes by more than this fraction has not levelled off
 MIN_STEPS = 100
 STANDS_OUT = 3  # times the overall error, for an element or a config_type
@@ -37,6 +39,7 @@ class ComparedFrame(NamedTuple):
     energy: np.ndarray  # [2, 1], in eV per atom, less the references
     forces: np.ndarray  # [2, free atoms, 3]
     stress: np.ndarray  # [2, 9]
+    fields: Mapping[str, np.ndarray] = {}  # the extra targets that it has, [3, values]. Row 2 is the trivial guess
 
 
 def _joined(frames: Sequence[ComparedFrame], name: str) -> np.ndarray:
@@ -117,6 +120,13 @@ def _thinned(pairs: np.ndarray) -> np.ndarray:
     return pairs[:, np.argsort(-np.abs(pairs[1] - pairs[0]))[kept]]
 
 
+def _plot_parity(axes: Any, pairs: np.ndarray, title: str, unit: str) -> None:
+    axes.axline((pairs[0, 0],) * 2, slope=1, color="0.6", linewidth=0.8)
+    axes.plot(*_thinned(pairs), ".", markersize=3, alpha=0.6)
+    axes.set(title=title, xlabel=f"label, {unit}")
+    axes.locator_params(nbins=5)
+
+
 def parity(frames: Sequence[ComparedFrame]) -> Section:
     """Plot the predictions against the labels, and judge the overall errors."""
     units = {"energy": "eV per atom", "forces": "eV/Å", "stress": "eV/Å³"}
@@ -127,11 +137,7 @@ def parity(frames: Sequence[ComparedFrame]) -> Section:
     figure, all_axes = panels(len(pairs))
     rows = [["", "MAE", "RMSE", "largest", "unit", "MAE against the trivial guess"]]
     for axes, (name, both) in zip(all_axes, pairs.items(), strict=True):
-        axes.axline((both[0, 0],) * 2, slope=1, color="0.6", linewidth=0.8)
-        axes.plot(*_thinned(both), ".", markersize=3, alpha=0.6)
-        title = "energy, less the references" if name == "energy" else name
-        axes.set(title=title, xlabel=f"label, {units[name]}")
-        axes.locator_params(nbins=5)
+        _plot_parity(axes, both, "energy, less the references" if name == "energy" else name, units[name])
         for dataset in dict.fromkeys(frame.dataset for frame in frames):
             own = _joined([frame for frame in frames if frame.dataset == dataset], name)
             if own.size:
@@ -164,6 +170,35 @@ def parity(frames: Sequence[ComparedFrame]) -> Section:
         "stress and an energy per element."
     )
     return Section("parity", "Accuracy", verdict, " ".join(sentences), rule, figure, rows)
+
+
+def extra_parity(frames: Sequence[ComparedFrame], names: Sequence[str]) -> Section:
+    """Plot the extra targets against their labels, and judge each by the error of its trivial guess."""
+    title = "Extra targets"
+    rows_by_name = {name: [frame.fields[name] for frame in frames if name in frame.fields] for name in names}
+    values = {name: np.concatenate(rows, axis=1) for name, rows in rows_by_name.items() if rows}
+    if not values:
+        return Section("extra_targets", title, "skipped", f"These frames have no {' or '.join(names)}.")
+    figure, all_axes = panels(len(values))
+    rows = [["", "MAE", "RMSE", "largest", "MAE against the trivial guess"]]
+    relative = {}
+    for axes, (name, (label, predicted, trivial)) in zip(all_axes, values.items(), strict=True):
+        pairs = np.array([label, predicted])
+        _plot_parity(axes, pairs, name, "in the files' unit")
+        # Where the elements alone give the label, the error is judged against the label's own spread.
+        relative[name] = _mae(pairs) / max(_mae(np.array([label, trivial])), 0.01 * label.std(), 1e-12)
+        figures = _mae(pairs), np.sqrt(np.mean((predicted - label) ** 2)), np.abs(predicted - label).max()
+        rows.append([name, *(f"{each:.3g}" for each in figures), f"{relative[name]:.1%}"])
+    all_axes[0].set_ylabel("prediction")
+    verdict = grade(max(relative.values()), GOOD_EXTRA, POOR_EXTRA)
+    finding = f"Of the trivial guess's error, {', '.join(f'{name} has {x:.1%}' for name, x in relative.items())}."
+    if verdict != "pass":
+        finding += " Train longer, or raise extra_weight=."
+    rule = (
+        f"Passes within {GOOD_EXTRA:.0%}, and fails beyond {POOR_EXTRA:.0%}. The trivial guess is an element's mean "
+        "for a number per atom, the mean or a sum over elements for a number per structure, and zero for a vector."
+    )
+    return Section("extra_targets", title, verdict, finding, rule, figure, rows)
 
 
 def by_element(frames: Sequence[ComparedFrame]) -> Section:

@@ -1,6 +1,7 @@
 """The sections of a report that need no labels."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import ase
 import numpy as np
@@ -16,9 +17,9 @@ GOOD_DRIFT = 1e-3  # eV per atom
 POOR_DRIFT = 1e-2  # eV per atom
 
 
-def dimers(calculator: Calculator, pairs: Sequence[tuple[int, int]], cutoff: float) -> Section:
-    """Check that each pair of elements repels at close range."""
-    curves = [probes.dimer(calculator, pair, cutoff) for pair in pairs]
+def dimers(calculator: Calculator, pairs: Sequence[tuple[int, int]], cutoff: float, info: Mapping[str, Any]) -> Section:
+    """Check that each pair of elements repels at close range. `info` holds what the model must be told."""
+    curves = [probes.dimer(calculator, pair, cutoff, info) for pair in pairs]
     figure, all_axes = panels(len(curves))
     holes, soft = [], []
     for axes, curve in zip(all_axes, curves, strict=True):

@@ -1,7 +1,7 @@
 """Experiments that show whether a potential behaves like one, whatever its errors on data."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import ase
 import numpy as np
@@ -31,10 +31,10 @@ class Dimer(NamedTuple):
     energies: np.ndarray  # in eV, from that of the two atoms apart
 
 
-def dimer(calculator: Calculator, numbers: tuple[int, int], cutoff: float) -> Dimer:
+def dimer(calculator: Calculator, numbers: tuple[int, int], cutoff: float, info: Mapping[str, Any]) -> Dimer:
     bond = float(covalent_radii[list(numbers)].sum())
     distances = np.geomspace(CLOSEST * bond, max(1.05 * cutoff, bond), DIMER_POINTS)
-    pairs = [ase.Atoms(numbers, [(0, 0, 0), (distance, 0, 0)], tags=[2, 2]) for distance in distances]
+    pairs = [ase.Atoms(numbers, [(0, 0, 0), (distance, 0, 0)], tags=[2, 2], info=dict(info)) for distance in distances]
     energies = np.array(list(map(calculator.get_potential_energy, pairs)))
     return Dimer("-".join(pairs[0].symbols), bond, distances, energies - energies[-1])
 

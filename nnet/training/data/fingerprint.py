@@ -40,6 +40,8 @@ def _sums(value: Any) -> np.ndarray:
     if isinstance(value, np.ndarray | np.number | int | float) and np.asarray(value).dtype.kind in "biuf":
         numbers = np.nan_to_num(np.asarray(value, dtype=float), posinf=0, neginf=0)
         return np.log1p([np.abs(numbers).sum(), np.abs(numbers + 1).sum()])
+    if hasattr(value, "todict"):  # ASE's objects
+        value = value.todict()
     if hasattr(value, "to_dict") or dataclasses.is_dataclass(value):
         value = value.to_dict() if hasattr(value, "to_dict") else vars(value)
     parts = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()

@@ -182,7 +182,7 @@ def test_fit_resumes_such_a_run_as_on_a_file_without_weights_and_a_new_run_uses_
     fit(model, "new", max_steps=1)
     fit(model, "new", max_steps=2)
     assert "3 of 6 energies" in messages.text and messages.text.count("are not used") == 2
-    assert last_checkpoint(Path("new"))["architecture"]["kept"] == {"uses_label_weights": True}
+    assert last_checkpoint(Path("new"))["architecture"]["kept"]["uses_label_weights"]
 
     Path("weighted.xyz").write_text(re.sub(r"config_\w*weight=\S+ ", "", Path("weighted.xyz").read_text()))
     assert not ase.io.read("weighted.xyz").info

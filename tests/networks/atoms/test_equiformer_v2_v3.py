@@ -9,8 +9,8 @@ import torch
 from reference import assert_matches
 
 import nnet
+from nnet.datasets.atoms.sample import as_sample
 from nnet.geometry.graph import Noised
-from nnet.models.atoms.batch import as_sample
 from nnet.networks.atoms.equiformer_v2 import importer as v2
 from nnet.networks.atoms.equiformer_v3 import importer as v3
 from nnet.networks.atoms.so2.authors_files import authors_name

@@ -3,7 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,7 +21,9 @@ from nnet.datasets.atoms.checks.frames import (
     with_counted_labels,
     zeroed_forces,
 )
+from nnet.datasets.atoms.fields import field_in, head_in
 from nnet.datasets.atoms.frame import Frame
+from nnet.datasets.atoms.metadata import names_total
 from nnet.datasets.atoms.splits import bonded_elements, geometry_key
 from nnet.datasets.atoms.units import mistaken_for
 from nnet.errors import UserError
@@ -31,6 +33,7 @@ log = logging.getLogger(__name__)
 
 MAX_NAMED = 5  # places of a finding, on the screen
 MAX_PROBED = 5  # frames of a file, for its unit of length
+MAX_STATES = 20  # heads and values of extra inputs, within each of which energies are compared
 MAX_FITTED_FILES = 20  # a pair potential is fitted to this many of the largest files
 # No data of interest have these as their typical size. They are in eV/Å and eV/Å³.
 IMPLAUSIBLE = {"forces": 10.0, "stress": 2.0}
@@ -80,19 +83,22 @@ def check(
 ) -> None:
     """Warn of what is suspect, and refuse what cannot be trained on. The first split is the training set.
 
-    `required` labels must be on every frame. With `is_property`, the scalar label is not an energy, and has no
+    `required` labels must be on every frame. Its other names are the model's extra inputs.
+    With `is_property`, the scalar label is not an energy, and has no
     derivatives to check. `whole_training_set` says that all training frames are here, and not a sample of them.
     An `advisory` check is for a dataset without `drop`: it only warns, and leaves any refusal to the model.
     """
     entries = [each._replace(frame=with_counted_labels(each.frame)) for split in splits.values() for each in split]
     in_nanometres, entries = _of_length_units(entries)
+    inputs = [name for name in required if name not in WEIGHTED]
+    required = [name for name in required if name in WEIGHTED]
     findings, sound = _of_single_frames(entries, required, is_property, can_drop=not advisory)
-    findings += [in_nanometres, *_of_splits(splits, whole_training_set), _of_charge_and_spin(sound)]
+    findings += [in_nanometres, *_of_splits(splits, whole_training_set), _of_charge_and_spin(sound, inputs)]
     labelled = [entry for entry in sound if entry.frame.scalar_label is not None and bonded_elements(entry.frame).any()]
     if not is_property:
         findings += _of_derivatives(sound)
     if labelled:
-        findings += [_of_property(labelled)] if is_property else _of_energies(labelled)
+        findings += [_of_property(labelled)] if is_property else _of_each_state(labelled, inputs)
     findings = [finding for finding in findings if finding.places]
     counts = ", ".join(f"{len(split):,} {name}" for name, split in splits.items())
     log.info("Checked %s frames: %s finding%s.", counts, len(findings) or "no", "" if len(findings) == 1 else "s")
@@ -202,18 +208,18 @@ def _of_splits(splits: Mapping[str, Sequence[LocatedFrame]], whole_training_set:
         yield from (shared, unseen)
 
 
-def _of_charge_and_spin(entries: Sequence[LocatedFrame]) -> Finding:
-    """Find whether frames differ in what no network is told. A frame that states no charge is taken to be neutral."""
+def _of_charge_and_spin(entries: Sequence[LocatedFrame], inputs: Collection[str]) -> Finding:
+    """Find whether frames differ in what the network is not told. A frame that states no charge is neutral."""
     origins: dict[str, dict[float, list[str]]] = {"charge": defaultdict(list), "spin": defaultdict(list)}
     for frame, _, origin in entries:
         origins["charge"][round(frame.charge or 0, 2)].append(origin)
         if frame.spin is not None and len(frame.numbers) > 1:  # an isolated atom has a spin of its own
             origins["spin"][round(abs(frame.spin))].append(origin)  # a metal's moment wavers from frame to frame
-    varying = {name: values for name, values in origins.items() if len(values) > 1}
+    varying = {name: values for name, values in origins.items() if len(values) > 1 and not names_total(inputs, name)}
     return Finding(
         f"the {' and '.join(varying)} {'vary' if len(varying) > 1 else 'varies'} between frames",
         "The model sees only elements and positions, so it cannot tell such frames apart. "
-        "Train a model for each state, unless the state follows from the structure.",
+        f"Pass extra_inputs={','.join([*inputs, *varying])}, unless the state follows from the structure.",
         places=[
             f"{name} {value:g}: {len(own):,} of {len(entries):,} frames, such as {own[0]}"
             for name, values in varying.items()
@@ -239,6 +245,18 @@ def _of_property(entries: Sequence[LocatedFrame]) -> Finding:
     outliers = is_outlier(targets, float(np.ptp(targets)) / 100)
     places = [f"{entries[number].origin}: {targets[number]:.4g}" for number in np.flatnonzero(outliers).tolist()]
     return Finding("some targets are outliers", "Check them.", places=places)
+
+
+def _of_each_state(entries: Sequence[LocatedFrame], inputs: Collection[str]) -> list[Finding]:
+    """Compare only the energies of frames with the same head and inputs. With very many of those, compare none."""
+    states: dict[tuple[str | None, ...], list[LocatedFrame]] = defaultdict(list)
+    for entry in entries:
+        states[head_in(entry.frame), *(str(field_in(entry.frame, name)) for name in inputs)].append(entry)
+    merged: dict[str, Finding] = {}
+    for own in states.values() if len(states) <= MAX_STATES else ():
+        for finding in _of_energies(own):
+            merged.setdefault(finding.title, replace(finding, places=[])).places += finding.places
+    return list(merged.values())
 
 
 def _of_energies(entries: Sequence[LocatedFrame]) -> Iterator[Finding]:
