@@ -15,6 +15,7 @@ from harness import assert_same_run, extend, last_checkpoint
 from structures import labelled_slabs
 
 import nnet
+from nnet.cli.slurm.job import Job
 from nnet.training.data.workers import default_gpu_workers
 from nnet.training.distributed.context import DistributedContext, LostContact
 from nnet.training.distributed.environment import get_open_port
@@ -90,6 +91,17 @@ def test_gpus_that_cuda_cannot_start_are_refused_unless_the_cpu_is_asked_for(toy
     toy("--cpu", "--max_steps", 1).succeeded()
     with mock.patch("torch.cuda.device_count", lambda: 1), pytest.raises(nnet.UserError, match="driver"):
         nnet.Model().distribute_strategy()
+
+
+def test_a_job_whose_gpus_cuda_cannot_start_fails_before_it_trains(monkeypatch, messages, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 4)
+    monkeypatch.setattr("signal.signal", mock.Mock())
+    monkeypatch.setattr("nnet.cli.slurm.job.show_logs", mock.Mock())
+    job = Job(mock.Mock(flags={}, folder=tmp_path), mock.Mock(gpus=4), tmp_path, on_slurm=True)
+    with pytest.raises(SystemExit, match="2"):
+        job()
+    assert "cannot start CUDA" in messages.text
 
 
 @pytest.mark.parametrize(

@@ -41,6 +41,14 @@ def test_a_label_of_weight_zero_may_be_absent_or_not_finite(tmp_path, messages):
     assert len(kept.training) + len(kept.validation) == 12
 
 
+@pytest.mark.parametrize(("atoms", "edge"), [(12_000, 30), (7, 0.11)])
+def test_a_frame_of_impossible_density_is_named(tmp_path, atoms, edge):
+    crowded = ase.Atoms([29] * atoms, np.linspace(0, 0.09, 3 * atoms).reshape(atoms, 3), cell=[edge] * 3, pbc=True)
+    ase.io.write(tmp_path / "a.xyz", [*rattled_crystals(12), crowded])
+    with pytest.raises(UserError, match=r"a\.xyz, frame 12: each atom has about .* the limit is 10,000"):
+        Calculations(tmp_path).check([])
+
+
 def test_varying_charge_and_spin_are_reported(messages):
     Calculations(CASES / "mixed_charges.xyz").check(REQUIRED)
     (warning,) = messages.warnings

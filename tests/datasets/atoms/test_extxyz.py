@@ -173,6 +173,13 @@ def test_a_qm9_file_with_a_row_too_many_or_too_few_is_refused(tmp_path):
             len(Structures(tmp_path / f"{count}.xyz"))
 
 
+def test_a_mutated_qm9_file_gives_its_molecule_or_an_error(tmp_path, messages):
+    properties = "".join(f"{number / 8:.4f}\t" for number in range(15))
+    rows = "O\t0.0\t0.1\t0.2\t-0.5\nH\t1.0\t0.1\t0.2\t0.25\nH\t0.0\t1.1\t0.2\t0.25\n"
+    (tmp_path / "1.xyz").write_text(f"3\ngdb 1\t{properties}\n{rows}1671.4\t3803.6\t3907.7\nO\tO\nI\tI\n")
+    assert_no_silent_change(tmp_path / "1.xyz", tmp_path, messages, target="gap")
+
+
 def test_only_a_format_that_is_unchecked_is_announced(tmp_path, messages):
     (crystal,) = rattled_crystals(1)
     for name in ("a.traj", "a.json", "a.cif", "POSCAR", "a.xsf"):

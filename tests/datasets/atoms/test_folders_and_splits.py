@@ -61,6 +61,9 @@ def test_a_bare_xyz_beside_an_output_is_its_input_except_to_a_run_of_the_first_r
     ase.io.write(tmp_path / "plain.xyz", ase.Atoms("Cu"), format="xyz")
     assert ["energy" in each for each in Structures(tmp_path)] == [True] * 3
     assert len(find_files(tmp_path, as_first_release=True)) == 4
+    (tmp_path / "labelled.xyz").write_text((tmp_path / "labelled.xyz").read_text(), encoding="utf-16")
+    with pytest.raises(nnet.UserError, match="not UTF-8"):
+        len(Structures(tmp_path))
 
 
 @pytest.fixture

@@ -162,6 +162,16 @@ def test_an_aselmdb_says_what_other_formats_say_and_keeps_its_keys(tmp_path, mes
     assert atoms.get_initial_magnetic_moments()[0] == 2
 
 
+def test_predictions_keep_the_further_fields_of_an_lmdb_but_not_its_graph(tmp_path):
+    record = oc20_record(SLABS[0])
+    charges = np.arange(len(SLABS[0])) / 4
+    record.update({"y_init": 1.5, "site": "top", "charges": charges, "edge_index": torch.zeros(2, 5)})
+    write_lmdb(tmp_path / "a.lmdb", [record])
+    keep_inputs({"input": (dataset := Structures(tmp_path / "a.lmdb"))})
+    atoms = to_atoms(dataset[0], {})
+    assert atoms.info == {"y_init": 1.5, "site": "top"} and atoms.arrays["charges"].tolist() == charges.tolist()
+
+
 def test_deleted_rows_of_an_aselmdb_are_skipped(tmp_path):
     path = write(tmp_path / "a.aselmdb")
     with ase.db.connect(path) as database:

@@ -31,6 +31,7 @@ _TYPES: dict[str, tuple[Callable[[str], Any], Any, str]] = {
     "L": (truth_of, bool, "T or F"),
     "S": (str, object, "text"),
 }
+_GEOMETRY_KEYS = re.compile(rf"\b(lattice *=|pbc *=|properties *= *{PLAIN}(?!\S))", re.IGNORECASE)
 _TRUNCATED = "the file ends inside this frame. It is truncated: copy it again, or remove the frame."
 _FURTHER_COLUMNS = "the columns after the positions are ignored. To read them, name them in Properties="
 _NUMERIC_SPECIES = "its species are numbers, and are read as atomic numbers. If they number types, write the symbols"
@@ -50,8 +51,8 @@ def is_xyz(path: Path) -> bool:
 
 def has_no_keys(path: Path) -> bool:
     """Whether the first frame is a bare geometry, with nothing that could be a label under any name."""
-    comment = "".join(head(path).lstrip().splitlines()[1:2])
-    return "=" not in re.sub(rf"(?i)\b(lattice *=|pbc *=|properties *= *{PLAIN}(?!\S))", "", comment)
+    lines = head(path).lstrip().splitlines()  # none if it cannot be read, which must be reported
+    return len(lines) > 2 and "=" not in _GEOMETRY_KEYS.sub("", lines[1])
 
 
 def read_extxyz(path: Path, keys: LabelKeys) -> Iterator[Frame]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from nnet.datasets.atoms.extras import Extras
 from nnet.datasets.atoms.formats.base import reading
 from nnet.datasets.atoms.formats.lmdb_file import count_entries, read_entry, require_entry
 from nnet.datasets.atoms.formats.safe_pickle import State, load_pickle
@@ -14,6 +15,9 @@ from nnet.datasets.atoms.labels import LabelKeys
 from nnet.errors import UserError
 
 _ENERGY_NAMES = ("y_relaxed", "y", "energy")  # an IS2RE record's target is its relaxed energy
+# What a frame has already, and the graph that some files store.
+_NO_EXTRAS = {"atomic_numbers", "natoms", "pos", "cell", "pbc", "fixed", "tags", "sid", "fid", "pos_relaxed"}
+_NO_EXTRAS |= {*_ENERGY_NAMES, "force", "forces", "stress", "edge_index", "cell_offsets", "distances", "neighbors"}
 
 
 class OC20LmdbReader:
@@ -32,13 +36,14 @@ class OC20LmdbReader:
 
     def __getitem__(self, index: int) -> Frame:
         with reading(self.path, index):
-            fields = _fields(load_pickle(require_entry(self.path, index)))
+            entry = require_entry(self.path, index)
+            fields = _fields(load_pickle(entry))
             if missing := {"atomic_numbers", "pos", "cell"} - fields.keys():
                 raise UserError(f"no '{min(missing)}' among {', '.join(fields)}. Write the records as OC20 does.")
             keys = self._keys
             if keys.energy in (None, "energy"):
                 keys = replace(keys, energy=next((name for name in _ENERGY_NAMES if name in fields), "energy"))
-            return make_frame(
+            frame = make_frame(
                 fields["atomic_numbers"],
                 fields["pos"],
                 fields["cell"],
@@ -48,6 +53,22 @@ class OC20LmdbReader:
                 fixed=np.asarray(fields["fixed"]).astype(bool) if "fixed" in fields else None,
                 tags=np.asarray(fields["tags"]).astype(np.int64) if "tags" in fields else None,
             )
+        frame.extras = _RecordExtras(entry)
+        return frame
+
+
+class _RecordExtras(Extras):
+    """Holds the record as the file has it, so that reading it for training costs nothing more."""
+
+    def decode(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        fields = _fields(load_pickle(self.data))
+        atoms = np.size(fields["atomic_numbers"])
+        arrays = {name: np.asarray(value) for name, value in fields.items() if name.lower() not in _NO_EXTRAS}
+        arrays = {name: array for name, array in arrays.items() if array.dtype != object}
+        columns = {name: array for name, array in arrays.items() if array.ndim in (1, 2) and len(array) == atoms > 1}
+        info = {name: array.item() if array.size == 1 else array.squeeze() for name, array in arrays.items()}
+        extras = Extras.pack({name: value for name, value in info.items() if name not in columns}, columns)
+        return extras.decode() if extras else ({}, {})
 
 
 def _fields(record: object) -> dict[str, Any]:
