@@ -68,7 +68,7 @@ def training_step(name: str, device: str) -> tuple[Any, Callable[[], None]]:
     reference = outside_data("reference/equiformer")
     published = json.loads((reference / "paper_sizes.json").read_text())[name]
     model = ForceField(builders[published["model"]](published["arguments"]), forces=SIZES[name].forces).to(device)
-    optimizer = model.optimizer.build(model.named_parameters(), {})
+    optimizer = model.optimizer.build(model.named_parameters(), {})  # type: ignore[union-attr]
     structures = ase.io.read(reference / SIZES[name].structures, ":")
     samples = [to_sample(frame_from_atoms(atoms, LabelKeys()), name) for atoms in structures]
     for sample in samples:

@@ -53,7 +53,7 @@ def reading() -> list[list[str]]:
 def stepping(name: str, device: torch.device, is_compiled: bool, rounds: int) -> list[str]:
     network = nnet.networks.GearNet(edge_messages=name == "GearNet-Edge")
     model = nnet.models.ProteinClassifier(network, 538, multi_label=True).to(device)
-    optimizer = model.optimizer.build(model.named_parameters(), {})
+    optimizer = model.optimizer.build(model.named_parameters(), {})  # type: ignore[union-attr]
     matrix = torch.randn(MATRIX, MATRIX, device=device)
     samples = [
         nnet.datasets.read_protein(outside_data(f"data/proteins/ec/structures/{x}.pdb.gz"))

@@ -11,6 +11,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from torch import nn
+
 import nnet
 from nnet.errors import DataError, UserError, suggestion
 from nnet.experiments.names import ignored_names, meant_name, unread_names
@@ -18,6 +20,10 @@ from nnet.models.model import Model
 from nnet.options import Options, options_in_force
 from nnet.training.data.mixture import as_training_set, with_heads
 from nnet.training.evaluation import name_datasets
+from nnet.training.optim.arguments import is_function, is_torch_optimizer, is_torch_scheduler
+from nnet.training.optim.moments import held_by
+from nnet.training.optim.optimizers import Optimizer
+from nnet.training.optim.schedules import Schedule
 from nnet.training.protocol import Dataset
 from nnet.training.seeding import seed_everything
 
@@ -58,12 +64,46 @@ class Config:
     @property
     def model(self) -> Model:
         model = self.require("model")
+        if isinstance(model, nn.Module) and not isinstance(model, Model):
+            raise UserError(
+                f"{self.path}: `model` is a {type(model).__name__}, which has no loss. Give it one: "
+                "model = nnet.models.Supervised(module, loss), with a loss such as torch.nn.CrossEntropyLoss(). "
+                "A network on atoms goes into nnet.models.ForceField(network), and other tasks subclass nnet.Model."
+            )
         if not isinstance(model, Model):
             raise UserError(
                 f"{self.path}: `model` is a {type(model).__name__}. Make it an instance of a subclass of nnet.Model, "
                 "such as nnet.models.ForceField(network)."
             )
         return model
+
+    def optimizer_and_schedule(self) -> dict[str, Any]:
+        """Return what the names `optimizer` and `scheduler` put in the place of the model's own.
+
+        A config may have other uses for these names, such as an option's text, or a part of what it gives the model.
+        """
+        model = self.model
+        found = {}
+        for name, argument, ours, is_torch in (
+            ("optimizer", "optimizer", Optimizer, is_torch_optimizer),
+            ("scheduler", "schedule", Schedule, is_torch_scheduler),
+        ):
+            value = self.get(name)
+            own = getattr(model, argument)
+            if value is None or value is own:
+                continue
+            if is_torch(value) and not self._trains_the_model(value if name == "optimizer" else value.optimizer):
+                log.warning("%s: `%s` is for no parameter of `model`, so nnet does not use it.", self.path, name)
+            elif name in self.unread and not (isinstance(value, ours) or is_torch(value) or is_function(value)):
+                log.warning("%s: `%s` is a %s, so it has no effect.", self.path, name, type(value).__name__)
+            elif name in self.unread or (is_torch(value) and isinstance(own, ours)):
+                found[argument] = value
+        if is_torch_scheduler(found.get("schedule")) and isinstance(found.get("optimizer", model.optimizer), Optimizer):
+            found["optimizer"] = found["schedule"].optimizer
+        return found
+
+    def _trains_the_model(self, optimizer: Any) -> bool:
+        return not set(self.model.parameters()).isdisjoint(held_by(optimizer))
 
     @property
     def validation_sets(self) -> dict[str, Dataset]:

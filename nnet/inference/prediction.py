@@ -1,6 +1,7 @@
 """`--mode prediction`: one loop for every kind of model, and the writer that each kind adapts."""
 
 import json
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
@@ -14,6 +15,8 @@ from nnet.training.evaluation import evaluating
 from nnet.training.optim.amp import autocast
 from nnet.training.protocol import Dataset, TrainableModel, device_of
 
+log = logging.getLogger(__name__)
+
 PREDICTION = "prediction"  # the job's name in messages and in the results folder
 
 M = TypeVar("M", bound=TrainableModel)
@@ -24,7 +27,6 @@ class PredictionWriter(Generic[M]):
 
     outputs: Sequence[str] = ("predictions.jsonl",)  # glob patterns of what `write` makes
     batch_size: int | None = None  # by default the dataset's
-    autocasts = False  # whether `records` runs in the run's precision. A user's outputs might then be unfit for NumPy
 
     def __init__(self, model: M, runner: InferenceRunner) -> None:
         self.model = model
@@ -57,14 +59,24 @@ class PredictionWriter(Generic[M]):
 
 
 def write_predictions(writer: PredictionWriter[Any]) -> None:
-    precision = writer.runner.settings.precision if writer.autocasts else "fp32"
+    precision = writer.runner.settings.precision
+
+    def records_of(batch: Mapping[int, Any]) -> list[Any]:
+        nonlocal precision
+        try:
+            with autocast(device_of(writer.model), precision):
+                return writer.records(list(batch), list(batch.values()))
+        except TypeError as error:
+            if precision != "bf16" or "BFloat16" not in str(error):
+                raise
+        log.warning("`predictions` gives bfloat16 to NumPy, which lacks it, so it runs in fp32. Call .float() first.")
+        precision = "fp32"
+        return records_of(batch)
 
     def predict(samples: NumberedSamples, batch_size: int) -> Iterator[tuple[int, Any]]:
         samples = writer.checked(samples)
         while batch := dict(islice(samples, writer.batch_size or batch_size)):
-            with autocast(device_of(writer.model), precision):
-                records = writer.records(list(batch), list(batch.values()))
-            yield from zip(batch, records, strict=True)
+            yield from zip(batch, records_of(batch), strict=True)
 
     with evaluating(writer.model), writer.runner.run(PREDICTION, predict, writer.outputs) as results:
         if results:

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from nnet.models.proteins.multiview import MultiviewContrast
     from nnet.models.proteins.self_prediction import SelfPrediction
     from nnet.models.scenes.view_synthesis import ViewSynthesis
+    from nnet.models.supervised import Supervised
 else:
     __getattr__, __dir__ = lazy_exports(__name__, __file__)
 
@@ -27,5 +28,6 @@ __all__ = [
     "RelaxedEnergy",
     "RelaxedPositions",
     "SelfPrediction",
+    "Supervised",
     "ViewSynthesis",
 ]

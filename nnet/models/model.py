@@ -15,19 +15,32 @@ from nnet.errors import UserError, whole_number
 from nnet.training.callback import Callback
 from nnet.training.checkpointing.checkpoints import checkpoint_of, read_checkpoint, restore_weights, write_checkpoint
 from nnet.training.checkpointing.run_folder import checkpoint_in
-from nnet.training.collate import default_collate, map_tensors, to_device
+from nnet.training.checks import warn_of_unused_batch_size
+from nnet.training.collate import default_collate, map_tensors, to_device, to_numpy
 from nnet.training.data.mixture import as_training_set, with_heads
 from nnet.training.distributed.context import DistributedContext, join_processes
 from nnet.training.evaluation import evaluate, evaluating, name_datasets
-from nnet.training.fit import fit, warn_of_unused_batch_size
+from nnet.training.fit import fit
+from nnet.training.optim.arguments import AnyOptimizer, AnySchedule, check_kinds, is_torch_scheduler
 from nnet.training.optim.ema import EMA
-from nnet.training.optim.optimizers import AdamW, Optimizer
+from nnet.training.optim.modes import OptimizerModes
+from nnet.training.optim.optimizers import AdamW
 from nnet.training.optim.schedules import Schedule
 from nnet.training.protocol import SAMPLES, Collate, Dataset, Rows, SumAndCount, device_of
 from nnet.training.seeding import generators_restored
 from nnet.training.settings import Settings
 
 log = logging.getLogger(__name__)
+
+
+def rows_of(outputs: Any, count: int) -> list[dict[str, Any]]:
+    """Cut a batch's output, a tensor or a dict of them, into a dict of NumPy values for each input."""
+    arrays = map_tensors(to_numpy, outputs if isinstance(outputs, Mapping) else {"output": outputs})
+    if count == 1:  # a `squeeze()` also takes the axis of a batch of one
+        arrays = {name: values[None] if getattr(values, "ndim", 1) == 0 else values for name, values in arrays.items()}
+    if uneven := [name for name, values in arrays.items() if len(values) != count]:
+        raise UserError(f"forward's '{uneven[0]}' does not have one row per input. Override predictions(inputs).")
+    return [{name: values[row] for name, values in arrays.items()} for row in range(count)]
 
 
 class Model(HasArchitectureSpec, nn.Module):
@@ -37,14 +50,18 @@ class Model(HasArchitectureSpec, nn.Module):
     counts over the global batch, so the gradient is the same however processes and micro-batches divide that batch.
 
     Args:
-        optimizer: `nnet.AdamW`, `nnet.Muon` or `nnet.SGD`. The default is `nnet.AdamW()`.
-        schedule: The learning-rate schedule, such as `nnet.WarmupCosine()`. By default the rate is constant.
+        optimizer: `nnet.AdamW`, `nnet.Muon` or `nnet.SGD`; or a torch optimiser; or a function that takes the model and
+            returns one. The default is `nnet.AdamW()`.
+        schedule: One of nnet's, such as `nnet.WarmupCosine()`; or a torch scheduler; or a function of `optimizer`, or
+            of `optimizer` and `total_steps`, that returns one. A torch scheduler steps after each update, and
+            `ReduceLROnPlateau` after each validation. By default the rate is constant.
         clip_norm: The largest norm of the whole gradient. A larger gradient is scaled down to it.
 
     Attributes:
         main_metric: The validation metric that picks the best checkpoint, and drives `patience` and `nnet.Plateau`.
         higher_is_better: Whether the main metric should rise.
         lr_ratios: A multiple of the learning rate for each submodule that it names, such as `{"network": 0.1}`.
+            It applies to nnet's optimisers.
         samples_interact: Set it for batch norm or a contrastive loss. A process then never divides its shard into
             micro-batches, and training depends on the number of processes.
         differentiates_twice: Set it if a loss is on a gradient taken through the `hot_blocks` (a double backward, as
@@ -72,6 +89,9 @@ class Model(HasArchitectureSpec, nn.Module):
     """
 
     _domain: str | None = None  # "atoms", "proteins" or "scenes": it selects the writer of `--mode prediction`
+    _optimizer_modes: OptimizerModes | None = None  # while such an optimiser trains the model
+    _scores_with_losses = True  # whether validation calls a `losses` that a subclass has overridden
+    _takes_means = False  # whether `losses` makes its sums from a user's means
 
     main_metric = "loss"
     higher_is_better = False
@@ -84,15 +104,22 @@ class Model(HasArchitectureSpec, nn.Module):
     progress = 0.0
 
     def __init__(
-        self, *, optimizer: Optimizer | None = None, schedule: Schedule | None = None, clip_norm: float | None = None
+        self,
+        *,
+        optimizer: AnyOptimizer | None = None,
+        schedule: AnySchedule | None = None,
+        clip_norm: float | None = None,
     ) -> None:
         super().__init__()
-        if not isinstance(optimizer, Optimizer | None) or not isinstance(schedule, Schedule | None):
-            raise UserError("give nnet's optimizer and schedule, such as nnet.AdamW(lr=1e-3) and nnet.WarmupCosine().")
+        if optimizer is None:
+            optimizer = schedule.optimizer if is_torch_scheduler(schedule) else AdamW()  # type: ignore[union-attr]
+        if schedule is None:
+            schedule = Schedule()
+        check_kinds(optimizer, schedule)
         if clip_norm is not None and clip_norm < 0:
             raise UserError(f"clip_norm is {clip_norm}. Give a positive norm, or None.")
-        self.optimizer = optimizer or AdamW()
-        self.schedule = schedule or Schedule()
+        self.optimizer: AnyOptimizer = optimizer
+        self.schedule: AnySchedule = schedule
         self.clip_norm = clip_norm
         self.ema: EMA | None = None
 
@@ -120,7 +147,7 @@ class Model(HasArchitectureSpec, nn.Module):
         """Return a pair (sum over the batch, count) for each validation metric, or a list for `metrics_of_rows`.
 
         A metric named `baseline_x` is shown beside `x`. The losses are reported too, unless some
-        names start with `loss_`.
+        names start with `loss_`. Where a subclass overrides the `losses` that such names stand for, its own count.
 
         Args:
             batch: What `collate` returned, on the model's device.
@@ -216,12 +243,8 @@ class Model(HasArchitectureSpec, nn.Module):
         Args:
             inputs: One batch of samples, not yet preprocessed.
         """
-        outputs = self(to_device(self.collate(list(map(self.preprocess, inputs)), None), device_of(self)))
-        outputs = outputs if isinstance(outputs, Mapping) else {"output": outputs}
-        arrays = map_tensors(lambda tensor: tensor.numpy(force=True), outputs)
-        if uneven := [name for name, values in arrays.items() if len(values) != len(inputs)]:
-            raise UserError(f"forward's '{uneven[0]}' does not have one row per input. Override predictions(inputs).")
-        return [{name: values[row] for name, values in arrays.items()} for row in range(len(inputs))]
+        batch = to_device(self.collate(list(map(self.preprocess, inputs)), None), device_of(self))
+        return rows_of(self(batch), len(inputs))
 
     def hot_blocks(self) -> Sequence[nn.Module]:
         """Return the submodules for `torch.compile` and activation checkpointing.
@@ -229,6 +252,24 @@ class Model(HasArchitectureSpec, nn.Module):
         With none, `losses` is compiled as a whole.
         """
         return []
+
+    @property
+    def _losses_function(self) -> Any:
+        losses = getattr(self.losses, "eager", self.losses)  # compilation wraps it
+        return getattr(losses, "__func__", losses)
+
+    def _has_own_loss(self) -> bool:
+        """Return whether the loss is a user's code, which is tried before the first step."""
+        return not getattr(self._losses_function, "__module__", "").startswith("nnet.")
+
+    def _loss_faults(self, batch: Any) -> list[str]:
+        """Try a user's functions on a batch, and say what is wrong with them. This runs on a copy of the model."""
+        return []
+
+    def _metrics_lack_own_losses(self) -> bool:
+        """Return whether `losses` overrides that of a base class, whose `metrics` may still report the former."""
+        reporting = [each for each in type(self).__mro__ if issubclass(each, Model) and "metrics" in vars(each)]
+        return any(each.losses not in (self._losses_function, Model.losses) for each in reporting)
 
     def _start_from(self, trained: "Model", weights: Mapping[str, Tensor], source: str, refit: bool) -> None:
         """Take from `weights`, which are those of `trained`, what fine-tuning keeps."""

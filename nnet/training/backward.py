@@ -5,12 +5,13 @@ during the last one, and a rank that ran out of memory there could never rejoin 
 """
 
 import math
+import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from nnet.errors import UserError
 from nnet.training.collate import to_device
@@ -61,9 +62,18 @@ class GradientAccumulator:
         self.loader = loader
         self.settings = settings
         self.distributed = distributed
-        self.flat = FlatGradient(model.parameters())
+        self.flat = FlatGradient([])
+        self._untrained: list[nn.Parameter] = []
+        self._layout = 0
         self.device = device_of(model)
         self.scale = LossScale(settings.precision)
+
+    def follow(self, trained: Sequence[nn.Parameter], unused_stay_none: bool) -> None:
+        """Compute the gradient of these parameters from now on."""
+        self.flat = FlatGradient(trained, unused_stay_none)
+        chosen = set(trained)
+        self._untrained = [each for each in self.model.parameters() if each.requires_grad and each not in chosen]
+        self._layout = zlib.crc32(bytes(each in chosen for each in self.model.parameters()))
 
     def compute(self, step: int) -> BackwardResult:
         """Compute the gradient of a step, counted from 0. Every rank gets the same norm and the same fault."""
@@ -84,16 +94,20 @@ class GradientAccumulator:
         too_large = budget.exceeded_by(
             sample_cost for micro_batch in micro_batches for sample_cost in micro_batch.sample_costs
         )
-        reports = self.distributed.all_gather(
-            (local_batch.error, sum_by_key(micro_batch.counts for micro_batch in micro_batches), too_large)
-        )
-        for error, _, too_large in reports:
+        own_counts = sum_by_key(micro_batch.counts for micro_batch in micro_batches)
+        reports = self.distributed.all_gather((local_batch.error, own_counts, too_large, self._layout))
+        if any(layout != self._layout for *_, layout in reports):
+            raise UserError(
+                f"at step {step + 1}, the processes train different parameters. "
+                "Freeze and release them on every process, not only where run.is_main."
+            )
+        for error, _, too_large, _ in reports:
             if isinstance(error, BadSample):
                 return BackwardResult(fault=str(error))
             if error:
                 raise SharedError(str(error))
             budget.warn_of_oversized(too_large)
-        counts = sum_by_key(counts for _, counts, _ in reports)
+        counts = sum_by_key(counts for _, counts, _, _ in reports)
 
         scale = self.scale.value
         while True:
@@ -115,6 +129,8 @@ class GradientAccumulator:
     ) -> list[Terms]:
         """Leave this process's part of the gradient on the parameters, and return each micro-batch's losses."""
         self.flat.clear()
+        for parameter in self._untrained:
+            parameter.grad = None
         terms: list[Terms] = []
         failed: list[SampleCost] = []
         for number, micro_batch in enumerate(micro_batches):

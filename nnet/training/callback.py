@@ -13,9 +13,10 @@ if TYPE_CHECKING:
 class Callback:
     """Your own code at fixed points of training. Override any hook, and list instances in the config's `callbacks`.
 
-    The hooks run on every process. A callback's own state is not saved in checkpoints. Each hook gets `run`, which has:
+    The hooks run on every process. Checkpoints hold what `state_dict` returns. Each hook gets `run`, which has:
 
-    - `model`;
+    - `model`, whose parameters a hook may freeze or release with `requires_grad_`;
+    - `optimizer`, the torch optimiser, and `scheduler`, the torch scheduler or None;
     - `step` and `epoch`, both counted from 1;
     - `path`, the run folder or None;
     - `is_main`, which is true on the one process that writes files;
@@ -66,4 +67,15 @@ class Callback:
 
         Args:
             run: The run in progress.
+        """
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return what a resume must restore, as tensors, arrays and plain values. The main process's state is saved."""
+        return {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Called on every process when a run resumes, before `on_start`.
+
+        Args:
+            state_dict: What `state_dict` returned, with its tensors on the CPU.
         """

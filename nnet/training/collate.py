@@ -43,6 +43,11 @@ def to_device(batch: Any, device: torch.device) -> Any:
     return batch if device.type == "cpu" else map_tensors(lambda tensor: tensor.to(device, non_blocking=True), batch)
 
 
+def to_numpy(tensor: Tensor) -> Any:
+    """NumPy has no bfloat16."""
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
+
+
 class _SmallTensorsByValue(ForkingPickler):
     def reducer_override(self, value: Any) -> Any:
         if type(value) is Tensor and value.layout == torch.strided and value.nbytes < LARGEST_COPIED:

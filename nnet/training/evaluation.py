@@ -12,13 +12,14 @@ import torch
 from nnet.console import Progress, table
 from nnet.errors import UserError
 from nnet.training.backward import checked_losses
-from nnet.training.collate import map_tensors, to_device
+from nnet.training.collate import map_tensors, to_device, to_numpy
 from nnet.training.compile.blocks import compiled, should_compile
 from nnet.training.data.loaders import EvaluationLoader, Loader
 from nnet.training.data.micro_batches import free_memory, is_out_of_memory
 from nnet.training.data.sources import describe, is_generated
 from nnet.training.distributed.context import DistributedContext, sum_by_key
 from nnet.training.optim.amp import autocast
+from nnet.training.optim.modes import evaluation_weights
 from nnet.training.protocol import SAMPLES, Dataset, Rows, SumAndCount, TrainableModel, device_of
 from nnet.training.seeding import derive_seed, seed_everything
 from nnet.training.settings import Settings
@@ -59,7 +60,11 @@ def evaluating(model: TrainableModel) -> Iterator[None]:
     model.train(False)
     try:
         # Not inference_mode: a model may need gradients of its own, as forces do.
-        with model.ema.applied(model.named_parameters()) if model.ema else nullcontext(), torch.no_grad():
+        with (
+            evaluation_weights(model._optimizer_modes),
+            model.ema.applied(model.named_parameters()) if model.ema else nullcontext(),
+            torch.no_grad(),
+        ):
             yield
     finally:
         model.train(was_training)
@@ -143,9 +148,7 @@ def _sums_of_batch(model: TrainableModel, loader: Loader, number: int, precision
 
 def _on_host(value: SumAndCount | Rows) -> Any:
     if isinstance(value, list):
-        return map_tensors(
-            lambda tensor: (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True), value
-        )
+        return map_tensors(to_numpy, value)
     return np.array([float(part) for part in value])
 
 
@@ -159,10 +162,22 @@ def _ratios(model: TrainableModel, batch: Any, counts: Mapping[str, float]) -> d
     for name, ratio in ratios.items():
         if not (isinstance(ratio, list) or (isinstance(ratio, tuple) and len(ratio) == 2)):
             raise UserError(f"{type(model).__name__}.metrics: '{name}' must be a pair, (sum over the batch, count).")
+    if model._scores_with_losses and model._metrics_lack_own_losses():
+        ratios = {name: ratio for name, ratio in ratios.items() if not name.startswith("loss_")}
     if not any(name.startswith("loss_") for name in ratios):
-        for name, total in checked_losses(model, batch).items():
+        for name, total in _losses(model, batch).items():
             ratios[f"loss_{name}"] = (total, counts.get(name, counts[SAMPLES]))
     return ratios
+
+
+def _losses(model: TrainableModel, batch: Any) -> Mapping[str, torch.Tensor]:
+    try:
+        return checked_losses(model, batch)
+    except RuntimeError as error:
+        if "require grad" not in str(error):
+            raise
+    with torch.enable_grad():  # the loss takes a gradient itself, as a gradient penalty does
+        return {name: loss.detach() for name, loss in checked_losses(model, batch).items()}
 
 
 def evaluate(model: TrainableModel, datasets: Mapping[str, Dataset], settings: Settings) -> dict[str, EvaluationResult]:

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,25 +10,27 @@ import torch
 
 from nnet import signals
 from nnet.console import Progress
-from nnet.errors import UserError
 from nnet.files import full_disk_explained, remove_partial_files
 from nnet.training.callback import Callback
 from nnet.training.callbacks.checkpoint import CheckpointCallback
 from nnet.training.callbacks.loggers import ConsoleLogger, MetricsLogger, text_log
 from nnet.training.callbacks.validation import ValidationCallback
-from nnet.training.callbacks.wandb import WandBLogger, require_wandb
-from nnet.training.checkpointing.checkpoints import Checkpoint, read_checkpoint
+from nnet.training.callbacks.wandb import WandBLogger
+from nnet.training.checkpointing.checkpoints import read_checkpoint
 from nnet.training.checkpointing.provenance import Provenance
 from nnet.training.checkpointing.run_folder import RunFolder
+from nnet.training.checks import check_arguments, check_optimization, warn_of_foreign_hooks
 from nnet.training.compile.activation_checkpointing import recomputed
 from nnet.training.compile.blocks import compiled, should_compile
-from nnet.training.data.attributes import attributes_of, own_batch_size
-from nnet.training.data.loaders import EvaluationLoader, training_loader
+from nnet.training.data.loaders import EvaluationLoader, Loader, training_loader
 from nnet.training.distributed.context import DistributedContext
 from nnet.training.evaluation import EvaluationResult, absent_code_and_cure, scores_table
-from nnet.training.legacy import continues_legacy_run, warn_of_kept
+from nnet.training.legacy import continues_legacy_run, warn_of_kept, with_legacy_batch_size
+from nnet.training.loss_check import check_losses, report
+from nnet.training.optim.arguments import name_of
 from nnet.training.optim.ema import EMA
-from nnet.training.optim.schedules import Plateau
+from nnet.training.optim.optimizers import AdamW
+from nnet.training.optim.schedules import Schedule
 from nnet.training.protocol import Dataset, TrainableModel, device_of
 from nnet.training.resume import choose_checkpoint, identify_run, resume
 from nnet.training.seeding import repeatable_sums
@@ -46,8 +47,12 @@ def fit(
     settings: Settings,
     callbacks: Sequence[Callback] = (),
     provenance: Provenance | None = None,
+    top_level: Mapping[str, Any] | None = None,
 ) -> dict[str, EvaluationResult]:
-    """Train, and return the last validation. The folder's files change only once every check has passed."""
+    """Train, and return the last validation. The folder's files change only once every check has passed.
+
+    `top_level` has the `optimizer` and `schedule` that a config names at its top, which replace the model's.
+    """
     check_arguments(model, validation, settings, callbacks)
     distributed = DistributedContext.current()
     provenance = provenance or Provenance()
@@ -60,8 +65,13 @@ def fit(
         legacy = continues_legacy_run(model, checkpoint, settings.no_strict)
         if legacy and checkpoint:
             with distributed.main_first():
-                settings = _with_legacy_batch_size(settings, training, validation, checkpoint)
-        run, loaders = _open_data(model, training, validation, settings, legacy, stack)
+                settings = with_legacy_batch_size(settings, training, validation, checkpoint)
+        _take_top_level(model, top_level or {}, legacy)
+        _choose_validation_loss(model, bool(validation), legacy)
+        warn_of_foreign_hooks(model, callbacks)
+        loader, loaders = _open_data(model, training, validation, settings, stack)
+        run = Trainer(model, loader, settings, distributed, legacy, callbacks)
+        stack.callback(run.optimization.close)
         identity = identify_run(run, next(iter(loaders.values()), None))
         in_place = bool(source and checkpoint and resume(run, checkpoint, source, identity, provenance.options))
         del checkpoint  # as large as the model and its optimiser
@@ -69,6 +79,11 @@ def fit(
             log.info("Nothing to do: %s", _why_stopped(run))
             return {}
         _prepare(run, loaders)
+        typed_lr = provenance.options.get("lr") if "lr" in provenance.remembered.get("options", ()) else None
+        check_optimization(run, bool(loaders), typed_lr)
+        if not run.step or legacy:  # every rank tries, in case the loss has collectives of its own
+            findings = distributed.all_gather(check_losses(model, loader, settings.precision))[0]
+            report(findings, refuse=not legacy and loader.sampler.batch_size > 1)  # the mean of one sample is its sum
         devices = distributed.all_gather(_device_name(model))
 
         reports: list[Callback] = []
@@ -87,50 +102,38 @@ def fit(
         elif folder and folder.wandb_id.exists() and not settings.wandb:
             log.warning("this run logged to W&B before. Pass --wandb to continue that.")
         _announce(run, devices)
-        _train(run, [*reports, ValidationCallback(loaders, *saving), *callbacks, *saving])
+        _train(run, [*reports, ValidationCallback(loaders, *saving), *callbacks, _EvaluationWeightsAtEnd(), *saving])
         _report(run)
         return run.scores
 
 
-def check_arguments(
-    model: TrainableModel, validation: Mapping[str, Dataset], settings: Settings, callbacks: Sequence[Callback]
-) -> None:
-    if not validation and (isinstance(model.schedule, Plateau) or settings.patience):
-        follower = "patience" if settings.patience else "a Plateau schedule"
-        raise UserError(f"{follower} follows the validation metric. Give an evaluation_dataset.")
-    if "train" in validation:
-        raise UserError("an evaluation set may not be named 'train', which is the training log's name. Rename it.")
-    if not isinstance(callbacks, list | tuple) or not all(isinstance(each, Callback) for each in callbacks):
-        raise UserError("callbacks must be a list of instances of nnet.Callback.")
-    if settings.activation_checkpointing and not model.hot_blocks():
-        raise UserError(
-            f"activation checkpointing recomputes a model's blocks. Give {type(model).__name__} hot_blocks."
-        )
-    for name in ("load_last", "wandb"):
-        if getattr(settings, name) and settings.callback_path is None:
-            raise UserError(f"{name} needs a run folder. Give callback_path.")
-    if settings.wandb:
-        require_wandb()
+class _EvaluationWeightsAtEnd(Callback):
+    """Comes after the last checkpoint, and before `on_end` of the config's callbacks."""
+
+    def on_end(self, run: Trainer) -> None:
+        run.optimization.close()
 
 
-def warn_of_unused_batch_size(training: Dataset, batch_size: int | None) -> None:
-    if batch_size and (own := own_batch_size(training)) not in (None, batch_size):
-        log.warning("batch_size=%s is not used in training: the training set carries its own, %s.", batch_size, own)
+def _take_top_level(model: TrainableModel, top_level: Mapping[str, Any], legacy: bool) -> None:
+    for name, value in top_level.items():
+        own = getattr(model, name)
+        in_config = "scheduler" if name == "schedule" else name
+        if legacy:
+            warn_of_kept(f"the config's `{in_config}` is not used")
+            continue
+        if own not in (AdamW(), Schedule()):
+            log.warning("the config's `%s`, %s, replaces the model's, %s.", in_config, name_of(value), name_of(own))
+        setattr(model, name, value)
 
 
-def _with_legacy_batch_size(
-    settings: Settings, training: Dataset, validation: Mapping[str, Dataset], checkpoint: Checkpoint
-) -> Settings:
-    """Leave each dataset its default size, unless the config now states at its top the size that the run had."""
-    if not settings.batch_size:
-        return settings
-    datasets = {"train": training, **validation}
-    sizes = {name: attributes_of(each).batch_size for name, each in datasets.items() if not own_batch_size(each)}
-    if sizes.get("train", settings.batch_size) != settings.batch_size == checkpoint["training"]["data"]["batch_size"]:
-        return settings
-    if kept := [f"{name} keeps {size}" for name, size in sizes.items() if size != settings.batch_size]:
-        warn_of_kept(f"batch_size={settings.batch_size} is not used, and {', '.join(kept)}")
-    return replace(settings, batch_size=None)
+def _choose_validation_loss(model: TrainableModel, validates: bool, legacy: bool) -> None:
+    model._scores_with_losses = type(model)._scores_with_losses and not legacy
+    if validates and model._spec_parts and model._metrics_lack_own_losses() and not model._scores_with_losses:
+        effect = f"validation reports the base class's loss, not that of {type(model).__name__}.losses"
+        if type(model)._scores_with_losses:
+            warn_of_kept(effect)
+        else:
+            log.warning("%s, which takes another kind of batch. Override metrics to change that.", effect)
 
 
 def _open_data(
@@ -138,9 +141,8 @@ def _open_data(
     training: Dataset,
     validation: Mapping[str, Dataset],
     settings: Settings,
-    legacy: bool,
     stack: ExitStack,
-) -> tuple[Trainer, dict[str, EvaluationLoader]]:
+) -> tuple[Loader, dict[str, EvaluationLoader]]:
     distributed = DistributedContext.current()
     with distributed.main_first():
         loader = training_loader(training, model, settings, distributed)
@@ -150,7 +152,7 @@ def _open_data(
     for name, each in {"train": loader, **loaders}.items():
         stack.enter_context(closing(each))
         log.info("%s: %s", name, each.source)
-    return Trainer(model, loader, settings, distributed, legacy), loaders
+    return loader, loaders
 
 
 def _prepare(run: Trainer, loaders: Mapping[str, EvaluationLoader]) -> None:
@@ -161,7 +163,7 @@ def _prepare(run: Trainer, loaders: Mapping[str, EvaluationLoader]) -> None:
     if not run.step:
         model.ema = model.ema and EMA(model.ema.decay)  # loaded weights bring an average past its warm-up
         model.prepare(run.loader.source.dataset)
-        run.follow_parameters()
+        run.build_optimizer()
     for loader in loaders.values():
         model.check(loader.scored)
     run.compiled = should_compile(run.settings.compile, model, run.position.total_steps, run.compiled)
@@ -218,6 +220,7 @@ def _announce(run: Trainer, devices: Sequence[str]) -> None:
         run.loader.sampler.batch_size,
         f" Run folder: {run.path}" if run.path else "",
     )
+    log.info("%s", run.optimization.describe())
     if run.loader.sampler.batch_size < len(devices):
         log.warning("batch_size is the total over all processes, so some of the %d will be idle.", len(devices))
 

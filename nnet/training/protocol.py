@@ -11,9 +11,9 @@ from torch.utils.data import IterableDataset
 from nnet.architecture import ArchitectureSpec
 
 if TYPE_CHECKING:
+    from nnet.training.optim.arguments import AnyOptimizer, AnySchedule
     from nnet.training.optim.ema import EMA
-    from nnet.training.optim.optimizers import Optimizer
-    from nnet.training.optim.schedules import Schedule
+    from nnet.training.optim.modes import OptimizerModes
 
 SAMPLES = "samples"  # what a loss is divided by, and what a batch costs, unless the model says otherwise
 
@@ -32,9 +32,9 @@ Rows = list[Any]  # joined over batches and processes, in any order
 class TrainableModel(Protocol):
     """`nnet.Model` documents each member, and gives a default to all but `losses`."""
 
-    optimizer: "Optimizer"
+    optimizer: "AnyOptimizer"
     lr_ratios: Mapping[str, float]
-    schedule: "Schedule"
+    schedule: "AnySchedule"
     clip_norm: float | None
     ema: "EMA | None"
     main_metric: str
@@ -45,6 +45,9 @@ class TrainableModel(Protocol):
     units: Mapping[str, str]
     baseline: str
     progress: float
+    _optimizer_modes: "OptimizerModes | None"
+    _scores_with_losses: bool
+    _takes_means: bool
 
     def prepare(self, dataset: Dataset) -> None: ...
     def check(self, dataset: Dataset) -> None: ...
@@ -60,10 +63,16 @@ class TrainableModel(Protocol):
     def pictures(self, dataset: Dataset) -> Mapping[str, np.ndarray]: ...
     def predictions(self, inputs: list[Any]) -> list[dict[str, Any]]: ...
     def hot_blocks(self) -> Sequence[nn.Module]: ...
+    def _has_own_loss(self) -> bool: ...
+    def _loss_faults(self, batch: Any) -> list[str]: ...
+    def _metrics_lack_own_losses(self) -> bool: ...
     def architecture_spec(self) -> ArchitectureSpec: ...
 
     # From HasArchitectureSpec.
     _absent_training_code: Sequence[str]
+
+    @property
+    def _spec_parts(self) -> Sequence[str]: ...
 
     def _note_training_code_of(self, saved: ArchitectureSpec) -> None: ...
     def _keep_defaults_of(self, saved: ArchitectureSpec | None) -> None: ...

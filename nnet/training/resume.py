@@ -13,6 +13,7 @@ from nnet.training.data.fingerprint import identify, same_data
 from nnet.training.data.loaders import EvaluationLoader
 from nnet.training.data.sources import format_size, is_stream, open_source
 from nnet.training.legacy import warn_of_kept
+from nnet.training.optim.arguments import name_of
 from nnet.training.settings import Settings, Trait, settings_with
 from nnet.training.trainer import Trainer
 
@@ -50,8 +51,8 @@ def _recipe(run: Trainer) -> dict[str, Any]:
     """List what shapes the result and may still change on a resume."""
     model = run.model
     return {
-        "optimizer": repr(model.optimizer),
-        "schedule": repr(model.schedule),
+        "optimizer": name_of(model.optimizer),
+        "schedule": name_of(model.schedule),
         "clip_norm": model.clip_norm and float(model.clip_norm),
         "ema_tau": model.ema and model.ema.decay,
         "shuffle": run.loader.sampler.shuffle,
@@ -86,7 +87,7 @@ def resume(
         log.info("The validation has changed, so the search for the best checkpoint starts again.")
         run.best = None
         run.validations_since_best = 0
-        run.model.schedule.forget_best()
+        run.optimization.rates.forget_best()
     if run.best and not in_place and run.best["step"] != run.step:
         run.best = None  # those weights stay with the other run
         run.validations_since_best = 0

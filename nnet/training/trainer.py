@@ -14,13 +14,18 @@ from nnet.errors import UserError
 from nnet.signals import Stopped
 from nnet.training.backward import BackwardResult, GradientAccumulator
 from nnet.training.callback import Callback
+from nnet.training.callback_states import CallbackStates
 from nnet.training.data.loaders import Loader
 from nnet.training.data.sources import is_generated
 from nnet.training.distributed.context import DistributedContext, SharedError
-from nnet.training.distributed.flat_gradient import FlatGradient
 from nnet.training.evaluation import EvaluationResult, with_total
+from nnet.training.legacy import warn_of_kept
+from nnet.training.optim.modes import evaluation_weights
+from nnet.training.optim.plain_state import StateEncoder
+from nnet.training.optimization import Optimization
 from nnet.training.position import Position
 from nnet.training.protocol import TrainableModel
+from nnet.training.seeding import derive_seed, seed_everything
 from nnet.training.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -30,7 +35,13 @@ MAX_SKIPPED_IN_A_ROW = 5
 
 class Trainer:
     def __init__(
-        self, model: TrainableModel, loader: Loader, settings: Settings, distributed: DistributedContext, legacy: bool
+        self,
+        model: TrainableModel,
+        loader: Loader,
+        settings: Settings,
+        distributed: DistributedContext,
+        legacy: bool,
+        own_callbacks: Sequence[Callback],
     ) -> None:
         self.legacy = legacy  # see legacy.py
         self.model = model
@@ -38,8 +49,9 @@ class Trainer:
         self.settings = settings
         self.distributed = distributed
         self.position = Position(settings.steps_per_epoch or loader.sampler.steps_per_pass, settings.epochs)
-        self.parameters = list(model.named_parameters())  # walking the modules takes a millisecond
-        self.optimizer = model.optimizer.build(self.parameters, model.lr_ratios)
+        encoder = StateEncoder()
+        self.optimization = Optimization(model, self.position, encoder)
+        self.callback_states = CallbackStates(own_callbacks, encoder)
         self.gradients = GradientAccumulator(model, loader, settings, distributed)
         self.callbacks: Sequence[Callback] = ()
         self.best: dict[str, Any] | None = None  # the step and main metric of the best validation so far
@@ -48,7 +60,15 @@ class Trainer:
         self.validating = False  # true in a checkpoint if a signal cut that step's validation short
         self.skipped = self.skipped_in_a_row = 0
         self.compiled: bool | None = None
-        model.schedule.load_state_dict({})
+        self._noticed_freezing = False
+
+    @property
+    def optimizer(self) -> torch.optim.Optimizer:
+        return self.optimization.optimizer
+
+    @property
+    def scheduler(self) -> Any:
+        return getattr(self.optimization.rates, "scheduler", None)
 
     @property
     def step(self) -> int:
@@ -86,6 +106,8 @@ class Trainer:
         self.model.train()
         for callback in self.callbacks:
             callback.on_start(self)
+        self._follow_parameters(maybe_replaced=True)
+        self.optimization.warn_of_untrained()
         start = time.monotonic() - self.position.seconds
         try:
             if self.validating:
@@ -106,47 +128,56 @@ class Trainer:
         # Statistics such as batch norm's must not keep what a bad batch did to them.
         buffers = [(buffer, buffer.clone()) for buffer in self.model.buffers()] if self.model.samples_interact else []
         self.model.progress = self.step / self.position.total_steps
-        if self.model.before_step():
-            self.follow_parameters()
+        self._follow_parameters(maybe_replaced=self.model.before_step())
         gradient = self.gradients.compute(self.step)
-        rate = self.model.optimizer.lr * self.model.schedule.factor(self.position)
+        rates = self.optimization.set_rates()
         self.position.step += 1
         if gradient.fault:
             for buffer, before in buffers:
                 buffer.copy_(before)
             self._skip(gradient.fault)
-            return self._labelled({"loss": math.nan, "lr": rate, "skipped": True})
-        self._update(gradient, rate)
+            return self._labelled({"loss": math.nan, "lr": rates["lr"], "skipped": True})
+        self._update(gradient)
         if self.step > 1 and not self.position.is_due(self.settings.step_log_period):
             return None
         losses = self.distributed.all_reduce_dict(
             {f"loss_{name}": float(loss) for name, loss in gradient.losses.items()}
         )
-        rates = {f"lr_{group['part']}": group["lr"] for group in self.optimizer.param_groups if group["part"]}
-        return self._labelled(with_total(losses) | {"lr": rate, **rates, "grad_norm": gradient.norm})
+        return self._labelled(with_total(losses) | {**rates, "grad_norm": gradient.norm})
 
-    def follow_parameters(self) -> None:
-        """Train the parameters that the model has now. One of a new shape starts without the optimiser's moments."""
-        before = dict(self.parameters)
-        self.parameters = list(self.model.named_parameters())
-        if [id(parameter) for parameter in before.values()] == [id(parameter) for _, parameter in self.parameters]:
+    def build_optimizer(self) -> None:
+        self.optimization.build()
+        self._follow_optimizer()
+
+    def _follow_parameters(self, maybe_replaced: bool) -> None:
+        """Notice parameters that were replaced, frozen or released since the last step."""
+        if not self.optimization.is_outdated(maybe_replaced):
             return
-        kept = [name for name, parameter in self.parameters if name in before and before[name].shape == parameter.shape]
-        moments = {name: state for name in kept if (state := self.optimizer.state.get(before[name]))}
-        self.optimizer = self.model.optimizer.build(self.parameters, self.model.lr_ratios)
-        self._load_moments(moments)
-        self.gradients.flat = FlatGradient(self.model.parameters())
-        if self.model.ema is not None:
-            self.model.ema.follow(self.parameters)
+        if self.legacy and not (maybe_replaced and self.optimization.has_other_parameters()):
+            if not self._noticed_freezing:
+                warn_of_kept("the optimiser does not follow parameters that are frozen or released")
+            self._noticed_freezing = True
+            return
+        self.optimization.follow_parameters()
+        self._follow_optimizer()
+        count = sum(parameter.numel() for parameter in self.optimization.trained)
+        log.info("From step %d on, %s parameters are trained.", self.step + 1, f"{count:,}")
+        self.optimization.warn_of_untrained()
 
-    def _update(self, gradient: BackwardResult, rate: float) -> None:
-        for group in self.optimizer.param_groups:
-            group["lr"] = rate * self.model.lr_ratios.get(group["part"], 1)
+    def _follow_optimizer(self) -> None:
+        self.gradients.follow(self.optimization.trained, unused_stay_none=self.optimization.ours is None)
+        if self.model.ema is not None:
+            self.model.ema.follow(self.optimization.parameters)
+
+    def _update(self, gradient: BackwardResult) -> None:
         if self.model.clip_norm and gradient.norm > self.model.clip_norm:
             self.gradients.flat.scale(self.model.clip_norm / gradient.norm)
-        self.optimizer.step()
+        if self.optimization.ours is None:  # it may draw noise, which must be the same on every rank
+            seed_everything(derive_seed(self.settings.seed, "update", self.step))
+        self.optimization.step()
         if self.model.ema is not None:
-            self.model.ema.update(self.parameters)
+            with evaluation_weights(self.model._optimizer_modes):
+                self.model.ema.update(self.optimization.parameters)
         self.skipped_in_a_row = 0
 
     def _skip(self, fault: str) -> None:
@@ -186,16 +217,12 @@ class Trainer:
             "or find the operation with --detect_anomaly."
         )
 
-    def _parameter_names(self) -> dict[torch.Tensor, str]:
-        return {parameter: name for name, parameter in self.parameters}
-
     def state_dict(self) -> dict[str, Any]:
         """Return what a resume needs besides the weights and the step."""
-        names = self._parameter_names()
         return {
-            "optimizer": {names[parameter]: state for parameter, state in self.optimizer.state.items()},
-            "optimizer_name": type(self.model.optimizer).__name__,
-            "schedule": self.model.schedule.state_dict(),
+            **self.optimization.state_dict(),
+            **({"requires_grad": {}} if self.legacy else {}),
+            "callbacks": self.callback_states.state_dict() if self.step else {},
             "scaler": self.gradients.scale.state_dict(),
             "budget": self.loader.budget.state_dict(),
             "best": self.best,
@@ -211,11 +238,6 @@ class Trainer:
         }
 
     def load_state_dict(self, step: int, state: Mapping[str, Any]) -> None:
-        if state["optimizer_name"] != type(self.model.optimizer).__name__:
-            raise UserError(
-                f"the checkpoint was trained with {state['optimizer_name']}, and this run has {self.model.optimizer}. "
-                "Resume with the same optimiser, or call model.load(checkpoint) in the config and start a new run."
-            )
         self.position.step = step
         self.position.seconds = state["seconds"]
         self.best = state["best"]
@@ -224,15 +246,11 @@ class Trainer:
         self.skipped = state["skipped"]
         self.skipped_in_a_row = state["skipped_in_a_row"]
         self.compiled = state["compiled"]
-        self.model.schedule.load_state_dict(state["schedule"])
         self.gradients.scale.load_state_dict(state["scaler"])
         self.loader.budget.load_state_dict(state["budget"])
-        self.follow_parameters()
-        self._load_moments(state["optimizer"])
-
-    def _load_moments(self, moments: Mapping[str, Any]) -> None:
-        """Rates and decays stay as the config has them now."""
-        names = self._parameter_names()
-        ordered = [names[parameter] for group in self.optimizer.param_groups for parameter in group["params"]]
-        numbered = {number: moments[name] for number, name in enumerate(ordered) if name in moments}
-        self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": numbered})
+        if not step:  # the model has yet to be prepared, and the optimiser is built after that
+            return
+        for change in self.optimization.load_state_dict(state, updates=step - self.skipped):
+            log.info("Changed since the checkpoint: %s", change)
+        self._follow_optimizer()
+        self.callback_states.load_state_dict(state.get("callbacks", {}))

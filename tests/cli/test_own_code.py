@@ -1,306 +1,243 @@
-"""Opening, fine-tuning and scoring runs of a user's own classes, and model files, on generated data."""
+"""Configs as a user of plain PyTorch writes them, from the command line."""
 
 import json
-import pickle
+import os
+import runpy
 import shutil
+import signal
+import textwrap
 
-import ase.build
-import ase.io
-import numpy as np
 import pytest
 import torch
-from harness import Command, assert_same_run
-from structures import with_labels
-from torch import nn
+from harness import (
+    ROOT,
+    Command,
+    assert_close_logs,
+    assert_same_run,
+    extend,
+    last_checkpoint,
+    metrics,
+    run_ranks,
+    wait_until,
+)
 
 import nnet
-from nnet import UserError
-from nnet.datasets import Structures
-from nnet.models import ForceField
 
-POTENTIAL = "-c", "configs/custom/potential.py"
-OWN = """
+PLAIN = """
 import torch
 
 import nnet
 
-
-class Net(nnet.networks.AtomisticNetwork):
-    cutoff = nnet.option("reach", 4.0)
-
-    def __init__(self, width):
-        super().__init__()
-        self.pair = torch.nn.Sequential(torch.nn.Linear(1, width), torch.nn.SiLU(), torch.nn.Linear(width, 1))
-
-    def forward(self, graph):
-        lengths = graph.lengths().float()  # so it does not run in float64
-        energies = self.pair(lengths[:, None])[:, 0] * (1 - lengths / self.cutoff) ** 2
-        return nnet.networks.AtomOutputs(graph.sum_per_structure(graph.sum_at_targets(energies)))
-
-
-training_dataset = evaluation_dataset = nnet.datasets.Structures("water.extxyz", batch_size=4)
+x = torch.randn(46, 4, generator=torch.Generator().manual_seed(0))
+y = x[:, :3].argmax(dim=1)
+training_dataset = evaluation_dataset = test_dataset = torch.utils.data.TensorDataset(x, y)
+training_dataset.shuffle = False
+batch_size = 9  # so the last batch leaves a second process idle
 epochs = 2
-model = nnet.models.ForceField(Net(nnet.option("width", 4)), optimizer=nnet.AdamW(lr=1e-2))
+step_log_period = 1
+torch.manual_seed(0)
+module = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Tanh(), torch.nn.Linear(8, 3))
+module[0].spare = torch.nn.Parameter(torch.ones(2, 2))
+loss = torch.nn.CrossEntropyLoss(torch.tensor([0.2, 1.0, 5.0]))
+model = nnet.models.Supervised(module, loss)
+"""
+ONE_CYCLE = """
+matrices = [each for each in module.parameters() if each.ndim > 1]
+vectors = [each for each in module.parameters() if each.ndim <= 1]
+optimizer = torch.optim.AdamW([{"params": matrices, "weight_decay": 0.1}, {"params": vectors, "weight_decay": 0}])
+scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, [0.02, 0.05], total_steps=12)
+ema_tau = 0.9
+"""
+ATOMS = """
+import torch
+
+import nnet
+
+training_dataset = evaluation_dataset = nnet.datasets.Structures("slabs.extxyz")
+batch_size = 4
+epochs = 3
+step_log_period = 1
+network = nnet.networks.GauntNet(blocks=1, max_degree=1, channels=2, edge_channels=2, product_channels=2)
 """
 
 
-def waters():
-    frames = []
-    for seed in range(12):
-        atoms = ase.build.molecule("H2O")
-        atoms.rattle(0.05, seed=seed)
-        atoms.positions += seed
-        charges = np.array([-0.8, 0.4, 0.4])
-        atoms = with_labels(atoms, charges=charges, magmoms=abs(charges), dipole=charges @ atoms.positions)
-        atoms.arrays["hirshfeld"] = charges
-        atoms.info.update(my_id=f"w{seed}", config_weight=1.0 + seed, total_charge=0)
-        frames.append(atoms)
-    return frames
-
-
-def forces(source, **named):
-    return nnet.Calculator(source, **named).get_forces(waters()[0])
-
-
-def scores(folder):
-    return json.loads((folder / "evaluation.json").read_text())["datasets"]
-
-
-@pytest.fixture(scope="module")
-def runs(tmp_path_factory):
-    """A run of an own network, with options other than the defaults, and one of the shipped potential."""
-    folder = tmp_path_factory.mktemp("own_code")
-    ase.io.write(folder / "water.extxyz", waters())
-    (folder / "own.py").write_text(OWN)
-    for words in (
-        ("-c", "own.py", "width=6", "reach=3.5", "--callback_path", "own"),
-        (*POTENTIAL, "data=water.extxyz", "size=small", "epochs=1", "--callback_path", "stock"),
-    ):
-        Command(*words, cwd=folder, NNET_CACHE=folder.parent / "cache").wait().succeeded()
-    nnet.load(folder / "stock").save(folder / "saved.ckpt")
-    return folder
-
-
 @pytest.fixture
-def here(runs, tmp_path, monkeypatch):
-    shutil.copytree(runs, tmp_path, dirs_exist_ok=True)
+def config(tmp_path):
+    shutil.copy(ROOT / "tests/models/formats/1/slabs.extxyz", tmp_path)
+
+    def write(*parts):
+        (tmp_path / "own.py").write_text("".join(map(textwrap.dedent, parts)))
+        return tmp_path / "own.py"
+
+    return write
+
+
+def test_groups_and_one_cycle_equal_a_plain_loop_also_when_killed_and_on_two_processes(config, cli, tmp_path):
+    path = config(PLAIN, ONE_CYCLE)
+    plain = runpy.run_path(str(path))
+    for inputs, target in list(torch.utils.data.DataLoader(plain["training_dataset"], 9)) * 2:
+        plain["optimizer"].zero_grad()
+        plain["loss"](plain["module"](inputs), target).backward()
+        plain["optimizer"].step()
+        plain["scheduler"].step()
+
+    result = cli("-c", path, "--callback_path", "one").succeeded()
+    assert "batch size 9" in result.out and "warning" not in result.err
+    assert "AdamW (a torch optimiser) with 2 groups, learning rate 0.02, 0.05. Schedule: OneCycleLR" in result.out
+    for rank in run_ranks(2, "-c", path, "--callback_path", "two", cwd=tmp_path):
+        rank.succeeded()
+    for folder in ("one", "two"):
+        weights = last_checkpoint(tmp_path / folder)["weights"]
+        torch.testing.assert_close(weights, dict(plain["model"].state_dict()), rtol=0, atol=1e-6)
+
+    extend(
+        path,
+        """
+        import os, pathlib, time
+
+        class Hang(nnet.Callback):
+            def after_step(self, run):
+                if run.step == 5 and os.environ.get("HANG"):
+                    pathlib.Path("hanging").touch()
+                    time.sleep(100)
+
+        callbacks = [Hang()]
+        saving_period_step = 2
+        """,
+    )
+    command = Command("-c", path, "--callback_path", "killed", cwd=tmp_path, HANG=1)
+    wait_until((tmp_path / "hanging").exists)
+    os.kill(command.pid, signal.SIGKILL)
+    command.wait()
+    assert "after step 4" in cli("-c", path, "--callback_path", "killed", "--load_last").succeeded().out
+    assert_same_run(tmp_path / "one", tmp_path / "killed")
+
+
+RELEASING = """
+module[0].requires_grad_(False)
+ema_tau = 0.9
+
+class Release(nnet.Callback):
+    def after_step(self, run):
+        if run.step == 2 and (run.is_main or not only_main):
+            module[0].requires_grad_(True)
+
+only_main = nnet.option("only_main", False)
+callbacks = [Release()]
+"""
+
+
+def test_a_released_layer_moves_alike_on_two_processes_across_a_resume(config, cli, tmp_path):
+    path = config(PLAIN, RELEASING)
+    cli("-c", path, "--callback_path", "one").succeeded()
+    for flags in (["--max_steps", 4], ["--load_last"]):
+        for rank in run_ranks(2, "-c", path, "--callback_path", "two", *flags, cwd=tmp_path):
+            rank.succeeded()
+    one, two = (last_checkpoint(tmp_path / folder) for folder in ("one", "two"))
+    torch.testing.assert_close([one["weights"], one["ema"]["weights"]], [two["weights"], two["ema"]["weights"]])
+    at_first = runpy.run_path(str(path))["module"][0].weight
+    assert (one["weights"]["module.0.weight"] - at_first).abs().max() > 1e-3
+    run_ranks(2, "-c", path, "only_main=true", cwd=tmp_path)[0].refused("different parameters")
+
+
+def test_a_force_field_trains_with_top_level_instances_and_opens_without_its_config(config, cli, tmp_path):
+    path = config(
+        ATOMS,
+        """
+        model = nnet.models.ForceField(network, optimizer=nnet.AdamW(lr=nnet.option("lr", 1e-3)))
+        optimizer = torch.optim.AdamW(model.parameters(), lr=0.05)
+        scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, threshold=0.99)
+        """,
+    )
+    result = cli("-c", path, "--callback_path", "run", "lr=0.002").succeeded()
+    assert [line["lr"] for line in metrics(tmp_path / "run", "train")] == pytest.approx([0.05, 0.05, 0.005])
+    assert "replaces the model's" in result.err and "lr=0.002 was typed, but the learning rate is 0.05" in result.err
+    scores = nnet.load(tmp_path / "run").evaluate(nnet.datasets.Structures(tmp_path / "slabs.extxyz"))
+    best = min(line["forces_mae"] for line in metrics(tmp_path / "run", "val"))
+    assert scores["forces_mae"] == pytest.approx(best)
+
+
+def test_validation_reports_an_overridden_loss_and_runs_a_stock_model_once(config, tmp_path, monkeypatch):
+    class Huber(nnet.models.ForceField):
+        def losses(self, batch):
+            return {"forces": torch.nn.functional.huber_loss(self(batch).forces, batch.forces.float(), reduction="sum")}
+
+        def metrics(self, batch):
+            return super().metrics(batch) | {"one": (1, 1)}
+
     monkeypatch.chdir(tmp_path)
-    return tmp_path
+    names = runpy.run_path(str(config(ATOMS)))
+    dataset, network = names["training_dataset"], names["network"]
+    model = Huber(network, optimizer=nnet.SGD(lr=0))
+    model.main_metric = "loss"
+    model.fit(dataset, dataset, callback_path="run")
+    trained, validated = metrics(tmp_path / "run")
+    assert validated["loss"] == pytest.approx(trained["loss"]) and "loss_energy" not in validated
+    assert last_checkpoint(tmp_path / "run")["training"]["best"]["value"] == validated["loss"]
+
+    stock, passes = nnet.models.ForceField(network), []
+    stock.prepare(dataset)
+    network.register_forward_hook(lambda *_: passes.append(1))
+    assert stock.evaluate(dataset)["loss"] > 10 * validated["loss"] and passes == [1]
 
 
-# A network of the user's own.
+def test_a_bare_module_and_a_mean_are_refused_with_their_cure(config, cli, tmp_path):
+    cli("-c", config(PLAIN, "model = module")).refused("Sequential", "nnet.models.Supervised(module, loss)")
+    path = config(
+        PLAIN,
+        """
+        class Classifier(nnet.Model):
+            def losses(self, batch):
+                return {"ce": torch.nn.functional.cross_entropy(self.module(batch[0]), batch[1])}
+
+        model = Classifier()
+        model.module = module
+        """,
+    )
+    run_ranks(2, "-c", path, cwd=tmp_path)[0].refused("Classifier.losses returned a mean for 'ce'")
 
 
-def test_the_calculator_opens_an_own_network_with_its_config_and_the_runs_options(here):
-    model = nnet.load("own", config="own.py")
-    assert model.network.cutoff == 3.5
-    expected = model.predict(waters()[:1])[0]["forces"]
-    np.testing.assert_array_equal(forces("own", config="own.py"), expected)
-    np.testing.assert_allclose(forces(["own", "stock"], config=["own.py", None]), (expected + forces("stock")) / 2)
-    with pytest.raises(UserError, match=r"holds a Net.*config='own/config\.py'"):
-        nnet.Calculator("own")
-    with pytest.raises(UserError, match="1 configs for 2 checkpoints"):
-        nnet.Calculator(["own", "stock"], config=["own.py"])
-    with pytest.raises(UserError, match="was given a model"):
-        nnet.Calculator(model, config="own.py")
+def test_names_that_look_meant_for_nnet_are_named_unless_the_config_uses_them(config, cli):
+    path = config(
+        PLAIN,
+        """
+        seed, max_epochs, patiense, val_dataset, lr = 1, 5, 2, [x[0]], 0.1
+        weight_decay, width, valid_set = 0.1, 8, evaluation_dataset
+        optimizer = nnet.option("optimizer", "adam")
+        for epoch in range(2):
+            pass
+
+        def unrelated(lr):
+            return lr * weight_decay if optimizer == "adam" else 0
+        """,
+    )
+    warnings = [line for line in cli("-c", path, "--max_steps", 1).succeeded().err.splitlines() if "warning" in line]
+    cures = {line.split("`")[1]: line for line in warnings}
+    assert cures.keys() == {"seed", "max_epochs", "patiense", "val_dataset", "lr"}
+    assert "--seed" in cures["seed"] and "`patience`" in cures["patiense"] and "`epochs`" in cures["max_epochs"]
+    cli("-c", config(PLAIN.replace("training_dataset.shuffle = False", "").replace("training_", "train_"))).refused(
+        "Rename `train_dataset`"
+    )
 
 
-def test_another_cutoff_in_the_config_is_refused_though_every_weight_fits(here):
-    (here / "own.py").write_text(OWN.replace('nnet.option("reach", 4.0)', "4.0"))
-    with pytest.raises(UserError, match=r"cutoff is 3\.5 there and 4\.0 here"):
-        nnet.Calculator("own", config="own.py")
+def test_prediction_of_an_own_model_runs_in_the_precision_asked_for(config, cli, tmp_path):
+    path = config(PLAIN)
+    cli("-c", path, "--callback_path", "run", "--max_steps", 1).succeeded()
+    cli("-c", path, "--callback_path", "run", "--mode", "prediction", "--precision", "bf16").succeeded()
+    lines = (tmp_path / "run/results/predictions.jsonl").read_text().splitlines()
+    outputs = torch.tensor([json.loads(line)["output"] for line in lines])
+    exact = nnet.load(tmp_path / "run", config=path)(runpy.run_path(str(path))["x"])
+    assert torch.equal(outputs, outputs.bfloat16().float())
+    torch.testing.assert_close(outputs, exact, rtol=0, atol=0.02)
 
 
-def test_the_modes_work_on_a_saved_own_network_without_its_options_or_training_data(here, cli):
-    model = nnet.load("own", config="own.py")
-    model.save("own.ckpt")
-    (here / "water.extxyz").rename("other.extxyz")
-    words = "-c", "own.py", "-i", "own.ckpt", "--input", "other.extxyz", "--callback_path", "new", "-m"
-    cli(*words, "evaluation").succeeded()
-    assert scores(here / "new")["input"] == pytest.approx(model.evaluate(Structures("other.extxyz")), rel=1e-5)
-    cli(*words, "relaxation", "--relaxation_steps", 2).succeeded()
-    assert "the checks use float32" in cli(*words, "report", "--md_steps", 0).succeeded().out
-    checks = json.loads((here / "new/results/report.json").read_text())["checks"]
-    assert checks["rotation"]["verdict"] == checks["gradient"]["verdict"] == "pass"
-
-
-def test_an_own_network_is_fine_tuned_with_its_config_and_resumes_without_the_source(here, cli):
-    words = *POTENTIAL, "data=water.extxyz", "pretrained=own", "epochs=2", "batch_size=4", "--callback_path"
-    cli(*words, "start").refused("holds a Net", "config=")
-    cli(*words, "start", "config=own.py", "refit=false", "--max_steps", 0).succeeded()
-    for config in (POTENTIAL[1], "own.py"):
-        np.testing.assert_array_equal(forces("start", config=config), forces("own", config="own.py"))
-    cli(*words, "whole", "config=own.py").succeeded()
-    cli(*words, "cut", "config=own.py", "--max_steps", 2).succeeded()
-    shutil.rmtree("own")
-    cli(*POTENTIAL, "--callback_path", "cut", "--load_last").succeeded()
-    for name in ("whole", "cut"):  # a stop adds a validation
-        (here / name / "metrics.jsonl").write_text("")
-    assert_same_run(here / "whole", here / "cut")
-
-
-def test_pretrained_with_its_config_predicts_and_a_config_alone_is_refused(here, cli):
-    words = *POTENTIAL, "config=own.py", "-m", "prediction", "--input", "water.extxyz", "--callback_path", "new"
-    cli(*words).refused("pretrained=, which is not given")
-    cli(*words, "pretrained=own").succeeded()
-    predicted = ase.io.read("new/results/predictions.extxyz", 0).get_forces()
-    np.testing.assert_allclose(predicted, forces("own", config="own.py"), atol=1e-4)
-
-
-def test_a_config_that_opens_a_model_with_another_keeps_its_own_classes(here):
-    lines = [
-        "import pickle, nnet",
-        "class Mine: ...",
-        "model = nnet.load('own', config='own.py')",
-        "pickle.dumps(Mine())",
-    ]
-    (here / "outer.py").write_text("\n".join(lines))
-    assert nnet.cli.main(["-c", "outer.py", "--help"]) == 0
-    assert pickle.loads(pickle.dumps(nnet.load("own", config="own.py"))).network.cutoff == 3.5
-    (here / "outer.py").write_text("import nnet\nmodel = nnet.load('own', config=__file__)")
-    with pytest.raises(UserError, match="with itself"):
-        nnet.load("own", config="outer.py")
-
-
-# A subclass of a model.
-
-
-def network():
-    return nnet.networks.GauntNet(blocks=1, max_degree=1, channels=4, edge_channels=4, product_channels=4)
-
-
-class Weighted(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.log_weight = nn.Parameter(torch.zeros(()))
-
-    def forward(self, errors):
-        return errors.square().sum() * self.log_weight.exp()
-
-
-class OwnLoss(ForceField):
-    main_metric = "loss"
-
-    def __init__(self, network):
-        super().__init__(network)
-        self.criterion = Weighted()
-
-    def errors(self, batch):
-        return self(batch).forces - batch.forces
-
-    def losses(self, batch):
-        return {"forces": self.criterion(self.errors(batch))}
-
-
-def test_a_changed_loss_opens_without_its_config_and_the_built_in_loss_never_stands_in_silently(here, messages):
-    dataset = Structures("water.extxyz")
-    trained = OwnLoss(network()).set_ema(0.9)
-    trained.fit(dataset, epochs=2, callback_path="run")
-    np.testing.assert_array_equal(forces("run"), forces(trained))
-    assert "loss" in trained.evaluate(dataset) and "loss" in OwnLoss(network()).load("run").evaluate(dataset)
-    assert not [each for each in messages.warnings if "`losses`" in each]
-
-    nnet.load("run").save("again.ckpt")
-    opened = nnet.load("again.ckpt")
-    metrics = opened.evaluate(dataset)
-    assert metrics["forces_mae"] == trained.evaluate(dataset)["forces_mae"] and "loss" not in metrics
-    assert "own `losses`, which this model lacks, so `loss` is left out" in messages.text
-    assert "loss" in opened.fit(dataset, dataset, epochs=1)["val"]
-    assert "training goes on with the built-in loss" in messages.text
-
-
-def test_fine_tuning_with_a_changed_loss_starts_from_the_sources_predictions(here):
-    source = ForceField(network())
-    source.fit(Structures("water.extxyz"), epochs=1)
-    expected = forces(source)
-    np.testing.assert_array_equal(forces(nnet.fine_tuning(source, lambda trained: OwnLoss(trained.network))), expected)
-
-
-class Doubling:
-    def forward(self, batch):
-        return super().forward(batch)._replace(forces=2 * super().forward(batch).forces)
-
-
-class ByMixin(Doubling, OwnLoss): ...
-
-
-class ByPredict(ForceField):
-    def predictions(self, inputs):
-        return [row | {"energy": 0.0} for row in super().predictions(inputs)]
-
-
-class ByName(Doubling, ForceField):
-    NAME = "force_field"
-
-
-class ByHook(ForceField):
-    def __init__(self, network):
-        super().__init__(network)
-        network.register_forward_hook(lambda _, __, outputs: outputs._replace(energy=2 * outputs.energy))
-
-
-class ByInstance(ForceField):
-    def __init__(self, network):
-        super().__init__(network)
-        self.predictions = lambda inputs: []
-
-
-class ByPart(ForceField):
-    def __init__(self, network):
-        super().__init__(network)
-        self.limits = Weighted()
-
-
-@pytest.mark.parametrize("kind", [ByMixin, ByPredict, ByName, ByHook, ByInstance, ByPart])
-def test_a_subclass_that_changes_its_predictions_never_opens_as_the_built_in_class(kind, tmp_path):
-    kind(network()).save(tmp_path / "model.ckpt")
-    with pytest.raises(UserError, match=f"holds a {kind.__name__},.*config="):
-        nnet.load(tmp_path / "model.ckpt")
-    kind(network()).load(tmp_path / "model.ckpt")
-
-
-# A model file on other data.
-
-
-def test_predictions_keep_the_inputs_keys_and_columns(here, cli):
-    cli(*POTENTIAL, "-m", "prediction", "--input", "water.extxyz", "--callback_path", "stock").succeeded()
-    for given, written in zip(waters(), ase.io.read("stock/results/predictions.extxyz", ":"), strict=True):
-        assert all(written.info[name] == given.info[name] for name in ("my_id", "config_weight", "total_charge"))
-        np.testing.assert_allclose(written.arrays["hirshfeld"], given.arrays["hirshfeld"])
-        for name in ("charges", "magmoms", "dipole"):
-            np.testing.assert_allclose(written.calc.results[name], given.calc.results[name], atol=1e-7)
-
-
-def test_a_model_file_is_reported_on_and_relaxes_whatever_the_configs_size(here, cli):
-    words = *POTENTIAL, "--input", "water.extxyz", "-i", "saved.ckpt", "--callback_path", "new", "-m"
-    result = cli(*words, "report", "--md_steps", 0).succeeded()
-    error = nnet.load("saved.ckpt").evaluate(Structures("water.extxyz"))["forces_mae"]
-    assert f"Forces are off by {1000 * error:.1f} meV/Å" in result.out
-    cli(*words, "relaxation", "--relaxation_steps", 1).succeeded()
-
-
-@pytest.mark.parametrize(
-    ("words", "name"),
-    [
-        (["--input", "other.extxyz", "-i", "saved.ckpt"], "input"),
-        (["test=other.extxyz", "size=small", "-i", "saved.ckpt"], "test"),
-        (["val=other.extxyz", "size=large", "-i", "saved.ckpt"], "val"),
-        (["test=other.extxyz", "-i", "stock/best.ckpt"], "test"),
-    ],
-)
-def test_a_model_file_is_evaluated_with_no_training_data(here, cli, words, name):
-    ase.io.write("other.extxyz", waters()[:5])
-    (here / "water.extxyz").unlink()
-    checkpoint = torch.load("stock/best.ckpt")  # as if it came from another machine
-    checkpoint["remembered"]["absolute_paths"]["data"] = str(here / "water.extxyz")
-    torch.save(checkpoint, "stock/best.ckpt")
-    cli(*POTENTIAL, "-m", "evaluation", *words, "--callback_path", "new").succeeded()
-    expected = nnet.load("saved.ckpt").evaluate(Structures("other.extxyz"))
-    assert scores(here / "new") == {name: pytest.approx(expected, rel=1e-4, abs=1e-6)}
-
-
-def test_a_model_of_another_target_is_not_scored_on_this_ones_labels(here, cli):
-    nnet.models.Property(network(), target="gap").save("gap.ckpt")
-    words = "-c", "configs/custom/property.py", "-m", "evaluation", "--input", "water.extxyz", "-i"
-    cli(*words, "gap.ckpt", "target=config_weight").refused("target is 'gap' there")
-    cli(*words, "saved.ckpt").refused("it holds force_field")
+def test_a_run_of_the_first_release_keeps_ignoring_what_it_ignored_and_says_so(config, cli, tmp_path):
+    """The first release wrote the checkpoint, and the log of the same run without a stop."""
+    recorded = ROOT / "tests/cli/release_run"
+    shutil.copytree(recorded, tmp_path / "run")
+    words = ("-c", config((recorded / "config.py").read_text()), "--callback_path", "run", "--load_last")
+    first = cli(*words, "--max_steps", 4).succeeded()
+    for kept in ("batch_size=1", "`optimizer`", "`scheduler`", "Squared.losses", "frozen or released"):
+        assert kept in first.err
+    cli(*words).succeeded()
+    assert_close_logs(tmp_path / "run", recorded)

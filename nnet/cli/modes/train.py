@@ -10,11 +10,12 @@ from nnet.cli.resolve import ResolvedCommand
 from nnet.experiments.config import Config
 from nnet.training.checkpointing.checkpoints import read_checkpoint
 from nnet.training.checkpointing.run_folder import RunFolder, checkpoint_in
+from nnet.training.checks import check_arguments, warn_of_unused_batch_size
 from nnet.training.data.attributes import attributes_of
 from nnet.training.data.sources import open_source
 from nnet.training.distributed.context import DistributedContext
 from nnet.training.evaluation import evaluating
-from nnet.training.fit import check_arguments, fit, warn_of_unused_batch_size
+from nnet.training.fit import fit
 
 
 def check(command: ResolvedCommand, config: Config) -> None:
@@ -37,6 +38,7 @@ def run(command: ResolvedCommand, config: Config) -> None:
         command.settings(config),
         config.get("callbacks", ()),
         command.provenance(config, with_split=True),
+        config.optimizer_and_schedule(),
     )
     _score_test_sets(command, config)
 

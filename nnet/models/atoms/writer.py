@@ -31,7 +31,6 @@ def output_patterns(name: str) -> list[str]:
 
 class AtomWriter(PredictionWriter[AtomModel]):
     outputs = output_patterns("predictions")
-    autocasts = True
 
     def __init__(self, model: AtomModel, runner: InferenceRunner) -> None:
         super().__init__(model, runner)

@@ -27,7 +27,6 @@ Record = dict[str, Any]
 
 class ProteinWriter(PredictionWriter[ProteinModel]):
     outputs = (EMBEDDINGS, LABELS)
-    autocasts = True
 
     def __init__(self, model: ProteinModel, runner: InferenceRunner) -> None:
         super().__init__(model, runner)

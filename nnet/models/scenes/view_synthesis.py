@@ -51,6 +51,7 @@ class ViewSynthesis(Model):
 
     NAME = "view_synthesis"
     _domain = "scenes"
+    _scores_with_losses = False  # validation has whole views, and `losses` takes rays
     _spec_parts = ("network",)
     main_metric = "psnr"
     higher_is_better = True

@@ -23,7 +23,6 @@ MAX_ANIMATED = 640  # pixels a side
 class SceneWriter(PredictionWriter[ViewSynthesis]):
     outputs = (FRAMES, ANIMATION)
     batch_size = 1  # an image is many rays already, and a signal should not wait for several
-    autocasts = True
 
     @staticmethod
     def default_inputs(model: ViewSynthesis) -> Mapping[str, Dataset]:

@@ -49,7 +49,7 @@ class ValidationCallback(Callback):
             )
         value = metrics[main]
         sign = -1 if run.model.higher_is_better else 1
-        run.model.schedule.observe(sign * value)
+        run.optimization.rates.observe(value, run.model.higher_is_better)
         run.validations_since_best += 1
         if math.isfinite(value) and (run.best is None or sign * value < sign * run.best["value"]):
             run.best = {"step": run.step, "metric": main, "value": value, "higher_is_better": sign < 0}

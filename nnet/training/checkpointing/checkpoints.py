@@ -17,6 +17,7 @@ from nnet.files import atomic_write
 from nnet.safe_load import read_weights_file
 from nnet.training.collate import map_tensors
 from nnet.training.optim.ema import EMA
+from nnet.training.optim.modes import evaluation_weights
 from nnet.training.protocol import TrainableModel
 
 log = logging.getLogger(__name__)
@@ -28,11 +29,15 @@ Checkpoint = dict[str, Any]
 
 def checkpoint_of(model: TrainableModel) -> Checkpoint:
     """Describe the model alone. A run adds its position, its options and its training state."""
+    with evaluation_weights(model._optimizer_modes):
+        weights = dict(model.state_dict())
+        if model._optimizer_modes:
+            weights = map_tensors(torch.Tensor.clone, weights)
     return {
         "format": FORMAT,
         "nnet": __version__,
         "architecture": model.architecture_spec(),
-        "weights": dict(model.state_dict()),
+        "weights": weights,
         "ema": model.ema.state_dict() if model.ema is not None and model.ema.updates else None,
         "step": 0,
         "epoch": 0,

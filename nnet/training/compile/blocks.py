@@ -98,7 +98,12 @@ def _compile(method: Callable[..., Any], model: TrainableModel) -> Callable[...,
     build: Any = partial(torch.compile, method, dynamic=True, options=INDUCTOR_OPTIONS)
     once = build()
     twice = build(backend=twice_differentiable)
-    return lambda *given, **named: (twice if model.differentiates_twice and model.training else once)(*given, **named)
+
+    def call(*given: Any, **named: Any) -> Any:
+        return (twice if model.differentiates_twice and model.training else once)(*given, **named)
+
+    call.eager = method  # type: ignore[attr-defined]
+    return call
 
 
 @contextmanager

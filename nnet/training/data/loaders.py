@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader
 
+from nnet.arithmetic import ceil_div
 from nnet.errors import UserError, whole_number
 from nnet.subprocesses import obey_only_parent
 from nnet.training.collate import map_tensors, pickle_for_parent
@@ -126,6 +127,7 @@ class Loader:
             settings.micro_batch_budget, model.cost_unit, divisible=not model.samples_interact
         )
         min_micro_batches = 1 if model.samples_interact else settings.accumulated_steps
+        self.largest_micro_batch = ceil_div(sampler.batch_size, sampler.num_replicas * min_micro_batches)  # in samples
         self._shards = _ShardDataset(source, model, self.budget, min_micro_batches, collates=balanced_among is None)
         self._on_gpu = device_of(model).type == "cuda"
         self._loader: DataLoader[LocalBatch] | None = None
@@ -229,7 +231,7 @@ def training_loader(
 ) -> Loader:
     if model.samples_interact and (settings.accumulated_steps > 1 or settings.micro_batch_budget):
         raise UserError(
-            "this model's samples interact, so its batches cannot be divided. "
+            "this model's samples interact, as with batch norm, so its batches cannot be divided. "
             "Remove accumulated_steps and micro_batch_budget."
         )
     source = open_source(dataset, "training_dataset", not settings.steps_per_epoch, settings.batch_size)

@@ -1,6 +1,6 @@
 """The gradient all-reduce. Gradients live in one flat tensor per dtype, so that it and clipping are one call each."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -11,10 +11,13 @@ LONGEST_SUM = 2**18
 
 
 class FlatGradient:
-    """An unused parameter gets zeros, so it fares the same whichever rank had which samples."""
+    """An unused parameter gets zeros, so it fares the same whichever rank had which samples.
 
-    def __init__(self, parameters: Iterable[nn.Parameter]) -> None:
-        trained = [parameter for parameter in parameters if parameter.requires_grad]
+    With `unused_stay_none`, one that no rank used has no gradient, as in a plain loop. Optimisers then pass it over.
+    """
+
+    def __init__(self, trained: Sequence[nn.Parameter], unused_stay_none: bool = False) -> None:
+        self.unused_stay_none = unused_stay_none
         self._buckets: list[Tensor] = []  # one number for the loss, then the gradient
         self._views: list[tuple[nn.Parameter, Tensor]] = []
         for dtype in dict.fromkeys(parameter.dtype for parameter in trained):
@@ -29,11 +32,22 @@ class FlatGradient:
     def clear(self) -> None:
         torch._foreach_zero_(self._buckets)
         for parameter, view in self._views:
-            if parameter.grad is not view:
-                parameter.grad = view
+            start = None if self.unused_stay_none else view
+            if parameter.grad is not start:
+                parameter.grad = start
+
+    def _collect(self, distributed: DistributedContext) -> None:
+        """Move the gradients that autograd made into the buckets."""
+        used = distributed.all_reduce_max(*(parameter.grad is not None for parameter, _ in self._views))
+        for (parameter, view), is_used in zip(self._views, used, strict=True):
+            if parameter.grad is not None:
+                view.add_(parameter.grad)  # which also takes a sparse one
+            parameter.grad = view if is_used else None
 
     def all_reduce_(self, distributed: DistributedContext, loss: Tensor | float) -> Tensor:
         """Sum the gradient over the ranks, and return the sum of their losses, which travels in the same bucket."""
+        if self.unused_stay_none:
+            self._collect(distributed)
         self._buckets[0][0] = loss
         for bucket in self._buckets:
             distributed.all_reduce_sum_(bucket)
