@@ -12,6 +12,7 @@ from scipy.spatial.transform import Rotation
 
 from nnet.errors import UserError, first_line, one_of
 from nnet.models.atoms.base import AtomModel
+from nnet.models.atoms.fields.values import Layout
 from nnet.models.atoms.force_field import ForceField
 from nnet.networks.atoms.base import AtomisticNetwork
 from nnet.networks.precision import default_dtype
@@ -161,6 +162,12 @@ def _structures_for(model: AtomModel, given: Sequence[ase.Atoms] | None) -> list
         structures.append(ase.Atoms(numbers[:4], positions[:4], cell=1.2 * cell * [[1], [1], [0]], pbc=(1, 1, 0)))
     for atoms in structures:
         atoms.set_tags(np.arange(len(atoms)) % 3)
+        if isinstance(model, ForceField):
+            atoms.info["head"] = next(iter(model.head_names), None)
+            for each in model.input_embeddings:  # the largest value of training, or 1
+                layout = model._input_layouts[each.name]
+                value = np.full((layout.rows(len(atoms)), *layout.shape), each.high if each.layout else 1.0)
+                (atoms.arrays if layout.per_atom else atoms.info)[each.name] = value if layout.per_atom else value[0]
     return structures
 
 
@@ -181,7 +188,10 @@ def _predict(model: AtomModel, structures: Sequence[ase.Atoms], batch_size: int 
             f"{_name_of(model)} does not run in float64, as the checks need: {first_line(error)}. "
             "Take each tensor's type from the inputs in place of .float(), and keep constants in buffers."
         ) from error
-    return [{name: row[name] for name in (model.target, *VECTORS, "stress") if name in row} for row in rows]
+    return [
+        {name: row[name] for name in (model.target, *VECTORS, "stress", *_extra_targets(model)) if name in row}
+        for row in rows
+    ]
 
 
 def _scales(model: AtomModel, structures: Sequence[ase.Atoms]) -> dict[str, float]:
@@ -215,8 +225,14 @@ def _differences(comparisons: Iterator[Comparison], scales: Mapping[str, float])
             yield np.inf if np.isnan(error) else error, name, _described(atoms)
 
 
-def _per_atom(row: Row, change: Callable[[np.ndarray], np.ndarray]) -> Row:
-    return row | {name: change(row[name]) for name in VECTORS if name in row}
+def _extra_targets(model: AtomModel) -> dict[str, Layout]:
+    """Return those that are numbers or vectors. Nothing is known of the symmetries of others."""
+    return {name: layout for name, layout in model._target_layouts.items() if layout.shape in ((), (3,))}
+
+
+def _per_atom(model: AtomModel, row: Row) -> list[str]:
+    extra = [name for name, layout in _extra_targets(model).items() if layout.per_atom]
+    return [name for name in (*VECTORS, *extra) if name in row]
 
 
 def _rotation(model: AtomModel, structures: Sequence[ase.Atoms]) -> Iterator[Comparison]:
@@ -226,7 +242,8 @@ def _rotation(model: AtomModel, structures: Sequence[ase.Atoms]) -> Iterator[Com
         turned.positions = atoms.positions @ rotation.T
         turned.cell = atoms.cell.array @ rotation.T
         before, after = _predict(model, [atoms, turned])
-        expected = _per_atom(before, lambda vectors: vectors @ rotation.T)
+        vectors = [*VECTORS, *(name for name, layout in _extra_targets(model).items() if layout.shape)]
+        expected = before | {name: before[name] @ rotation.T for name in vectors if name in before}
         if "stress" in before:
             stress = rotation @ voigt_6_to_full_3x3_stress(before["stress"]) @ rotation.T
             expected["stress"] = full_3x3_to_voigt_6_stress(stress)
@@ -244,7 +261,7 @@ def _permutation(model: AtomModel, structures: Sequence[ase.Atoms]) -> Iterator[
     for atoms in structures:
         order = np.roll(np.arange(len(atoms))[::-1], 2 if len(atoms) > 2 else 0)
         before, after = _predict(model, [atoms, atoms[order]])
-        yield Comparison(atoms, after, before | {name: before[name][order] for name in VECTORS if name in before})
+        yield Comparison(atoms, after, before | {name: before[name][order] for name in _per_atom(model, before)})
 
 
 def _batching(model: AtomModel, structures: Sequence[ase.Atoms]) -> Iterator[Comparison]:
@@ -271,7 +288,8 @@ def _extensivity(model: AtomModel, structures: Sequence[ase.Atoms]) -> Iterator[
             repeats[np.flatnonzero(atoms.pbc)[-1]] = 3
         copies = int(repeats.prod())
         cell, supercell = _predict(model, [atoms, atoms.repeat(repeats)])
-        expected = cell | {name: np.tile(cell[name], (copies, 1)) for name in VECTORS if name in cell}
+        expected = {name: value for name, value in cell.items() if name not in _extra_targets(model)}
+        expected |= {name: np.concatenate([cell[name]] * copies) for name in _per_atom(model, cell)}
         if not isinstance(model, ForceField):  # another task pools its target as it chooses
             expected.pop(model.target, None)
         elif model.network.extensive:

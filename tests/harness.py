@@ -126,7 +126,9 @@ def assert_same_run(first, second):
     """Assert equal weights, averages, optimiser moments and logs, bit for bit."""
     checkpoints = last_checkpoint(first), last_checkpoint(second)
     parts = [(each["weights"], each["ema"]["weights"], each["training"]["optimizer"]) for each in checkpoints]
-    plain = [[weights.pop(name) for name in list(weights) if name.endswith("_extra_state")] for weights, _, _ in parts]
+    plain = [
+        [weights.pop(name) for name in list(weights) if not torch.is_tensor(weights[name])] for weights, _, _ in parts
+    ]
     assert plain[0] == plain[1]
     torch.testing.assert_close(*parts, rtol=0, atol=0)
     assert metrics(first) == metrics(second)

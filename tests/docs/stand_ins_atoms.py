@@ -4,6 +4,7 @@ import ase.build
 import ase.io
 import numpy as np
 from ase.calculators.emt import EMT
+from generated_labels import polar_molecules
 from structures import rattled_crystals
 
 
@@ -43,4 +44,18 @@ def md17_trajectory(path):
     )
 
 
-STAND_INS = {"my_cifs": cifs_with_gaps, "my_qm9.extxyz": molecules_with_gaps, "my_md17.npz": md17_trajectory}
+def molecules_with_charges(path):
+    molecules = polar_molecules(24)
+    for number, atoms in enumerate(molecules):
+        atoms.info["charge"] = number % 2
+    ase.io.write(path, molecules)
+
+
+STAND_INS = {
+    "molecules.extxyz": molecules_with_charges,
+    "pbe.extxyz": lambda path: ase.io.write(path, rattled_crystals(20)),
+    "ccsd.extxyz": lambda path: ase.io.write(path, rattled_crystals(10, seed=1)),
+    "my_cifs": cifs_with_gaps,
+    "my_qm9.extxyz": molecules_with_gaps,
+    "my_md17.npz": md17_trajectory,
+}

@@ -37,7 +37,7 @@ from nnet.models.atoms.fields.values import Layout
 from nnet.models.atoms.heads import DEFAULT
 from nnet.models.atoms.normaliser import Normaliser, of_head
 from nnet.models.atoms.prediction import Prediction, checked_outputs
-from nnet.models.atoms.statistics import MAX_STRUCTURES, DatasetStatistics, fit_references, has_weights, robust_rms
+from nnet.models.atoms.statistics import MAX_STRUCTURES, DatasetStatistics, fit_references, has_weights
 from nnet.models.model import Model
 from nnet.networks.atoms.base import ELEMENTS, AtomisticNetwork, AtomOutputs
 from nnet.training.collate import to_device
@@ -53,7 +53,6 @@ log = logging.getLogger(__name__)
 MAX_CHECKED = 20_000  # structures, of a set that gives no statistics
 MAX_PREDICTED = 500  # structures, to refit a pretrained model's references
 MAX_PROBED = 10  # structures, to confirm that a set's energies are offset
-SMALLEST_SCALE = 1e-3
 
 
 class Adaptation(NamedTuple):
@@ -342,23 +341,6 @@ class AtomModel(Model):
         samples = map(source.read, statistics.indices[rows].tolist())
         predicted = [row[self.target] for row in Model.predict(self, map(as_sample, samples), batch_size=1)]
         return statistics.compositions[rows], statistics.energies[rows] - np.array(predicted)
-
-    def _fit_energies(self, statistics: DatasetStatistics, per_element: bool, least_scale: float = 0.0) -> float:
-        """Subtract an energy per element, or the mean, and return the spread of what is left."""
-        compositions, energies = statistics.with_energy
-        if per_element:
-            isolated = np.nan_to_num(statistics.isolated_energies)  # what compositions leave open stays near these
-            binding, rank = fit_references(compositions, energies - compositions @ isolated)
-            of_head(self.normaliser.references, statistics.head).copy_(torch.from_numpy(isolated + binding))
-            baseline = compositions @ (isolated + binding)
-            if len(energies) and rank < len(statistics.elements):
-                log.info("These compositions do not fix a value per element, so the model will not transfer to others.")
-        else:
-            baseline = energies.mean() if len(energies) else 0.0
-            self.normaliser.energy_shift.fill_(baseline)
-        scale = max(robust_rms(energies - baseline), least_scale, SMALLEST_SCALE)
-        self.normaliser.energy_scale.fill_(scale)
-        return scale
 
     def check(self, dataset: Dataset) -> None:
         statistics = DatasetStatistics.of(dataset, self.network, self._labels_to_read, MAX_CHECKED, self._read_fields)

@@ -16,21 +16,22 @@ from nnet.datasets.atoms.sample import as_sample, field_names, origin_of
 from nnet.errors import UserError, one_of
 from nnet.geometry.graph import AtomGraph
 from nnet.models.atoms.base import MAX_CHECKED, AtomModel, per_structure
-from nnet.models.atoms.batch import AtomBatch, Structure, make_batch, symbols, to_structure
+from nnet.models.atoms.batch import AtomBatch, Structure, make_batch, to_structure
 from nnet.models.atoms.denoising import DeNS
 from nnet.models.atoms.derivatives import differentiate, frozen_unless_training
 from nnet.models.atoms.fields.inputs import ExtraInput, ExtraInputs, refuse_unread_inputs
 from nnet.models.atoms.fields.targets import POOLINGS, ExtraTarget, ExtraTargets, for_each_target
 from nnet.models.atoms.fields.values import Layout, head_of
-from nnet.models.atoms.heads import Heads, heads_for, heads_in, share_references, with_rows
+from nnet.models.atoms.heads import Heads, heads_for, heads_in, names_from, with_rows
 from nnet.models.atoms.losses import ExtraLoss, Loss, LossChoices, errors
-from nnet.models.atoms.metrics import FORCE_UNITS, force_metrics, metrics_by_head, units_by_head
+from nnet.models.atoms.metrics import FORCE_UNITS, metrics_by_head, potential_metrics, units_by_head
 from nnet.models.atoms.normaliser import of_head
 from nnet.models.atoms.prediction import Prediction, checked_outputs
 from nnet.models.atoms.priors import PhysicalLimits
+from nnet.models.atoms.references import fit_energies, share_references, take_isolated_atoms
 from nnet.models.atoms.statistics import DatasetStatistics, first_sample, robust_rms
 from nnet.models.model import Model
-from nnet.networks.atoms.base import ELEMENTS, AtomisticNetwork, AtomOutputs
+from nnet.networks.atoms.base import AtomisticNetwork, AtomOutputs
 from nnet.networks.precision import full_precision
 from nnet.training.collate import to_device
 from nnet.training.data.sources import describe
@@ -39,8 +40,6 @@ from nnet.training.protocol import Dataset, SumAndCount, device_of
 
 log = logging.getLogger(__name__)
 
-STRONGEST_BINDING = -14.0  # eV per atom; tungsten has about -9
-WEAKEST_BINDING = 1.0
 TERMS = ("energy", "forces", "stress", "denoising")
 
 
@@ -264,20 +263,9 @@ class ForceField(AtomModel):
         return Prediction(self.normaliser.baseline(batch.graph), forces, stress, fields)
 
     def _metrics(self, predicted: Prediction, batch: AtomBatch) -> dict[str, SumAndCount]:
-        error = batch.energy_errors(predicted.energy)
-        scored = batch.has_forces
-        metrics: dict[str, SumAndCount] = {"energy_mae": (error.abs().sum(), batch.has_energy.sum())}
-        if predicted.forces is not None and batch.forces is not None:
-            forces = predicted.forces[scored].double(), batch.forces[scored]
-            metrics |= force_metrics(*forces, batch.graph.structure[scored], error, batch.weights[:, :2].all(dim=1))
-            if self.missing == "mask":  # a label that is absent would count as met
-                del metrics["efwt"]
-        if self.per_atom:
-            metrics["energy_per_atom_mae"] = (error.abs() / batch.graph.sizes()).sum(), batch.has_energy.sum()
-        if batch.stress is not None:
-            assert predicted.stress is not None
-            rows = errors("l1", predicted.stress, batch.stress, batch.has_stress)
-            metrics["stress_mae"] = rows.sum(), batch.has_stress.sum()
+        metrics = potential_metrics(predicted, batch, self.per_atom)
+        if self.missing == "mask":  # a label that is absent would count as met
+            metrics.pop("efwt", None)
         if len(self.head_names) > 1:
             metrics |= metrics_by_head(predicted, batch, self.head_names)
         return metrics | self.target_readouts.metrics(predicted, batch)
@@ -310,8 +298,8 @@ class ForceField(AtomModel):
         return new_heads
 
     def take_shapes(self, weights: Mapping[str, Any]) -> None:
-        names = weights.get("head_readouts._extra_state", [])
-        if tuple(names) != self.head_names:
+        names = names_from(weights.get("head_readouts._extra_state"))
+        if names != self.head_names:
             self._set_heads(Heads(names, self.network) if names else None)
 
     def _set_heads(self, heads: Heads | None) -> None:
@@ -337,8 +325,8 @@ class ForceField(AtomModel):
         least = force_scale * (1 if self.network.extensive else statistics.mean_atoms)
         energy_scale = least
         for part in self._by_head(statistics):
-            energy_scale = self._fit_energies(part, per_element=True, least_scale=energy_scale)
-            self._take_isolated_atoms(part)
+            energy_scale = fit_energies(self.normaliser, part, per_element=True, least_scale=energy_scale)
+            take_isolated_atoms(self.normaliser, self.limits, part)
         self.normaliser.vector_scale.fill_(force_scale or 1.0)
         self.normaliser.stress_scale.fill_(robust_rms(statistics.stress_sizes) or 1.0)
         scales = f"energy scale {energy_scale:.3g} eV"
@@ -352,30 +340,7 @@ class ForceField(AtomModel):
             if np.isfinite(isolated[number]):  # what compositions leave open follows the isolated atom
                 references[number] = isolated[number] - offsets[number]
         super()._refit(dataset, statistics, elements)
-        self._take_isolated_atoms(statistics, elements)
-
-    def _take_isolated_atoms(self, statistics: DatasetStatistics, elements: Sequence[int] = range(ELEMENTS)) -> None:
-        isolated = statistics.isolated_energies
-        (compositions, energies) = statistics.with_energy
-        known = [number for number in elements if np.isfinite(isolated[number])]
-        if self.limits is not None:
-            offsets = of_head(self.limits.lone_offsets, statistics.head)
-            references = of_head(self.normaliser.references, statistics.head)
-            offsets[known] = torch.from_numpy(isolated[known]).to(offsets) - references[known]
-        if known:
-            log.info("Isolated atoms give the reference energies of %s.", symbols(known))
-        binding = (energies - compositions @ np.nan_to_num(isolated)) / compositions.sum(axis=1)
-        binding = binding[~compositions[:, np.isnan(isolated)].any(axis=1)]
-        if known and len(binding):
-            typical = float(np.median(binding))
-            plausible = STRONGEST_BINDING < typical < WEAKEST_BINDING
-            cure = "" if plausible else " Check that both are in one unit, and from one method."
-            log.log(
-                logging.INFO if plausible else logging.WARNING,
-                "The frames lie %+.2f eV per atom from their isolated atoms.%s",
-                typical,
-                cure,
-            )
+        take_isolated_atoms(self.normaliser, self.limits, statistics, elements)
 
     def _training_statistics(self, dataset: Dataset, max_samples: int) -> DatasetStatistics:
         statistics = super()._training_statistics(dataset, max_samples)

@@ -1,5 +1,6 @@
 """Several levels of theory on one network. Each head has its own readout; the normaliser holds its references."""
 
+import json
 import logging
 from collections import Counter
 from collections.abc import Sequence
@@ -10,7 +11,6 @@ from torch import Tensor, nn
 
 from nnet.errors import UserError, suggestion
 from nnet.geometry.graph import AtomGraph
-from nnet.models.atoms.batch import symbols
 from nnet.models.atoms.fields.values import head_of
 from nnet.models.atoms.prediction import features_of
 from nnet.models.atoms.statistics import DatasetStatistics
@@ -76,11 +76,16 @@ class Heads(nn.Module):
         total = graph.sum_per_structure(per_atom.double())
         return outputs.energy + (total * network.atom_share() if network.extensive else total / graph.sizes())
 
-    def get_extra_state(self) -> list[str]:
-        return list(self.names)
+    def get_extra_state(self) -> Tensor:
+        """The names, as the bytes of a JSON list, since scripts expect only tensors in a state dict."""
+        return torch.tensor(list(json.dumps(self.names).encode()), dtype=torch.uint8)
 
-    def set_extra_state(self, state: list[str]) -> None:
-        self.names = tuple(state)
+    def set_extra_state(self, state: Tensor) -> None:
+        self.names = names_from(state)
+
+
+def names_from(state: Tensor | None) -> tuple[str, ...]:
+    return () if state is None else tuple(json.loads(bytes(state.tolist())))
 
 
 def heads_for(
@@ -124,12 +129,3 @@ def with_rows(table: Tensor, heads: int) -> Tensor:
     if heads < 2:
         return table if table.ndim == 1 else rows[0].clone()
     return torch.cat([rows, rows[:1].expand(heads, -1)])[:heads].clone()
-
-
-def share_references(references: Tensor, names: Sequence[str]) -> None:
-    """Give a head that has seen no energy with an element that element's reference in the first head that has."""
-    for name, own in zip(names, references, strict=True) if len(names) > 1 else ():
-        first = references.gather(0, (references != 0).int().argmax(dim=0, keepdim=True))[0]
-        if lacking := ((own == 0) & (first != 0)).nonzero().flatten().tolist():
-            own[lacking] = first[lacking]
-            log.info("The head '%s' has no energies with %s, so it takes another's references.", name, symbols(lacking))

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from nnet.geometry.neighbours import nearest_image
 from nnet.models.atoms.batch import AtomBatch
+from nnet.models.atoms.losses import errors
 from nnet.models.atoms.prediction import Prediction
 from nnet.training.distributed.context import sum_by_key
 from nnet.training.protocol import SumAndCount
@@ -46,6 +47,22 @@ def force_metrics(
         "forces_magnitude_mae": ((predicted.norm(dim=1) - label.norm(dim=1)).abs().sum(), atoms),
         "efwt": ((within & has_both).sum(), has_both.sum()),
     }
+
+
+def potential_metrics(predicted: Prediction, batch: AtomBatch, per_atom: bool) -> dict[str, SumAndCount]:
+    error = batch.energy_errors(predicted.energy)
+    scored = batch.has_forces
+    metrics: dict[str, SumAndCount] = {"energy_mae": (error.abs().sum(), batch.has_energy.sum())}
+    if predicted.forces is not None and batch.forces is not None:
+        forces = predicted.forces[scored].double(), batch.forces[scored]
+        metrics |= force_metrics(*forces, batch.graph.structure[scored], error, batch.weights[:, :2].all(dim=1))
+    if per_atom:
+        metrics["energy_per_atom_mae"] = (error.abs() / batch.graph.sizes()).sum(), batch.has_energy.sum()
+    if batch.stress is not None:
+        assert predicted.stress is not None
+        rows = errors("l1", predicted.stress, batch.stress, batch.has_stress)
+        metrics["stress_mae"] = rows.sum(), batch.has_stress.sum()
+    return metrics
 
 
 def metrics_by_head(predicted: Prediction, batch: AtomBatch, names: Sequence[str]) -> dict[str, SumAndCount]:

@@ -14,6 +14,7 @@ from nnet.geometry.graph import AtomGraph
 from nnet.models.atoms.base import AtomModel
 from nnet.models.atoms.batch import AtomBatch
 from nnet.models.atoms.prediction import Prediction
+from nnet.models.atoms.references import fit_energies
 from nnet.models.atoms.statistics import DatasetStatistics, grows_with_size
 from nnet.networks.atoms.base import AtomisticNetwork, AtomOutputs
 from nnet.training.protocol import Dataset, SumAndCount
@@ -93,7 +94,7 @@ class Property(AtomModel):
                 log.warning(
                     "all structures have one size, so that is a guess. If it grows with size, pass pooling=sum."
                 )
-        scale = self._fit_energies(statistics, self._per_element)
+        scale = fit_energies(self.normaliser, statistics, self._per_element)
         if self._per_element and self.network.extensive and self.network.atom_share() == 1:
             self.normaliser.energy_scale /= statistics.mean_atoms  # so that outputs of order one add up to that spread
         return f"scale of {self.target} {scale:.3g} {self.unit}".rstrip()

@@ -18,6 +18,7 @@ from nnet.models.atoms.metrics import (
     energy_metrics,
 )
 from nnet.models.atoms.prediction import Prediction
+from nnet.models.atoms.references import fit_energies
 from nnet.models.atoms.statistics import DatasetStatistics, robust_rms
 from nnet.networks.atoms.base import AtomisticNetwork
 from nnet.training.protocol import SumAndCount
@@ -80,7 +81,7 @@ class RelaxedEnergy(AtomModel):
 
     def _take_statistics(self, statistics: DatasetStatistics) -> str:
         self.normaliser.vector_scale.fill_(robust_rms(statistics.move_sizes) or 1.0)
-        return f"energy scale {self._fit_energies(statistics, per_element=False):.3g} eV"
+        return f"energy scale {fit_energies(self.normaliser, statistics, per_element=False):.3g} eV"
 
     def _outputs(self, predicted: Prediction, structures: Sequence[Structure]) -> dict[str, Sequence[Any]]:
         outputs = super()._outputs(predicted, structures)

@@ -1,6 +1,7 @@
 """Several datasets as one training set."""
 
 import copy
+import logging
 import math
 import random
 from bisect import bisect_right
@@ -14,12 +15,14 @@ from typing import Any
 import torch
 
 from nnet.errors import UserError
-from nnet.training.data.attributes import attributes_of
+from nnet.training.data.attributes import attributes_of, own_batch_size
 from nnet.training.data.sources import Source, Subset, describe, is_generated, is_stream, open_source
 from nnet.training.protocol import Dataset
 
+log = logging.getLogger(__name__)
+
 # A batch mixes the sets, so it has one value of each of these.
-_OF_THE_FIRST = ("batch_size", "num_workers", "collate_fn", "persistent_workers", "inputs_at")
+_OF_THE_FIRST = ("batch_size", "num_workers", "collate_fn", "persistent_workers", "inputs_at", "labelled")
 MAX_REPEATS = 10_000  # times the size of all sets together, for one epoch
 
 
@@ -95,6 +98,12 @@ class Mixture(torch.utils.data.Dataset[Any]):
     @cached_property
     def _sources(self) -> list[Source]:
         names = self._names or range(len(self._datasets))
+        first = attributes_of(self._datasets[0])
+        for each in self._datasets[1:]:
+            if own_batch_size(each) not in (None, first.batch_size):
+                log.warning("a mixture has its first set's batch size, so that of %s is not used.", describe(each))
+            if attributes_of(each).collate_fn not in (None, first.collate_fn):
+                log.warning("a mixture has its first set's collate_fn, so that of %s is not used.", describe(each))
         return [open_source(each, f"the set {name!r}") for name, each in zip(names, self._datasets, strict=True)]
 
     @cached_property
@@ -106,6 +115,11 @@ class Mixture(torch.utils.data.Dataset[Any]):
             if sum(counts) > MAX_REPEATS * sum(sizes):
                 raise UserError(f"the weights of {self} make an epoch of {sum(counts):,} samples. Raise the first.")
         return [0, *accumulate(counts)]
+
+    @property
+    def shuffle(self) -> bool:
+        """Whether training takes the samples in a random order. Several sets are always shuffled together."""
+        return len(self._datasets) > 1 or self._sources[0].shuffle
 
     @property
     def generated(self) -> bool:

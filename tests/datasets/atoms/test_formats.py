@@ -13,8 +13,9 @@ from torch_geometric.data import Data
 
 from nnet import UserError
 from nnet.datasets import Structures
+from nnet.models import ForceField
 from nnet.models.atoms.output_atoms import to_atoms
-from nnet.models.atoms.writer import keep_inputs
+from nnet.networks import GauntNet
 
 SLABS = labelled_slabs(6)
 
@@ -156,8 +157,7 @@ def test_an_aselmdb_says_what_other_formats_say_and_keeps_its_keys(tmp_path, mes
     dataset.check_data(["energy"])
     assert dataset[0].label_weights.tolist() == [[1, 0.5, 1]]
     assert all(text in messages.text for text in ("energy in meV", "but not of the forces", "the charge varies"))
-    keep_inputs({"input": dataset})
-    atoms = to_atoms(dataset[2], {})
+    atoms = to_atoms(dataset[2], {}, ForceField(GauntNet()))
     assert (atoms.info["charge"], atoms.info["input_energy_unit"]) == (2, "meV")
     assert atoms.get_initial_magnetic_moments()[0] == 2
 
@@ -167,8 +167,8 @@ def test_predictions_keep_the_further_fields_of_an_lmdb_but_not_its_graph(tmp_pa
     charges = np.arange(len(SLABS[0])) / 4
     record.update({"y_init": 1.5, "site": "top", "charges": charges, "edge_index": torch.zeros(2, 5)})
     write_lmdb(tmp_path / "a.lmdb", [record])
-    keep_inputs({"input": (dataset := Structures(tmp_path / "a.lmdb"))})
-    atoms = to_atoms(dataset[0], {})
+    dataset = Structures(tmp_path / "a.lmdb")
+    atoms = to_atoms(dataset[0], {}, ForceField(GauntNet()))
     assert atoms.info == {"y_init": 1.5, "site": "top"} and atoms.arrays["charges"].tolist() == charges.tolist()
 
 

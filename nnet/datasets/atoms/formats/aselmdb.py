@@ -42,8 +42,7 @@ class AseLmdbReader:
     def __getitem__(self, index: int) -> Frame:
         row_id = index + 1 + int(np.searchsorted(self._rows_before_deleted, index, side="right"))
         with reading(self.path, index):
-            entry = require_entry(self.path, row_id)
-            row = _decode(entry)
+            row = _decode(require_entry(self.path, row_id))
             results = {name: row[name] for name in ("energy", "free_energy", "forces", "stress") if name in row}
             fixed = np.zeros(len(row["numbers"]), dtype=bool)
             held = [_held_atoms(**constraint) for constraint in row.get("constraints", [])]
@@ -59,7 +58,8 @@ class AseLmdbReader:
                 fixed=fixed if row.get("constraints") else None,
                 tags=np.asarray(row["tags"], dtype=np.int64) if "tags" in row else None,
             )
-        frame.extras = _RowExtras(entry)
+        info = _keys_of(row) | {name: row[name] for name in _RESULTS if name in row}
+        frame.extras = Extras.pack(info, {name: row[name] for name in _COLUMNS if name in row})
         if any(indices is None for indices in held):
             frame.warnings += (PARTLY_HELD,)
         return frame
@@ -70,16 +70,6 @@ def _held_atoms(name: str, kwargs: dict[str, Any]) -> np.ndarray | None:
     if name == "FixAtoms" or (name in ("FixCartesian", "FixScaled") and all(kwargs["mask"])):
         return np.asarray(kwargs["indices" if name == "FixAtoms" else "a"], dtype=np.int64)
     return None
-
-
-class _RowExtras(Extras):
-    """Holds the row as the file has it, so that reading it for training costs nothing more."""
-
-    def decode(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-        row = _decode(self.data)
-        info = _keys_of(row) | {name: row[name] for name in _RESULTS if name in row}
-        extras = Extras.pack(info, {name: row[name] for name in _COLUMNS if name in row})
-        return extras.decode() if extras else ({}, {})
 
 
 def _keys_of(row: dict[str, Any]) -> dict[str, Any]:

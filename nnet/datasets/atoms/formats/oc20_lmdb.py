@@ -36,8 +36,7 @@ class OC20LmdbReader:
 
     def __getitem__(self, index: int) -> Frame:
         with reading(self.path, index):
-            entry = require_entry(self.path, index)
-            fields = _fields(load_pickle(entry))
+            fields = _fields(load_pickle(require_entry(self.path, index)))
             if missing := {"atomic_numbers", "pos", "cell"} - fields.keys():
                 raise UserError(f"no '{min(missing)}' among {', '.join(fields)}. Write the records as OC20 does.")
             keys = self._keys
@@ -53,22 +52,17 @@ class OC20LmdbReader:
                 fixed=np.asarray(fields["fixed"]).astype(bool) if "fixed" in fields else None,
                 tags=np.asarray(fields["tags"]).astype(np.int64) if "tags" in fields else None,
             )
-        frame.extras = _RecordExtras(entry)
+            frame.extras = _extras(fields)
         return frame
 
 
-class _RecordExtras(Extras):
-    """Holds the record as the file has it, so that reading it for training costs nothing more."""
-
-    def decode(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-        fields = _fields(load_pickle(self.data))
-        atoms = np.size(fields["atomic_numbers"])
-        arrays = {name: np.asarray(value) for name, value in fields.items() if name.lower() not in _NO_EXTRAS}
-        arrays = {name: array for name, array in arrays.items() if array.dtype != object}
-        columns = {name: array for name, array in arrays.items() if array.ndim in (1, 2) and len(array) == atoms > 1}
-        info = {name: array.item() if array.size == 1 else array.squeeze() for name, array in arrays.items()}
-        extras = Extras.pack({name: value for name, value in info.items() if name not in columns}, columns)
-        return extras.decode() if extras else ({}, {})
+def _extras(fields: dict[str, Any]) -> Extras | None:
+    atoms = np.size(fields["atomic_numbers"])
+    arrays = {name: np.asarray(value) for name, value in fields.items() if name.lower() not in _NO_EXTRAS}
+    arrays = {name: array for name, array in arrays.items() if array.dtype != object}
+    columns = {name: array for name, array in arrays.items() if array.ndim in (1, 2) and len(array) == atoms > 1}
+    info = {name: array.item() if array.size == 1 else array.squeeze() for name, array in arrays.items()}
+    return Extras.pack({name: value for name, value in info.items() if name not in columns}, columns)
 
 
 def _fields(record: object) -> dict[str, Any]:

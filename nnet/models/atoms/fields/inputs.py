@@ -11,7 +11,17 @@ from torch import Tensor, nn
 from nnet.datasets.atoms.sample import origin_of
 from nnet.errors import UserError
 from nnet.geometry.graph import AtomGraph
-from nnet.models.atoms.fields.values import ByName, Example, Layout, field_of, finite, in_one_layout, other_names
+from nnet.models.atoms.fields.values import (
+    ByName,
+    Example,
+    Layout,
+    field_of,
+    finite,
+    in_one_layout,
+    other_names,
+    pack_state,
+    unpack_state,
+)
 from nnet.models.atoms.statistics import DatasetStatistics
 from nnet.networks.atoms.base import AtomisticNetwork
 
@@ -88,13 +98,11 @@ class ExtraInput(nn.Module):
         embedded: Tensor = self.embedding((graph.fields[self.name].reshape(-1, 1) - self.mean) / self.spread)
         return embedded if self.layout is not None and self.layout.per_atom else embedded[graph.structure]
 
-    def get_extra_state(self) -> dict[str, Any]:
-        layout = self.layout and tuple(self.layout)
-        return {"layout": layout, "mean": self.mean, "spread": self.spread, "low": self.low, "high": self.high}
+    def get_extra_state(self) -> Tensor:
+        return pack_state(self.layout, self.mean, self.spread, self.low, self.high)
 
-    def set_extra_state(self, state: dict[str, Any]) -> None:
-        self.layout = state["layout"] and Layout(*state["layout"])
-        self.mean, self.spread, self.low, self.high = (state[name] for name in ("mean", "spread", "low", "high"))
+    def set_extra_state(self, state: Tensor) -> None:
+        self.layout, (self.mean, self.spread, self.low, self.high) = unpack_state(state)
 
 
 class ExtraInputs(ByName[ExtraInput]):

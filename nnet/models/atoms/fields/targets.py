@@ -14,7 +14,17 @@ from nnet.datasets.atoms.sample import origin_of
 from nnet.errors import UserError
 from nnet.geometry.graph import AtomGraph, envelope
 from nnet.models.atoms.batch import AtomBatch, Structure
-from nnet.models.atoms.fields.values import ByName, Example, Layout, field_of, finite, in_one_layout, other_names
+from nnet.models.atoms.fields.values import (
+    ByName,
+    Example,
+    Layout,
+    field_of,
+    finite,
+    in_one_layout,
+    other_names,
+    pack_state,
+    unpack_state,
+)
 from nnet.models.atoms.losses import Loss, errors
 from nnet.models.atoms.normaliser import Float64Buffers
 from nnet.models.atoms.prediction import Prediction, check_shape, features_of
@@ -189,13 +199,12 @@ class ExtraTarget(nn.Module):
             raise UserError(f"this model has not seen the label '{self.name}', and cannot predict it. Train it.")
         return self.layout
 
-    def get_extra_state(self) -> dict[str, Any]:
-        layout = self.layout and tuple(self.layout)
-        return {"layout": layout, "averaged": self.averaged, "scale": self.scale, "atom_share": self.atom_share}
+    def get_extra_state(self) -> Tensor:
+        return pack_state(self.layout, self.averaged, self.scale, self.atom_share)
 
-    def set_extra_state(self, state: dict[str, Any]) -> None:
-        self.layout = state["layout"] and Layout(*state["layout"])
-        self.averaged, self.scale, self.atom_share = (state[name] for name in ("averaged", "scale", "atom_share"))
+    def set_extra_state(self, state: Tensor) -> None:
+        self.layout, (averaged, self.scale, self.atom_share) = unpack_state(state)
+        self.averaged = bool(averaged)
 
 
 class ExtraTargets(ByName[ExtraTarget]):

@@ -11,6 +11,8 @@ from nnet.datasets.atoms.fields import HEAD, field_in, head_in, head_name, names
 from nnet.datasets.atoms.sample import CORE_FIELDS, frame_of, origin_of
 from nnet.errors import UserError, suggestion
 
+MAX_AXES = 4  # of one row of an extra target or input
+
 M = TypeVar("M", bound=nn.Module)
 
 
@@ -46,6 +48,17 @@ class Layout(NamedTuple):
         return f"{row} per {'atom' if self.per_atom else 'structure'}"
 
 
+def pack_state(layout: Layout | None, *numbers: float) -> Tensor:
+    """Return a module's extra state as a tensor of one size, since scripts expect only tensors in a state dict."""
+    encoded = [] if layout is None else [layout.per_atom, *layout.shape]
+    return torch.tensor([*encoded, *[-1] * (1 + MAX_AXES - len(encoded)), *numbers], dtype=torch.float64)
+
+
+def unpack_state(state: Tensor) -> tuple[Layout | None, list[float]]:
+    encoded = [int(each) for each in state[: 1 + MAX_AXES].tolist() if each >= 0]
+    return Layout(bool(encoded[0]), tuple(encoded[1:])) if encoded else None, state[1 + MAX_AXES :].tolist()
+
+
 class Example(NamedTuple):
     """One structure's values of a field."""
 
@@ -56,6 +69,8 @@ class Example(NamedTuple):
 
 def in_one_layout(examples: Sequence[Example], name: str) -> tuple[Layout, list[np.ndarray]]:
     layout = Layout.of((each.values, len(each.numbers)) for each in examples)
+    if len(layout.shape) > MAX_AXES:
+        raise UserError(f"{examples[0].origin}: '{name}' is {layout}. Give it at most {MAX_AXES} axes.")
     return layout, [layout.fitted(each.values, name, len(each.numbers), each.origin) for each in examples]
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 from ase.data import atomic_numbers
 
+from nnet.datasets.atoms.extras import Extras
 from nnet.datasets.atoms.formats.base import Format, Note, open_text, reading
 from nnet.datasets.atoms.formats.dft.text import numbers
 from nnet.datasets.atoms.formats.training_sets.records import TYPE_MAP, elements_of, words_of
@@ -19,6 +20,7 @@ from nnet.errors import UserError
 
 _GEOMETRY = ("coord", "box", "real_atom_types")
 # DeePMD-kit gives these to its model, or weighs its loss by them.
+_PER_ATOM = ("aparam", "spin", "efield", "charges", "magmoms", "force_mag")  # and whatever starts with "atom"
 _UNUSED = ("fparam", "aparam", "spin", "efield", "atom_pref", "numb_copy")
 
 
@@ -50,7 +52,7 @@ def read_system(system: Path, keys: LabelKeys) -> Iterator[Frame | Note]:
                 if name not in by_frame:
                     yield Note(f"'{name}' has no row for each frame, and is not read")
                 elif name in _UNUSED and name != keys.energy:
-                    yield Note(f"DeePMD-kit trains with '{name}', but nnet does not use it")
+                    yield Note(f"DeePMD-kit trains with '{name}', but nnet does not use it unless a model names it")
             elements = None
             for rows in zip(*by_frame.values(), strict=True):
                 values = dict(zip(by_frame, rows, strict=True))
@@ -64,7 +66,22 @@ def read_system(system: Path, keys: LabelKeys) -> Iterator[Frame | Note]:
                 if "force" in values:
                     values["force"] = values["force"].reshape(-1, 3)[real]
                 cell = box if periodic else np.zeros(9)
-                yield make_frame(elements, positions.reshape(-1, 3)[real], cell, periodic, values, keys, EV)
+                frame = make_frame(elements, positions.reshape(-1, 3)[real], cell, periodic, values, keys, EV)
+                frame.extras = _extras(values, real)
+                yield frame
+
+
+def _extras(values: dict[str, np.ndarray], real: np.ndarray) -> Extras | None:
+    """Sort a frame's other arrays into keys and columns. The files are flat, so only a name tells which is which."""
+    info = {}
+    columns = {}
+    for name, array in values.items():
+        if (name in _PER_ATOM or name.startswith("atom")) and not array.size % len(real):
+            rows = array.reshape(len(real), -1)[real]
+            columns[name] = rows[:, 0] if rows.shape[1] == 1 else rows
+        elif name not in ("energy", "force", "virial"):
+            info[name] = np.array(array).squeeze()[()]
+    return Extras.pack(info, columns)
 
 
 def _text_array(path: Path) -> np.ndarray:

@@ -36,6 +36,9 @@ class NoStructure(UserError):
     """An entry of the file is no record."""
 
 
+_PER_SITE = ("magmom", "magmoms", "charges", "bader_charges", "bader_magmoms")
+
+
 class Layout(NamedTuple):
     """A published set of VASP's results, with the stress in kbar and positive under compression."""
 
@@ -172,7 +175,9 @@ def _frame(record: Record, keys: LabelKeys) -> Frame:
     values = _values(record)
     moves = values.pop("selective_dynamics", None)
     fixed = None if moves is None else ~np.any(moves, axis=1)
-    extras = Extras.pack({key: value for key, value in values.items() if np.isscalar(value)}, {})
+    extras = Extras.pack(
+        {key: value for key, value in values.items() if np.isscalar(value)}, _columns(geometry, values)
+    )
     layout = _layout(values)
     if layout is None:
         warnings = _drop_stress_of_unknown_unit(values, keys)
@@ -189,6 +194,18 @@ def _frame(record: Record, keys: LabelKeys) -> Frame:
     frame.warnings += tuple(warnings)
     frame.extras = extras
     return frame
+
+
+def _columns(geometry: Record, values: Record) -> Record:
+    """Return the sites' own numbers, and the lists with a number per site, such as MPtrj's `magmom`."""
+    properties = [site.get("properties") or {} for site in geometry["sites"]]
+    lists = {key: [each.get(key) for each in properties] for key in properties[0]} if properties else {}
+    lists |= {key: value for key, value in values.items() if key in _PER_SITE and isinstance(value, list)}
+    return {
+        key: column
+        for key, column in lists.items()
+        if len(column) == len(properties) and all(isinstance(each, int | float) for each in column)
+    }
 
 
 def _layout(values: Record) -> Layout | None:

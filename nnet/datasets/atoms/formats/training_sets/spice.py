@@ -21,6 +21,8 @@ from nnet.errors import UserError
 from nnet.files import version_of
 
 ENERGIES = ("dft_total_energy", "formation_energy")  # the first that a molecule has is read
+CHARGES = "mbis_charges"
+DIPOLE = "scf_dipole"
 GRADIENT = "dft_total_gradient"
 GROUPS_SEARCHED = 10
 _FORMAL_CHARGE = re.compile(r"(\++|-+)(\d*)(?::\d+)?\]")  # at the end of an atom of SMILES, as in [Mg+2:1]
@@ -66,12 +68,15 @@ def _conformations(name: str, group: Any, keys: LabelKeys) -> Iterator[Frame | N
     units = completed(sizes)
     own_keys = replace(keys, energy=energy, forces=forces)
     about = _description(name, group)
-    extras = Extras.pack(about, {})
+    further = {key: group[key][()] for key in (CHARGES, DIPOLE) if np.shape(group.get(key))[:1] == (len(positions),)}
     numbers = group["atomic_numbers"][()]
     for row, conformation in enumerate(positions):
         values = about | {key: array[row] for key, array in arrays.items()}
         frame = make_frame(numbers, conformation, np.zeros(9), False, values, own_keys, units)
-        frame.extras = extras
+        frame.extras = Extras.pack(
+            about | ({DIPOLE: further[DIPOLE][row]} if DIPOLE in further else {}),
+            {CHARGES: further[CHARGES][row].ravel()} if CHARGES in further else {},
+        )
         if frame.energy is not None and not keys.energy:
             frame.spellings += (f"energy from '{energy}'",)
         yield frame
