@@ -73,7 +73,27 @@ SCHEDULES = {
     "restarts": lambda optimizer, steps: schedulers.CosineAnnealingWarmRestarts(optimizer, 3, 2),
     "own": lambda optimizer, steps: Halving(optimizer),
 }
+
+
+class Counting(optim.Optimizer):
+    """A user's optimiser, with a count that its `state_dict` leaves out, and state that is no moment."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.1})
+        self.count = 0
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        self.count += 1
+        for parameter in self.param_groups[0]["params"]:
+            if parameter.grad is not None:
+                state = self.state[parameter]
+                state["rose"] = state.get("rose", True) & (parameter.grad > 0)
+                parameter -= self.param_groups[0]["lr"] / self.count * parameter.grad * (1 + state["rose"])
+
+
 OPTIMIZERS = {
+    "own": lambda model: Counting(model.parameters()),
     "sgd": lambda model: optim.SGD(model.parameters(), 0.05, momentum=0.9, nesterov=True, weight_decay=0.1),
     "nadam": lambda model: optim.NAdam(model.parameters(), 0.01),
     "adagrad": lambda model: optim.Adagrad(model.parameters(), 0.05),

@@ -97,6 +97,8 @@ def restore_weights(model: TrainableModel, checkpoint: Checkpoint, path: Path, s
     if strict:
         if causes:
             more = "; and more" if len(causes) > 4 else ""
+            if current.keys() < saved.keys() and causes[0].endswith("only there"):
+                more += ". If the model makes these in prepare(), make them in take_shapes() too"
             raise UserError(
                 f"{path} is a checkpoint of another architecture: {'; '.join(causes[:4])}"
                 f"{more}. Use the config and options that made it, "

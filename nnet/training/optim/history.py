@@ -64,6 +64,11 @@ class GroupHistory:
             "total_steps": total_steps if isinstance(rates, TorchRates) else None,
         }
         self.beginning = map_tensors(Tensor.tolist, beginning)
+        self._numbers_at_first = self._numbers()
+
+    def _numbers(self) -> dict[str, Any]:
+        """An optimiser may count in attributes of its own, which its `state_dict` leaves out."""
+        return {name: value for name, value in vars(self.optimizer).items() if type(value) in (bool, int, float)}
 
     def _scheduler_state(self) -> Any:
         if isinstance(self.rates, TorchRates):
@@ -76,6 +81,7 @@ class GroupHistory:
             "beginning": self.beginning,
             "groups": _groups(self.optimizer, self.encoder),
             "added": [[names[parameter] for parameter in group["params"]] for group in added],
+            "attributes": dict(self._numbers().items() - self._numbers_at_first.items()),
             "scheduler": self._scheduler_state(),
             "observed": self.rates.observed if isinstance(self.rates, TorchRates) else [],
         }
@@ -92,6 +98,7 @@ class GroupHistory:
                 self.rates.replay(updates)
         if saved is None:
             return []
+        vars(self.optimizer).update(saved.get("attributes", {}))
         began = saved["beginning"]
         rescheduled = SCHEDULED if not unchanged and (began["schedule"] or self.rates.name) else ()
         groups = zip(
