@@ -147,7 +147,7 @@ class Model(HasArchitectureSpec, nn.Module):
         """Return a pair (sum over the batch, count) for each validation metric, or a list for `metrics_of_rows`.
 
         A metric named `baseline_x` is shown beside `x`. The losses are reported too, unless some
-        names start with `loss_`. Where a subclass overrides the `losses` that such names stand for, its own count.
+        names start with `loss_`. A subclass that overrides `losses` always gets its own reported.
 
         Args:
             batch: What `collate` returned, on the model's device.

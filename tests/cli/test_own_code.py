@@ -241,3 +241,21 @@ def test_a_run_of_the_first_release_keeps_ignoring_what_it_ignored_and_says_so(c
         assert kept in first.err
     cli(*words).succeeded()
     assert_close_logs(tmp_path / "run", recorded)
+
+
+@pytest.mark.parametrize(
+    ("name", "words", "learnt"),
+    [
+        ("classifier", ["epochs=10"], lambda scores: scores["accuracy"] > 0.9),
+        pytest.param(
+            "torch_optimizer",
+            ["lr=0.02"],
+            lambda scores: scores["forces_mae"] < 0.7 * scores["baseline_forces_mae"],
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_the_shipped_examples_learn_without_a_warning(name, words, learnt, cli, tmp_path):
+    assert "warning" not in cli("-c", f"configs/examples/{name}.py", *words).succeeded().err
+    assert learnt(metrics(tmp_path / "callbacks/examples" / name, "val")[-1])
+    assert len((ROOT / f"configs/examples/{name}.py").read_text().splitlines()) < 40

@@ -24,7 +24,7 @@ from nnet.cli.arguments import parse
 
 PAGES = sorted((ROOT / "docs/how-to").glob("*.md"))
 # These pages take a second or two, and run as written. All others are marked slow, and their runs are shortened.
-QUICK = {"callbacks", "own-model", "python", "resume", "troubleshooting", "write-a-config"}
+QUICK = {"callbacks", "own-model", "plain-model", "python", "resume", "troubleshooting", "write-a-config"}
 # One epoch of two steps ends with a validation, so later commands find a best checkpoint.
 SHORTER = {
     "training": {"steps_per_epoch": 2, "max_steps": 2, "eval_steps": 1},
