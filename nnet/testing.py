@@ -56,7 +56,7 @@ def check_force_field(
     Args:
         model: A model of atoms, or a network, which is then given gradient forces.
         structures: What to check it on. The default is a molecule and, if the network takes them, a crystal smaller
-            than the cutoff and a slab, of elements that the model knows.
+            than the cutoff and a slab, of elements that the model knows, in each of its heads.
         checks: Some of "rotation", "translation", "permutation", "batching", "periodic_images", "extensivity",
             "forces" and "stress". The last two compare with finite differences. The default is all that apply:
             three need a periodic structure, and the last two need gradient forces.
@@ -163,12 +163,12 @@ def _structures_for(model: AtomModel, given: Sequence[ase.Atoms] | None) -> list
     for atoms in structures:
         atoms.set_tags(np.arange(len(atoms)) % 3)
         if isinstance(model, ForceField):
-            atoms.info["head"] = next(iter(model.head_names), None)
             for each in model.input_embeddings:  # the largest value of training, or 1
                 layout = model._input_layouts[each.name]
                 value = np.full((layout.rows(len(atoms)), *layout.shape), each.high if each.layout else 1.0)
                 (atoms.arrays if layout.per_atom else atoms.info)[each.name] = value if layout.per_atom else value[0]
-    return structures
+    heads = getattr(model, "head_names", ())
+    return [ase.Atoms(atoms, info=atoms.info | {"head": head}) for head in heads for atoms in structures] or structures
 
 
 def _unconstrained(atoms: ase.Atoms) -> ase.Atoms:
@@ -241,6 +241,9 @@ def _rotation(model: AtomModel, structures: Sequence[ase.Atoms]) -> Iterator[Com
         turned = atoms.copy()
         turned.positions = atoms.positions @ rotation.T
         turned.cell = atoms.cell.array @ rotation.T
+        for values in (turned.info, turned.arrays):  # an input such as an electric field turns too
+            inputs = [name for name, layout in model._input_layouts.items() if layout.shape == (3,) and name in values]
+            values.update({name: np.asarray(values[name]) @ rotation.T for name in inputs})
         before, after = _predict(model, [atoms, turned])
         vectors = [*VECTORS, *(name for name, layout in _extra_targets(model).items() if layout.shape)]
         expected = before | {name: before[name] @ rotation.T for name in vectors if name in before}
@@ -281,6 +284,8 @@ def _periodic_images(model: AtomModel, structures: Sequence[ase.Atoms]) -> Itera
 
 
 def _extensivity(model: AtomModel, structures: Sequence[ase.Atoms]) -> Iterator[Comparison]:
+    if not all(layout.per_atom for layout in model._input_layouts.values()):
+        return  # nothing says what such an input becomes in a supercell: a charge grows, and a temperature does not
     for atoms in (each for each in structures if each.pbc.any()):
         repeats = np.ones(3, dtype=int)
         repeats[atoms.pbc.argmax()] = 2

@@ -5,6 +5,7 @@ import re
 import ase
 import pytest
 import torch
+from generated_labels import polar_molecules
 from structures import rattled_crystals
 from torch import nn
 
@@ -125,3 +126,33 @@ def test_a_check_that_is_asked_for_runs_or_is_refused():
         check_force_field(Pairs(), checks=["rotations"])
     with pytest.raises(UserError, match="PyGAdapter"):
         check_force_field(nn.Linear(1, 1))
+
+
+def test_every_head_is_checked():
+    first, second = rattled_crystals(3), rattled_crystals(3, seed=1)
+    model = nnet.models.ForceField(Pairs(lambda graph, energies: energies.detach() * graph.head[graph.structure]))
+    model.fit({"sound": first, "broken": second}, epochs=1)
+    assert failed(model) == {"forces", "stress"}
+    check_force_field(model, [ase.Atoms(first[0], info={"head": "sound"})])
+
+
+@pytest.mark.parametrize("turns", [True, False])
+def test_a_vector_target_must_turn_with_the_structure_and_its_vector_input(turns):
+    class InField(Pairs):
+        def forward(self, graph):
+            energy = super().forward(graph).energy
+            field = graph.fields["field"]
+            energy = energy + graph.sum_per_structure(
+                graph.sum_at_targets((graph.vectors * field[graph.structure[graph.target]]).sum(1) ** 2)
+            )
+            return AtomOutputs(energy, fields={"dipole": energy[:, None] * (field if turns else field.abs())})
+
+    molecules = polar_molecules(4)
+    for atoms in molecules:
+        atoms.info["field"] = atoms.positions[0] / 10
+    model = nnet.models.ForceField(InField(), extra_targets=["dipole"], extra_inputs=["field"])
+    model.fit(molecules, epochs=1)
+    if turns:
+        check_force_field(model, molecules[:2])
+    else:
+        assert failed(model, molecules[:2]) == {"rotation"}

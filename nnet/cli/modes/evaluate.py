@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from nnet.cli.modes.inputs import sets_to_score
 from nnet.cli.modes.restore import WeightsInfo, trained_weights
 from nnet.cli.resolve import ResolvedCommand
+from nnet.errors import UserError
 from nnet.experiments.config import Config
 from nnet.files import make_folder, write_json
 from nnet.training.distributed.context import DistributedContext
@@ -13,6 +14,11 @@ from nnet.training.evaluation import EvaluationResult, evaluate, means_of_parts,
 from nnet.training.protocol import Dataset
 
 log = logging.getLogger(__name__)
+
+
+def check(command: ResolvedCommand, config: Config) -> None:
+    if "input" in command.flags and config.model._domain in ("proteins", "scenes"):
+        raise UserError(f"--input reads {config.model._domain} without labels. To score others, name them with data=.")
 
 
 def run(command: ResolvedCommand, config: Config) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from force_fields import assert_compiles_once_and_equals_eager, batches_of_mixed_sizes, losses_and_gradient
+from generated_labels import charged_clusters, polar_molecules
 from structures import rattled_crystals, with_labels
 from torch import nn
 from torch_geometric.nn import global_add_pool, radius_graph
@@ -230,3 +231,30 @@ def test_a_traced_network_of_positions_is_the_eager_one(build, dataset, without_
         eager = losses_and_gradient(model, batch)
         with compiled(model):
             torch.testing.assert_close(losses_and_gradient(model, batch), eager)
+
+
+def test_schnet_learns_extra_targets_and_hears_extra_inputs():
+    model = ForceField(PyGAdapter(schnet()), extra_targets=["charges", "dipole"], optimizer=nnet.AdamW(lr=1e-2))
+    molecules = polar_molecules(8)
+    scores = [model.fit(molecules, molecules, epochs=epochs)["val"] for epochs in (1, 10)]
+    assert scores[1]["loss"] < scores[0]["loss"] and "dipole_mae" in scores[1]
+    check_force_field(model)
+
+    model = ForceField(PyGAdapter(schnet()), extra_inputs=["charge"])
+    model.fit(charged_clusters(8), epochs=2)
+    neutral, charged = model.predict([ase.Atoms(charged_clusters(1)[0], info={"charge": q}) for q in (0, 1)])
+    assert np.abs(neutral["forces"] - charged["forces"]).max() > 0
+
+
+def test_a_module_gets_an_extra_input_by_name_or_is_refused_it():
+    class Charged(Pairs):
+        def forward(self, z, pos, batch, charge):
+            return super().forward(z, pos, batch)[:, 0] * (2 + charge)
+
+    clusters = charged_clusters(8)
+    model = ForceField(PyGAdapter(Charged()), extra_inputs=["charge"])
+    model.fit(clusters, epochs=1)
+    neutral, charged = model.predict([ase.Atoms(clusters[0], info={"charge": q}) for q in (0, 2)])
+    np.testing.assert_allclose(charged["forces"], 2 * neutral["forces"], rtol=1e-5)
+    with pytest.raises(UserError, match="no argument for the extra input 'charge'"):
+        ForceField(PyGAdapter(Pairs()), extra_inputs=["charge"]).fit(clusters, epochs=1)
