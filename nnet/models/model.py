@@ -28,7 +28,7 @@ from nnet.training.optim.optimizers import AdamW
 from nnet.training.optim.schedules import Schedule
 from nnet.training.protocol import SAMPLES, Collate, Dataset, Rows, SumAndCount, device_of
 from nnet.training.seeding import generators_restored
-from nnet.training.settings import Settings
+from nnet.training.settings import settings_of
 
 log = logging.getLogger(__name__)
 
@@ -309,7 +309,7 @@ class Model(HasArchitectureSpec, nn.Module):
         validation = with_heads(name_datasets(evaluation_dataset, "val"), training_dataset)
         with generators_restored():
             warn_of_unused_batch_size(training_dataset, settings.get("batch_size"))
-            results = fit(self, training_dataset, validation, Settings(**settings), callbacks)
+            results = fit(self, training_dataset, validation, settings_of(settings), callbacks)
         return {name: scores.as_dict() for name, scores in results.items()}
 
     def evaluate(self, dataset: Dataset, **settings: Any) -> dict[str, Any]:
@@ -324,7 +324,7 @@ class Model(HasArchitectureSpec, nn.Module):
         """
         show_logs()
         with generators_restored():
-            return evaluate(self, {"val": dataset}, Settings(**settings))["val"].as_dict()
+            return evaluate(self, {"val": dataset}, settings_of(settings))["val"].as_dict()
 
     def predict(self, inputs: Iterable[Any], batch_size: int = DEFAULT_BATCH_SIZE) -> list[dict[str, Any]]:
         """Predict, with the moving average of the weights if there is one.

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from nnet.architecture import ArchitectureSpec
-from nnet.errors import UserError
+from nnet.errors import UserError, first_line
 from nnet.models.mean_counts import count_of_mean
 from nnet.models.model import Model, rows_of
 from nnet.training.broadcasts import BroadcastWatch
@@ -108,9 +108,15 @@ class Supervised(Model):
             for sample in samples:
                 _check_pair(sample, "a sample is")
             batch = [default_collate(list(column)) for column in zip(*samples, strict=True)]
-        inputs, target = self._in_modules_precision(list(batch))
+        return self._as_pairs(self._in_modules_precision(list(batch)), len(samples))
+
+    def _as_pairs(self, batch: Any, samples: int = 1) -> Pairs:
+        """A subclass's `collate`, or a loop of the user's, may give a plain pair."""
+        if isinstance(batch, Pairs):
+            return batch
+        inputs, target = batch
         functions = self._functions if device_of(self).type == "cpu" else self._functions | self._on_host
-        counts = {name: count_of_mean(function, target, len(samples)) for name, function in functions.items()}
+        counts = {name: count_of_mean(function, target, samples) for name, function in functions.items()}
         return Pairs(inputs, target, {name: torch.tensor(float(count)) for name, count in counts.items()})
 
     def _in_modules_precision(self, value: Any) -> Any:
@@ -120,12 +126,14 @@ class Supervised(Model):
         return map_tensors(lambda tensor: tensor.float() if tensor.dtype == torch.float64 else tensor, value)
 
     def counts(self, batch: Pairs) -> dict[str, float]:
-        return {LOSS: float(batch.counts[LOSS])}
+        return {LOSS: float(self._as_pairs(batch).counts[LOSS])}
 
     def losses(self, batch: Pairs) -> dict[str, Tensor]:
+        batch = self._as_pairs(batch)
         return {LOSS: self._sum(LOSS, self._output(batch.input), batch)}
 
     def metrics(self, batch: Pairs) -> dict[str, SumAndCount]:
+        batch = self._as_pairs(batch)
         output = self(batch.input)
         sums = {name: (self._sum(name, output, batch), batch.counts[name]) for name in self._functions}
         return {f"loss_{name}" if name == LOSS else name: ratio for name, ratio in sums.items()}
@@ -175,12 +183,19 @@ class Supervised(Model):
         return True
 
     def _loss_faults(self, batch: Pairs) -> list[str]:
+        batch = self._as_pairs(batch)
         output = self(batch.input)
         for name, function in self._functions.items():
             subject = "the loss" if name == LOSS else f"the metric '{name}'"
             watch = BroadcastWatch() if name == LOSS else BroadcastWatch(lambda each: not _is_view(each, batch.target))
-            with watch:
-                once = function(output, batch.target)
+            try:
+                with watch:
+                    once = function(output, batch.target)
+            except (ValueError, RuntimeError) as error:
+                if not (isinstance(output, Tensor) and isinstance(batch.target, Tensor) and "size" in str(error)):
+                    raise
+                shapes = f"an output of shape {list(output.shape)} and a target of shape {list(batch.target.shape)}"
+                return [f"{subject} cannot take {shapes}: {first_line(error)}. Reshape one of them."]
             if watch.found:
                 return [f"in {subject}, {watch.found}. Give both one shape, as with output.squeeze(-1) or Flatten(0)."]
             if isinstance(output, Tensor) and isinstance(batch.target, Tensor) and output.ndim and batch.target.ndim:

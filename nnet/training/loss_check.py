@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 import torch
 from torch.overrides import TorchFunctionMode
 
-from nnet.errors import UserError
 from nnet.training.backward import checked_losses
 from nnet.training.broadcasts import BroadcastWatch
 from nnet.training.collate import to_device
 from nnet.training.data.loaders import Loader
+from nnet.training.distributed.context import SharedError
 from nnet.training.optim.amp import autocast
 from nnet.training.protocol import TrainableModel, device_of
 from nnet.training.seeding import generators_restored, seed_everything
@@ -209,5 +209,5 @@ class _OwnGeneratorsRestored(TorchFunctionMode):
 def report(findings: Sequence[Finding], refuse: bool) -> None:
     for finding in sorted(findings):
         if finding.certain and refuse:
-            raise UserError(finding.message)
+            raise SharedError(finding.message)
         log.warning("%s", finding.message)

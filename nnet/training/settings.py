@@ -7,7 +7,7 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from nnet.errors import UserError, one_of, whole_number
+from nnet.errors import UserError, one_of, suggestion, whole_number
 
 COMPILE_CHOICES = ("auto", "on", "off")
 PRECISIONS = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
@@ -80,6 +80,16 @@ class Settings:
             )
         object.__setattr__(self, "precision", _precision(self.precision))
         object.__setattr__(self, "micro_batch_budget", self.micro_batch_budget or None)
+
+
+def settings_of(arguments: dict[str, Any]) -> Settings:
+    """Take the keywords of `fit` or `evaluate`."""
+    known = [each.name for each in fields(Settings)]
+    for name in sorted(arguments.keys() - known):
+        of_model = name in ("optimizer", "schedule", "scheduler", "lr", "clip_norm")
+        cure = " Give the model optimizer=, schedule= and clip_norm=." if of_model else suggestion(name, known)
+        raise UserError(f"there is no setting '{name}'.{cure}")
+    return Settings(**arguments)
 
 
 def settings_with(trait: Trait) -> list[str]:

@@ -88,6 +88,7 @@ def test_metrics_are_means_over_the_whole_set_and_predictions_have_no_dropout():
         (lambda o, t: (o[:, 0] - t).mean(), {"sign": lambda o, t: (o.sign() == t).float().mean()}, "metric 'sign'"),
         (lambda output, target: (output[:, 0] - target).square().sum(), {}, "returned a sum"),
         (lambda output, target: output[:, 0] - target, {}, "Return the mean"),
+        (nn.BCEWithLogitsLoss(), {}, r"cannot take an output of shape \[8, 1\]"),
         (nn.MSELoss, {}, "must be a function"),
     ],
 )
@@ -109,6 +110,14 @@ def test_a_loss_that_is_no_mean_of_its_samples_is_named(messages):
         TensorDataset(X, X)
     )
     assert "depend on the number of processes" in messages.warnings[0]
+
+
+def test_losses_takes_a_plain_pair_and_fit_names_an_unknown_setting():
+    model = Supervised(nn.Linear(4, 3), nn.CrossEntropyLoss())
+    expected = functional.cross_entropy(model(X), CLASSES, reduction="sum")
+    torch.testing.assert_close(model.losses((X, CLASSES))["loss"], expected)
+    with pytest.raises(nnet.UserError, match="'max_epochs'"):
+        model.fit(TensorDataset(X, CLASSES), max_epochs=2)
 
 
 @pytest.mark.slow
