@@ -157,6 +157,24 @@ def test_a_force_field_trains_with_top_level_instances_and_opens_without_its_con
     assert scores["forces_mae"] == pytest.approx(best)
 
 
+def test_a_force_field_takes_an_instance_on_its_network_and_a_function_as_schedule(config, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = runpy.run_path(str(config(ATOMS)))
+    dataset, network = names["training_dataset"], names["network"]
+    first, *others = network.parameters()
+    before = [each.detach().clone() for each in network.parameters()]
+    optimizer = torch.optim.AdamW([{"params": [first], "lr": 0}, {"params": others}], lr=0.01)
+    nnet.models.ForceField(network, optimizer=optimizer).fit(dataset)
+    moved = [not torch.equal(old, new) for old, new in zip(before, network.parameters(), strict=True)]
+    assert not moved[0] and any(moved)
+
+    def one_cycle(optimizer):
+        return torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=4, pct_start=0.5)
+
+    nnet.models.ForceField(network, schedule=one_cycle).fit(dataset, epochs=4, step_log_period=1, callback_path="run")
+    assert [line["lr"] for line in metrics(tmp_path / "run")] == pytest.approx([4e-4, 0.01, 0.005, 4e-8], rel=1e-4)
+
+
 def test_validation_reports_an_overridden_loss_and_runs_a_stock_model_once(config, tmp_path, monkeypatch):
     class Huber(nnet.models.ForceField):
         def losses(self, batch):

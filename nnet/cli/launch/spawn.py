@@ -16,6 +16,7 @@ from multiprocessing.process import BaseProcess
 from typing import NamedTuple
 
 import torch
+from tqdm import tqdm
 
 from nnet import signals
 from nnet.cli.modes.run import run_mode
@@ -120,6 +121,7 @@ def _ending(receiver: Connection, process: BaseProcess) -> Ending:
 
 def _run_rank(command: ResolvedCommand, variables: dict[str, str], threads: int, parent: Connection) -> None:
     follow_parent()
+    tqdm.set_lock(threading.RLock())  # its own is a semaphore, which Python reports as leaked if a rank is killed
     os.environ.update(variables)
     torch.set_num_threads(threads)
     if variables["RANK"] == "0":
