@@ -26,7 +26,7 @@ from nnet.training.optim.ema import EMA
 from nnet.training.optim.modes import OptimizerModes
 from nnet.training.optim.optimizers import AdamW
 from nnet.training.optim.schedules import Schedule
-from nnet.training.protocol import SAMPLES, Collate, Dataset, Rows, SumAndCount, device_of
+from nnet.training.protocol import SAMPLES, Collate, Dataset, FlatBatch, Rows, SumAndCount, device_of
 from nnet.training.seeding import generators_restored
 from nnet.training.settings import settings_of
 
@@ -270,6 +270,13 @@ class Model(HasArchitectureSpec, nn.Module):
         """Return whether `losses` overrides that of a base class, whose `metrics` may still report the former."""
         reporting = [each for each in type(self).__mro__ if issubclass(each, Model) and "metrics" in vars(each)]
         return any(each.losses not in (self._losses_function, Model.losses) for each in reporting)
+
+    def _is_traceable(self) -> bool:
+        """Whether compiling takes the whole training step in one trace, by way of `_flatten`, and not the blocks."""
+        return False
+
+    def _flatten(self, batch: Any) -> FlatBatch:
+        raise NotImplementedError
 
     def _start_from(self, trained: "Model", weights: Mapping[str, Tensor], source: str, refit: bool) -> None:
         """Take from `weights`, which are those of `trained`, what fine-tuning keeps."""

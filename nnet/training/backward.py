@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from nnet.errors import UserError
 from nnet.training.collate import to_device
+from nnet.training.compile.whole_step import WholeStep
 from nnet.training.data.loaders import BadSample, Loader, LocalBatch, MicroBatch
 from nnet.training.data.micro_batches import SampleCost, free_memory, is_out_of_memory
 from nnet.training.distributed.context import DistributedContext, SharedError, sum_by_key
@@ -67,6 +68,7 @@ class GradientAccumulator:
         self._layout = 0
         self.device = device_of(model)
         self.scale = LossScale(settings.precision)
+        self.whole_step: WholeStep | None = None
 
     def follow(self, trained: Sequence[nn.Parameter], unused_stay_none: bool) -> None:
         """Compute the gradient of these parameters from now on."""
@@ -148,8 +150,11 @@ class GradientAccumulator:
         return terms
 
     def _backward_micro_batch(self, batch: Any, counts: Mapping[str, float], scale: float) -> Terms:
+        batch = to_device(batch, self.device)
+        if self.whole_step is not None and (traced := self.whole_step.backward(batch, counts, scale)) is not None:
+            return traced
         with autocast(self.device, self.settings.precision):
-            sums = checked_losses(self.model, to_device(batch, self.device))
+            sums = checked_losses(self.model, batch)
         terms = {name: total / (counts.get(name, counts[SAMPLES]) or 1) for name, total in sums.items()}
         loss: Any = sum(terms.values())
         if isinstance(loss, Tensor) and loss.requires_grad:

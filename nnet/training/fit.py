@@ -22,6 +22,7 @@ from nnet.training.checkpointing.run_folder import RunFolder
 from nnet.training.checks import check_arguments, check_optimization, warn_of_foreign_hooks
 from nnet.training.compile.activation_checkpointing import recomputed
 from nnet.training.compile.blocks import compiled, should_compile
+from nnet.training.compile.whole_step import WholeStep, can_trace
 from nnet.training.data.loaders import EvaluationLoader, Loader, training_loader
 from nnet.training.distributed.context import DistributedContext
 from nnet.training.evaluation import EvaluationResult, absent_code_and_cure, scores_table
@@ -157,6 +158,7 @@ def _open_data(
 
 def _prepare(run: Trainer, loaders: Mapping[str, EvaluationLoader]) -> None:
     model = run.model
+    settings = run.settings
     if model._absent_training_code:
         log.warning("%s, so training goes on with the built-in loss. %s", *absent_code_and_cure(model))
         model._absent_training_code = ()
@@ -166,7 +168,11 @@ def _prepare(run: Trainer, loaders: Mapping[str, EvaluationLoader]) -> None:
         run.build_optimizer()
     for loader in loaders.values():
         model.check(loader.scored)
-    run.compiled = should_compile(run.settings.compile, model, run.position.total_steps, run.compiled)
+    # A run of the first release keeps its compiled blocks, whose rounding differs.
+    is_whole = can_trace(model) and not (run.legacy or settings.activation_checkpointing or settings.detect_anomaly)
+    run.compiled = should_compile(settings.compile, model, run.position.total_steps, run.compiled, is_whole)
+    if run.compiled and is_whole:
+        run.gradients.whole_step = WholeStep(model, settings.precision, strict=settings.compile == "on")
 
 
 def _take_over(
@@ -195,7 +201,7 @@ def _train(run: Trainer, callbacks: Sequence[Callback]) -> None:
     with (
         Progress("training", run.last_step, "step", done=run.step) as progress,
         repeatable_sums(device_of(model)),
-        compiled(model, bool(run.compiled), strict=settings.compile == "on"),
+        compiled(model, bool(run.compiled) and run.gradients.whole_step is None, strict=settings.compile == "on"),
         recomputed(model, settings.activation_checkpointing),
         torch.autograd.set_detect_anomaly(settings.detect_anomaly),
     ):

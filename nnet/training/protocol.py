@@ -1,7 +1,7 @@
 """How the training loop sees a model and a dataset."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -27,6 +27,16 @@ Dataset = MapDataset | IterableDataset[Any]  # data/attributes.py lists what els
 Collate = Callable[[list[Any]], Any]
 SumAndCount = tuple[Tensor | float, Tensor | float]  # a sum and its count; both add up over batches and processes
 Rows = list[Any]  # joined over batches and processes, in any order
+
+
+class FlatBatch(NamedTuple):
+    """A batch as tensors alone, for compile/whole_step.py."""
+
+    key: Hashable  # whatever else `losses` depends on. Another value is traced anew
+    tensors: list[Tensor]
+    axes: list[str | None]  # what each tensor's first axis counts, if that varies between batches
+    typical_sizes: Mapping[str, int]  # of those axes, all different
+    losses: Callable[[Sequence[Tensor]], Mapping[str, Tensor]]  # the model's, on a batch of other such tensors
 
 
 class TrainableModel(Protocol):
@@ -63,6 +73,8 @@ class TrainableModel(Protocol):
     def pictures(self, dataset: Dataset) -> Mapping[str, np.ndarray]: ...
     def predictions(self, inputs: list[Any]) -> list[dict[str, Any]]: ...
     def hot_blocks(self) -> Sequence[nn.Module]: ...
+    def _is_traceable(self) -> bool: ...
+    def _flatten(self, batch: Any) -> FlatBatch: ...
     def _has_own_loss(self) -> bool: ...
     def _loss_faults(self, batch: Any) -> list[str]: ...
     def _metrics_lack_own_losses(self) -> bool: ...

@@ -30,13 +30,14 @@ from nnet.models.atoms.prediction import Prediction, checked_outputs
 from nnet.models.atoms.priors import PhysicalLimits
 from nnet.models.atoms.references import fit_energies, share_references, take_isolated_atoms
 from nnet.models.atoms.statistics import DatasetStatistics, first_sample, robust_rms
+from nnet.models.atoms.tracing import flatten
 from nnet.models.model import Model
 from nnet.networks.atoms.base import AtomisticNetwork, AtomOutputs
 from nnet.networks.precision import full_precision
 from nnet.training.collate import to_device
 from nnet.training.data.sources import describe
 from nnet.training.evaluation import evaluating
-from nnet.training.protocol import Dataset, SumAndCount, device_of
+from nnet.training.protocol import Dataset, FlatBatch, SumAndCount, device_of
 
 log = logging.getLogger(__name__)
 
@@ -256,6 +257,15 @@ class ForceField(AtomModel):
             weight = self._extra_weights[name]
             losses[name] = (self.force_weight / 10 if weight is None else weight) * total
         return losses | self.loss_choices.extra_terms(predicted, batch)
+
+    def _is_traceable(self) -> bool:
+        packages = {type(module).__module__.partition(".")[0] for module in self.modules()}
+        is_patched = any(callable(getattr(type(each), name, None)) for each in self.modules() for name in vars(each))
+        has_own_code = packages - {"nnet", "torch"} or is_patched or self._training_functions()
+        return self.network._is_traceable and not has_own_code
+
+    def _flatten(self, batch: AtomBatch) -> FlatBatch:
+        return flatten(self, batch)
 
     def _baseline(self, batch: AtomBatch) -> Prediction:
         forces, stress = (None if label is None else 0 * label for label in (batch.forces, batch.stress))

@@ -121,6 +121,7 @@ class AtomisticNetwork(HasArchitectureSpec, nn.Module):
     feature_size: int | None = None
     embedding_size: int | None = None
     rotation_tolerance = 1e-10
+    _is_traceable = False  # whether it is small enough to compile a whole training step as one graph
 
     def architecture_spec(self) -> ArchitectureSpec:
         spec = super().architecture_spec()

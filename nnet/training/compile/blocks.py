@@ -16,14 +16,20 @@ log = logging.getLogger(__name__)
 
 # Compiling takes minutes. It saves less per step on a CPU, where the matrix products dominate.
 STEPS_THAT_REPAY = {"cuda": 2_000, "cpu": 20_000}
+STEPS_THAT_REPAY_WHOLE = {"cuda": 2_000, "cpu": 5_000}
 INDUCTOR_OPTIONS: dict[str, Any] = {
     "fallback_random": True,  # with torch's own random numbers, dropout is the same as in an eager run
     "triton.mix_order_reduction": False,  # it is chosen by size, so another size would compile again
 }
 
 
-def should_compile(choice: str, model: TrainableModel, planned_steps: int, earlier: bool | None = None) -> bool:
-    """Resolve "auto", "on" or "off", and say why. `earlier` is what the run being resumed chose."""
+def should_compile(
+    choice: str, model: TrainableModel, planned_steps: int, earlier: bool | None = None, is_whole: bool = False
+) -> bool:
+    """Resolve "auto", "on" or "off", and say why. `earlier` is what the run being resumed chose.
+
+    `is_whole` says that the whole step would be compiled, and not its blocks.
+    """
     device = device_of(model).type
     if choice != "auto":
         compiled = choice == "on"
@@ -32,7 +38,7 @@ def should_compile(choice: str, model: TrainableModel, planned_steps: int, earli
         compiled = earlier
         reason = "auto: as before the resume"
     else:
-        compiled = planned_steps >= STEPS_THAT_REPAY.get(device, math.inf)
+        compiled = planned_steps >= (STEPS_THAT_REPAY_WHOLE if is_whole else STEPS_THAT_REPAY).get(device, math.inf)
         steps = "1 step" if planned_steps == 1 else f"{planned_steps:,} steps"
         reason = f"auto: {steps} on {device} {'repay' if compiled else 'would not repay'} it"
     if compiled and (obstacle := _missing_compiler(device_of(model))):
@@ -50,7 +56,7 @@ def should_compile(choice: str, model: TrainableModel, planned_steps: int, earli
 def _missing_compiler(device: torch.device) -> str | None:
     """Try a small function: compiling needs a C++ compiler and Python's headers, and on a GPU a working triton."""
     try:
-        with _torch_adjusted(strict=False):
+        with torch_adjusted(strict=False):
             torch.compile(lambda x: x.sin() + 1, options=INDUCTOR_OPTIONS)(torch.zeros(16, device=device))
     except Exception as error:
         return f"torch.compile does not work here ({first_line(getattr(error, 'inner_exception', error))})"
@@ -68,14 +74,14 @@ def compiled(model: TrainableModel, enabled: bool = True, strict: bool = True) -
         return
     blocks = model.hot_blocks()
     targets: list[tuple[Any, str]] = [(block, "forward") for block in blocks] or [(model, "losses")]
-    with _torch_adjusted(strict), ExitStack() as stack:
+    with torch_adjusted(strict), ExitStack() as stack:
         for owner, name in targets:
             stack.enter_context(replaced(owner, name, _compile(getattr(owner, name), model)))
         yield
 
 
 @contextmanager
-def _torch_adjusted(strict: bool) -> Iterator[None]:
+def torch_adjusted(strict: bool) -> Iterator[None]:
     """Change what must be changed inside torch. These names are private, so the trial of `auto` runs this too."""
     from torch._dynamo import config as dynamo
     from torch._functorch import config as autograd

@@ -44,6 +44,7 @@ class GauntNet(AtomisticNetwork):
     """
 
     NAME = "gaunt"
+    _is_traceable = True
     mean_degree: Tensor
 
     def __init__(
