@@ -117,7 +117,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--md_steps", **number, help="the steps of molecular dynamics in the report (default 1000; 0 skips them)")
 
     add = parser.add_argument_group("memory").add_argument
-    add("--precision", metavar="{fp32,bf16,fp16}", help="the precision of matrix products (default fp32)")
+    add("--precision", metavar="{fp32,tf32,bf16,fp16}", help="the precision of matrix products (default fp32)")
     add("--micro_batch_budget", **number, help="the most edges, or the model's own unit of cost, in one micro-batch")
     add("--activation_checkpointing", **switch, help="recompute activations in the backward pass, to save memory")
 

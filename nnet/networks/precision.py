@@ -7,11 +7,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nnet import tf32
+
 
 def full_precision(like: Tensor) -> AbstractContextManager[Any]:
-    """Turn autocast off on a tensor's device, for geometry and sums. Inputs that are already halved need a cast."""
+    """Turn autocast and TF32 off, for geometry and sums. Inputs that are already halved need a cast."""
+    return _without_tf32(like) if tf32.is_enabled() else without_autocast(like)
+
+
+def without_autocast(like: Tensor) -> AbstractContextManager[Any]:
+    """Let each operation on a tensor's device keep the type of its inputs."""
     device = like.device.type
     return torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext()
+
+
+@contextmanager
+def _without_tf32(like: Tensor) -> Iterator[None]:
+    with without_autocast(like), tf32.ExactProducts():
+        yield
 
 
 @contextmanager

@@ -20,7 +20,7 @@ from nnet.training.data.loaders import BadSample, Loader, LocalBatch, MicroBatch
 from nnet.training.data.micro_batches import SampleCost, free_memory, is_out_of_memory
 from nnet.training.distributed.context import DistributedContext, SharedError, sum_by_key
 from nnet.training.distributed.flat_gradient import FlatGradient
-from nnet.training.optim.amp import LossScale, autocast
+from nnet.training.optim.amp import LossScale, autocast, matmul_precision
 from nnet.training.protocol import SAMPLES, TrainableModel, device_of
 from nnet.training.seeding import derive_seed, seed_everything
 from nnet.training.settings import Settings
@@ -138,7 +138,8 @@ class GradientAccumulator:
         for number, micro_batch in enumerate(micro_batches):
             seed_everything(derive_seed(self.settings.seed, "step", step, self.distributed.rank, number))
             try:
-                terms.append(self._backward_micro_batch(micro_batch.batch, counts, scale))
+                with matmul_precision(self.settings.precision):
+                    terms.append(self._backward_micro_batch(micro_batch.batch, counts, scale))
             except Exception as error:
                 if not is_out_of_memory(error):
                     raise

@@ -18,7 +18,7 @@ from nnet.training.data.loaders import EvaluationLoader, Loader
 from nnet.training.data.micro_batches import free_memory, is_out_of_memory
 from nnet.training.data.sources import describe, is_generated
 from nnet.training.distributed.context import DistributedContext, sum_by_key
-from nnet.training.optim.amp import autocast
+from nnet.training.optim.amp import autocast, warn_of_unsupported
 from nnet.training.optim.modes import evaluation_weights
 from nnet.training.protocol import SAMPLES, Dataset, Rows, SumAndCount, TrainableModel, device_of
 from nnet.training.seeding import derive_seed, seed_everything
@@ -188,6 +188,7 @@ def evaluate(model: TrainableModel, datasets: Mapping[str, Dataset], settings: S
         model.check(loader.scored)
     if model._absent_training_code:
         log.warning("%s, so `loss` is left out. %s", *absent_code_and_cure(model))
+    warn_of_unsupported(device_of(model), settings.precision)
     worthwhile = should_compile(settings.compile, model, sum(len(each.sampler) for each in loaders.values()))
     with compiled(model, worthwhile, strict=settings.compile == "on"):
         return {name: score(model, name, loader, settings.precision) for name, loader in loaders.items()}

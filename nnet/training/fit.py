@@ -28,6 +28,7 @@ from nnet.training.distributed.context import DistributedContext
 from nnet.training.evaluation import EvaluationResult, absent_code_and_cure, scores_table
 from nnet.training.legacy import continues_legacy_run, warn_of_kept, with_legacy_batch_size
 from nnet.training.loss_check import check_losses, report
+from nnet.training.optim.amp import warn_of_unsupported
 from nnet.training.optim.arguments import name_of
 from nnet.training.optim.ema import EMA
 from nnet.training.optim.optimizers import AdamW
@@ -70,6 +71,7 @@ def fit(
         _take_top_level(model, top_level or {}, legacy)
         _choose_validation_loss(model, bool(validation), legacy)
         warn_of_foreign_hooks(model, callbacks)
+        warn_of_unsupported(device_of(model), settings.precision)
         loader, loaders = _open_data(model, training, validation, settings, stack)
         run = Trainer(model, loader, settings, distributed, legacy, callbacks)
         stack.callback(run.optimization.close)

@@ -10,7 +10,7 @@ from typing import Any
 from nnet.errors import UserError, one_of, suggestion, whole_number
 
 COMPILE_CHOICES = ("auto", "on", "off")
-PRECISIONS = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+PRECISIONS = {"fp32": "float32", "tf32": "tensorfloat32", "bf16": "bfloat16", "fp16": "float16"}
 
 
 class Trait(Flag):

@@ -1,13 +1,17 @@
-"""Half precision and activation checkpointing, against plain float32."""
+"""Half precision, TF32 and activation checkpointing, against plain float32."""
+
+from collections import Counter
 
 import pytest
 import torch
-from force_fields import NETWORKS
+from force_fields import NETWORKS, force_field
 from harness import assert_same_run, last_checkpoint, metrics
 from structures import labelled_slabs, tiny_equiformer
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import nnet
+from nnet.networks.precision import full_precision
 from nnet.training.optim.amp import autocast
 
 
@@ -70,6 +74,72 @@ def test_fp16_gradient_forces_do_not_underflow_where_an_atom_has_a_small_share_o
         (half,) = model.predict(labelled_slabs(1))
     (full,) = model.predict(labelled_slabs(1))
     assert abs(half["forces"] - full["forces"]).max() < 0.02 * abs(full["forces"]).max()
+
+
+class AsOnAGpu(TorchDispatchMode):
+    """Rounds the factors of a product as TF32 does, if torch's switch is on, and counts the products by their type."""
+
+    def __init__(self):
+        super().__init__()
+        self.products = Counter()
+
+    def __torch_dispatch__(self, operation, types, arguments=(), named=None):
+        if operation.overloadpacket.__name__ in ("mm", "bmm", "addmm", "baddbmm"):
+            kind = arguments[-1].dtype
+            if kind == torch.float32 and torch.backends.cuda.matmul.allow_tf32:
+                kind = "tf32"
+                factors = [(each.view(torch.int32) & -(2**13)).view(torch.float32) for each in arguments[-2:]]
+                arguments = (*arguments[:-2], *factors)
+            self.products[kind] += 1
+        return operation(*arguments, **named or {})
+
+
+@pytest.mark.parametrize("forces", ["direct", "gradient"])
+@pytest.mark.parametrize("name", ["Equiformer", "EquiformerV2", "GauntNet"])
+def test_tf32_rounds_as_many_products_of_a_step_as_bf16_and_so_no_geometry(slabs, name, forces):
+    def step(precision):
+        torch.manual_seed(0)
+        model, gradient = force_field(next(iter(NETWORKS[name].values())), forces).float(), FirstGradient()
+        with AsOnAGpu() as gpu:
+            samples = [nnet.datasets.Structures(slabs / "train")[0]]
+            model.fit(samples, callbacks=[gradient], precision=precision)
+        return gradient.value, gpu.products
+
+    (full, _), (rounded, in_tf32), (_, in_bf16) = map(step, ("fp32", "tf32", "bf16"))
+    assert in_tf32["tf32"] == in_bf16[torch.bfloat16] > 0
+    assert 1e-5 < (rounded - full).norm() / full.norm() < 0.03
+    assert not torch.backends.cuda.matmul.allow_tf32
+
+
+@pytest.mark.parametrize("traced", [False, True])
+def test_under_tf32_full_precision_holds_for_two_derivatives_and_in_a_trace(monkeypatch, traced):
+    def function(x, weight):
+        with full_precision(x):
+            y = torch.nn.functional.linear(weight @ x, weight, weight[0]) @ x
+            return torch.einsum("bij,jk->bik", y, torch.addmm(weight, weight, weight)) @ weight[0]
+
+    def derivatives(function):
+        (first,) = torch.autograd.grad(function(x, weight).square().sum(), x, create_graph=True)
+        return first, *torch.autograd.grad(first.square().sum(), weight)
+
+    def matmul(left, right):
+        switches.append(torch.backends.cuda.matmul.allow_tf32)
+        return left @ right
+
+    x, weight = torch.rand(2, 4, 4, requires_grad=True), torch.rand(4, 4, requires_grad=True)
+    exact, switches = derivatives(function), []
+    with autocast(torch.device("cpu"), "tf32"):
+        if traced:
+            function = make_fx(function)(x, weight)
+        monkeypatch.setattr(torch, "matmul", matmul)
+        with AsOnAGpu() as gpu:
+            torch.testing.assert_close(derivatives(function), exact, rtol=1e-5, atol=0)
+    assert switches and not any(switches) and not gpu.products["tf32"]
+
+
+def test_on_a_cpu_tf32_says_that_it_has_no_effect(slabs, messages):
+    torch.testing.assert_close(*(first_step(slabs, "gradient", precision=each)[0] for each in ("tf32", "fp32")))
+    assert sum("tf32 has no effect on a CPU" in warning for warning in messages.warnings) == 1
 
 
 class Faint(nnet.Model):

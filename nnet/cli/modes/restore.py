@@ -20,7 +20,8 @@ from nnet.training.checkpointing.checkpoints import read_checkpoint, restore_wei
 from nnet.training.checkpointing.run_folder import RunFolder
 from nnet.training.compile.blocks import compiled, should_compile
 from nnet.training.distributed.context import DistributedContext
-from nnet.training.protocol import Dataset
+from nnet.training.optim.amp import warn_of_unsupported
+from nnet.training.protocol import Dataset, device_of
 from nnet.training.resume import announce_changes
 
 log = logging.getLogger(__name__)
@@ -93,6 +94,7 @@ def inference_runner(
         with distributed.main_first():
             sized = [each for each in datasets.values() if isinstance(each, Sized)]
             batches = sum(len(each) // getattr(each, "batch_size", 1) for each in sized) // distributed.world_size
+        warn_of_unsupported(device_of(model), settings.precision)
         worthwhile = should_compile(settings.compile, model, batches * passes)
         with compiled(model, worthwhile, strict=settings.compile == "on"):
             recipe = json.dumps([digest, settings.precision, *job_settings])

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from nnet.errors import UserError
 from nnet.geometry.graph import AtomGraph
-from nnet.networks.precision import full_precision
+from nnet.networks.precision import without_autocast
 
 T = TypeVar("T")
 
@@ -28,7 +28,7 @@ def differentiate(
     with torch.enable_grad():
         outputs, energy = run(replace(graph, vectors=vectors, pos=pos, cell=cell))
         gradients: Sequence[Tensor | None] = [None] * 3
-        with full_precision(energy):  # each operation keeps its forward type
+        with without_autocast(energy):  # each operation keeps its forward type
             if energy.requires_grad:
                 gradients = torch.autograd.grad(
                     energy.sum() / unit, (vectors, pos, cell), create_graph=will_train, allow_unused=True

@@ -1,10 +1,15 @@
 """Mixed precision."""
 
+import logging
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+
+from nnet import tf32
+
+log = logging.getLogger(__name__)
 
 _HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -13,7 +18,21 @@ STEPS_BEFORE_DOUBLING = 2000
 
 
 def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any]:
-    return torch.autocast(device.type, _HALF_TYPES[precision]) if precision in _HALF_TYPES else nullcontext()
+    """Run a forward pass in this precision."""
+    if precision in _HALF_TYPES:
+        return torch.autocast(device.type, _HALF_TYPES[precision])
+    return matmul_precision(precision)
+
+
+def matmul_precision(precision: str) -> AbstractContextManager[Any]:
+    """Run a backward pass or compiled code in this precision. They inherit the forward pass's types, but not TF32."""
+    return tf32.enabled() if precision == "tf32" else nullcontext()
+
+
+def warn_of_unsupported(device: torch.device, precision: str) -> None:
+    if precision == "tf32" and not tf32.is_supported(device):
+        name = torch.cuda.get_device_name(device) if device.type == "cuda" else "a CPU"
+        log.warning("precision tf32 has no effect on %s: matrix products stay in float32.", name)
 
 
 class LossScale:

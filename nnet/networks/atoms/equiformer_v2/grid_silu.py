@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from nnet.networks.precision import full_precision
+from nnet.networks.precision import without_autocast
 
 # Grid values at a time: few enough for a CPU's cache, and enough to keep a GPU busy.
 CHUNK_SIZES = {"cpu": 2**18}
@@ -24,7 +24,7 @@ def grid_silu(x: Tensor, factors: list[Tensor], matrices: list[Tensor]) -> Tenso
     forth, back, *others = matrices
     result = x.new_empty(x.shape)
     columns = max(CHUNK_SIZES.get(x.device.type, DEFAULT_CHUNK_SIZE) // len(forth), 1)
-    with full_precision(x):  # the caller has chosen the type
+    with without_autocast(x):  # the caller has chosen the type
         chunks = [each.split(columns, dim=1) for each in (result, x, *factors)]
         for out, chunk, *factor_chunks in zip(*chunks, strict=True):
             out.copy_(back.T @ _derivative(forth @ chunk, *map(torch.mm, others, factor_chunks)))
