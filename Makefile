@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: help setup run test test-all test-slow kernels lint docs benchmark cuda chaos
+.PHONY: help setup run test test-all test-slow kernels lint docs benchmark gpu cuda chaos
 
 help: ## list these tasks
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 12
@@ -52,10 +52,10 @@ benchmark: setup ## measure speed and memory; the last four need NNET_TEST_DATA
 	$(BIN)/python benchmarks/proteins.py
 	$(BIN)/python benchmarks/scenes.py
 
-cuda: setup ## run the GPU tests, then time training on the GPU, which needs NNET_TEST_DATA
-	$(BIN)/python -m pytest --cuda tests/cuda
-	$(BIN)/python benchmarks/equiformer_step.py --device cuda
-	$(BIN)/python benchmarks/scenes.py --device cuda
+gpu: setup ## run the GPU tests and time the GPU; PARTS="tests eager" chooses parts of under eight minutes
+	$(BIN)/python benchmarks/gpu.py $(PARTS)
+
+cuda: gpu ## another name for gpu
 
 chaos: setup ## kill runs at random, and compare them with uninterrupted ones
 	$(BIN)/python benchmarks/chaos.py

@@ -1,4 +1,4 @@
-"""A GPU against the CPU. `make cuda` runs these."""
+"""A GPU against the CPU. `make gpu` runs these."""
 
 import copy
 import json
@@ -18,7 +18,7 @@ from structures import labelled_slabs
 
 import nnet
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="torch sees no GPU; with one, run `make cuda`")
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="torch sees no GPU; with one, run `make gpu`")
 
 CONFIGS = ["equiformer", "equiformer_v2", "equiformer_v3"]
 
@@ -61,9 +61,9 @@ def test_a_resumed_run_follows_the_cpu_and_its_checkpoint_is_scored_there(run, c
     assert scores["datasets"]["val"]["forces_mae"] == pytest.approx(metrics(gpu, "val")[-1]["forces_mae"], rel=1e-4)
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("precision", ["tf32", "bf16", "fp16"])
 @pytest.mark.parametrize("config", CONFIGS)
-def test_half_precision_ends_near_float32(run, config, precision):
+def test_lower_precision_ends_near_float32(run, config, precision):
     half, full = run(config, "half", "--precision", precision), run(config, "full")
     assert metrics(half, "val")[-1]["forces_mae"] == pytest.approx(metrics(full, "val")[-1]["forces_mae"], rel=0.2)
 

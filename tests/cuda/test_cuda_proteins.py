@@ -12,7 +12,7 @@ import nnet
 from nnet.training.collate import to_device
 from nnet.training.compile.blocks import compiled
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="torch sees no GPU; with one, run `make cuda`")
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="torch sees no GPU; with one, run `make gpu`")
 
 NETWORKS = {
     "edge": lambda: nnet.networks.GearNet(blocks=2, channels=16, edge_messages=True),

@@ -13,7 +13,7 @@ from nnet.datasets.scenes.generated import write_scene
 from nnet.training.collate import to_device
 from nnet.training.compile.blocks import compiled
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="torch sees no GPU; with one, run `make cuda`")
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="torch sees no GPU; with one, run `make gpu`")
 
 NETWORKS = {
     "grid": lambda: nnet.networks.RadianceGrid(voxels=16**3, smoothing=0.01),
