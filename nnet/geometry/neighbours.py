@@ -1,6 +1,6 @@
 """The neighbour list of one structure."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import vesin
@@ -14,6 +14,8 @@ ISOLATION_DISTANCE = 7.0  # Å: a single atom this far from its images is an iso
 MAX_NEIGHBOURS = 10_000  # per atom, on average. Diamond has 1,300 within 12 Å
 SAMPLED_PAIRS = 10_000  # enough to know that average to about 10% near the limit
 FEW_EDGES = 5_000_000  # a structure that cannot have more is spared the estimate
+MAX_DENSE = 30  # atoms: up to here, listing all pairs of a molecule is faster than a search
+DISTINCT = 1e-10  # Å: far above the rounding of float64
 BYTES_PER_EDGE = 130  # a little under what the search takes at its peak
 
 
@@ -98,9 +100,26 @@ def _out_of_memory(atoms: int, cutoff: float) -> UserError:
     )
 
 
+def _all_pairs(positions: np.ndarray, cutoff: float) -> Any:
+    """Return what vesin would for a small molecule, sooner. Return None if rounding could tell the two apart.
+
+    Equal distances are left to vesin, so that edges keep their order and runs their bits.
+    """
+    vectors = positions - positions[:, None]
+    lengths = np.sqrt(np.einsum("ijk,ijk->ij", vectors, vectors))
+    ordered = np.sort(lengths, axis=1)
+    if (ordered[:, 1:] - ordered[:, :-1] < DISTINCT).any() or (np.abs(lengths - cutoff) < DISTINCT).any():
+        return None
+    target, source = np.nonzero((lengths < cutoff) & (lengths > 0))
+    return target, source, vectors[target, source], lengths[target, source]
+
+
 def _search(positions: np.ndarray, cell: np.ndarray, pbc: np.ndarray, cutoff: float, limit: int | None) -> Neighbours:
-    search = vesin.NeighborList(cutoff=cutoff, full_list=True, n_threads=1)
-    target, source, vectors, lengths = search.compute(positions, cell * pbc[:, None], pbc.tolist(), "ijDd")
+    pairs = _all_pairs(positions, cutoff) if len(positions) <= MAX_DENSE and not pbc.any() else None
+    if pairs is None:
+        search = vesin.NeighborList(cutoff=cutoff, full_list=True, n_threads=1)
+        pairs = search.compute(positions, cell * pbc[:, None], pbc.tolist(), "ijDd")
+    target, source, vectors, lengths = pairs
     source, target = source.astype(np.int64), target.astype(np.int64)
     if len(lengths) and lengths.min() <= SAME_POINT:
         raise _at_one_point(source[lengths.argmin()], target[lengths.argmin()])

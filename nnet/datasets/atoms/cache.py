@@ -150,7 +150,7 @@ def open_converted(
 
     A file that cannot be read is left out, unless `on_error` raises. A fault of the cache itself is always raised.
     """
-    stores = {path: _store_path(path, keys) for path in paths}
+    stores = {path: _store_to_read(path, keys) for path in paths}
     pending = [path for path in paths if not stores[path].exists()]
     if pending:
         log.info("Converting %d of %d files into %s", len(pending), len(paths), cache_folder() / "converted")
@@ -168,11 +168,21 @@ def _format(path: Path) -> Format:
     return format_of(path) or ase_files.ANY_FORMAT
 
 
+def _store_to_read(path: Path, keys: LabelKeys) -> Path:
+    """A copy that the first release made still serves a format of version 0.
+
+    A new copy has another name, because that release cannot read it and its jobs may share the cache.
+    """
+    if not _format(path).version and (old := _store_path(path, keys, of_first_release=True)).exists():
+        return old
+    return _store_path(path, keys)
+
+
 def _store_path(path: Path, keys: LabelKeys, of_first_release: bool = False) -> Path:
     """Name the copy after everything it depends on, so that an edited file is converted again."""
     format = _format(path)
     identity = [_identify(source.resolve()) for source in format.files(path)]
-    version = (FORMAT, format.name, format.version) if format.version and not of_first_release else FORMAT
+    version = FORMAT if of_first_release else (FORMAT, format.name, format.version)
     digest = hashlib.sha256(repr((version, identity, keys)).encode()).hexdigest()
     return cache_folder() / "converted" / digest[:2] / f"{digest[2:32]}.frames"
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from ase.stress import voigt_6_to_full_3x3_stress
 from torch import Tensor
 
 from nnet.datasets.atoms.labels import RELAXED_POSITIONS
-from nnet.datasets.atoms.sample import origin_of
+from nnet.datasets.atoms.sample import Sample, origin_of
 from nnet.errors import UserError
 from nnet.geometry.graph import AtomGraph, Noised
 from nnet.geometry.neighbours import Neighbours, find_neighbours, nearest_image
@@ -221,6 +222,13 @@ def neighbours_of(sample: Any, network: AtomisticNetwork, displacement: np.ndarr
         raise UserError(f"{origin_of(sample)}: {error}") from None
 
 
+def _as_arrays(sample: Any) -> Any:
+    """Return a plain view of one of our samples. Each field is read several times, slowly in torch-geometric."""
+    if type(sample) is not Sample:
+        return sample
+    return SimpleNamespace(**{name: x.numpy(force=True) if isinstance(x, Tensor) else x for name, x in sample})
+
+
 def to_structure(
     sample: Any,
     network: AtomisticNetwork,
@@ -229,6 +237,7 @@ def to_structure(
     displacement: np.ndarray | float = 0.0,
 ) -> Structure:
     """The atoms are moved by `displacement`, or by what `denoising` draws."""
+    given, sample = sample, _as_arrays(sample)
     free = free_atoms(sample)
     noise = None
     energy = wanted_label(sample, "energy", labels)
@@ -243,7 +252,7 @@ def to_structure(
     to_relaxed = displacement_to_relaxed(sample) - displacement if has_relaxed else np.zeros((len(free), 3))
     cell, pbc = periodicity(sample)
     return Structure(
-        sample=sample,
+        sample=given,
         neighbours=neighbours_of(sample, network, displacement),
         pos=required(sample, "pos").astype(np.float64) + displacement,
         numbers=numbers_of(sample, network),

@@ -53,7 +53,8 @@ class WholeStep:
         flat = self.model._flatten(batch)
         state = _state_of(self.model)
         if state is None:
-            return self._give_up("the model has gained a hook, which a compiled step would not call")
+            self._give_up("the model has gained a hook, which a compiled step would not call")
+            return None
         names = sorted(counts)
         numbers = torch.tensor([scale, *(counts[name] or 1 for name in names)], dtype=torch.float64)
         inputs = [*state.values(), *flat.tensors, numbers.to(device_of(self.model), non_blocking=True)]
@@ -65,7 +66,8 @@ class WholeStep:
             except UserError:
                 raise
             except Exception as error:
-                return self._give_up(f"compiling failed ({first_line(getattr(error, 'inner_exception', error))})")
+                self._give_up(f"compiling failed ({first_line(getattr(error, 'inner_exception', error))})")
+                return None
         program = self._programs[key]
         if not program.holds_for({axis: len(each) for each, axis in zip(flat.tensors, flat.axes, strict=True) if axis}):
             return None
