@@ -138,7 +138,7 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--processes", nargs="+", default=["1", "2"])
     parser.add_argument("--compile", nargs="+", default=["off", "on"])
-    parser.add_argument("--network", choices=["equiformer", "pairs"], help="default: pairs when compiled, for speed")
+    parser.add_argument("--network", choices=["equiformer", "pairs", "gaunt"], help="default: pairs when compiled")
     arguments = parser.parse_args()
     rows = []
     passed = True

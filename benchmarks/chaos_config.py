@@ -25,14 +25,13 @@ def note_saves(event: str, arguments: tuple[Any, ...]) -> None:
         note("save")
 
 
-class NotingForceField(nnet.models.ForceField):
-    def losses(self, batch: Any) -> Any:
-        note("step")
-        return super().losses(batch)
+class NotingSteps(nnet.Callback):
+    """The model itself notes nothing, so that its whole step can be compiled."""
 
-    def metrics(self, batch: Any) -> Any:
-        note("validation")
-        return super().metrics(batch)
+    def on_log(self, run: Any, record: Any) -> None:
+        note("step")
+        if record["split"] == "train" and run.step % eval_period_step == 0:
+            note("validation")
 
 
 class Pairs(AtomisticNetwork):
@@ -75,6 +74,10 @@ def tiny_equiformer() -> AtomisticNetwork:
     )
 
 
+def tiny_gaunt() -> AtomisticNetwork:
+    return nnet.networks.GauntNet(blocks=2, channels=8, max_degree=2, edge_channels=8, product_channels=8, cutoff=4.0)
+
+
 sys.addaudithook(note_saves)
 
 epochs = nnet.option("epochs", 1)
@@ -84,10 +87,12 @@ saving_period_step = 3
 eval_period_step = 4
 training_dataset = nnet.datasets.Structures("train.extxyz", batch_size=5, num_workers=2)
 evaluation_dataset = nnet.datasets.Structures("val.extxyz", batch_size=3, num_workers=1)
+callbacks = [NotingSteps()]
 
-model = NotingForceField(
-    {"equiformer": tiny_equiformer, "pairs": Pairs}[nnet.option("network", "equiformer")](),
-    forces="direct",
+network = nnet.option("network", "equiformer")
+model = nnet.models.ForceField(
+    {"equiformer": tiny_equiformer, "pairs": Pairs, "gaunt": tiny_gaunt}[network](),
+    forces="gradient" if network == "gaunt" else "direct",
     optimizer=nnet.AdamW(lr=5e-3, weight_decay=1e-3),
     schedule=nnet.WarmupCosine(warmup_epochs=0.5),
     clip_norm=10,

@@ -32,6 +32,16 @@ def test_random_skewed_cells_with_any_periodicity_give_ases_edges(seed):
     assert found.column.tolist() == [sum(found.target[:edge] == atom) for edge, atom in enumerate(found.target)]
 
 
+@pytest.mark.parametrize("name", ["CH3CH2OH", "C6H6", "trans-butane"])
+@pytest.mark.parametrize("spread", [0.0, 0.1])
+def test_a_small_molecule_gets_the_searched_list_bit_for_bit(name, spread, monkeypatch):
+    atoms = ase.build.molecule(name)
+    atoms.rattle(spread)
+    listed = neighbours(atoms, cutoff=3.0)
+    monkeypatch.setattr("nnet.geometry.neighbours.MAX_DENSE", 0)
+    assert all(map(np.array_equal, listed, neighbours(atoms, cutoff=3.0)))
+
+
 @pytest.mark.parametrize(("limit", "kept"), [(5, 12), (12, 12), (13, 18), (500, 42)])
 def test_a_limit_keeps_whole_shells_of_a_crystal(limit, kept):
     assert len(neighbours(ase.build.bulk("Cu", a=3.6), limit=limit).source) == kept
