@@ -14,6 +14,11 @@ class Recorder(nnet.Model):
     def __init__(self):
         super().__init__()
         self.weight = torch.nn.Parameter(torch.zeros(()))
+        self.seen = []  # on the model, since the check of the losses tries a copy of it
+
+    def preprocess(self, sample):
+        self.seen.append(sample)
+        return sample
 
     def losses(self, batch):
         return {"sum": (self.weight * batch).sum()}
@@ -21,11 +26,9 @@ class Recorder(nnet.Model):
 
 def epochs_of(mixture, count):
     """Return the samples of each epoch, as the loader gives them to a model."""
-    seen = []
     model = Recorder()
-    model.preprocess = lambda sample: seen.append(sample) or sample
     model.fit(mixture, epochs=count, batch_size=7)
-    return np.reshape(seen, (count, -1))
+    return np.reshape(model.seen, (count, -1))
 
 
 def test_a_dict_without_weights_gives_every_sample_once_in_an_epoch():
