@@ -114,10 +114,12 @@ def _growth_findings(trial: Trial, some: list[Any], precision: str) -> Iterator[
                 False,
             )
         elif is_constant:
-            cure = "Use reduction='sum' or .sum(), or train the module with nnet.models.Supervised, which takes means."
+            cure = "Use reduction='sum' or .sum()"
+            if not trial.model._spec_parts:  # a built-in task has no use for Supervised
+                cure += ", or train the module with nnet.models.Supervised, which takes means"
             yield Finding(
                 f"{subject} returned a mean for '{name}', where a sum over the batch is due. nnet would divide it by "
-                f"the batch size again, and the gradient would depend on the number of processes. {cure}",
+                f"the batch size again, and the gradient would depend on the number of processes. {cure}.",
                 certain=True,
             )
         elif (growth < 2 or not trial.model.samples_interact) and _never_like_a_sum(trial, some, name):

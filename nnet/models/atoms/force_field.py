@@ -28,7 +28,7 @@ from nnet.models.atoms.metrics import FORCE_UNITS, metrics_by_head, potential_me
 from nnet.models.atoms.normaliser import of_head
 from nnet.models.atoms.prediction import Prediction, checked_outputs
 from nnet.models.atoms.priors import PhysicalLimits
-from nnet.models.atoms.references import fit_energies, share_references, take_isolated_atoms
+from nnet.models.atoms.references import fit_energies, share_references, take_isolated_atoms, warn_of_several_states
 from nnet.models.atoms.statistics import DatasetStatistics, first_sample, robust_rms
 from nnet.models.atoms.tracing import flatten
 from nnet.models.model import Model
@@ -149,13 +149,13 @@ class ForceField(AtomModel):
             raise UserError(f"'{both[0]}' is in both extra_targets and extra_inputs. Choose one.")
         self.loss_choices = LossChoices(loss, extra_losses, taken=[*TERMS, *targets])
         self._extra_weights = for_each_target("extra_weight", extra_weight, targets, None)
-        self._poolings = for_each_target("pooling", pooling, targets, "auto")
+        poolings = for_each_target("pooling", pooling, targets, "auto")
         for name in targets:
-            one_of("pooling", self._poolings[name], POOLINGS)
+            one_of("pooling", poolings[name], POOLINGS)
             if not isinstance(weight := self._extra_weights[name] or 0, Real) or not 0 <= float(weight) < math.inf:
                 raise UserError(f"the extra_weight of '{name}' is {weight!r}. Give a number of at least 0.")
         dtype = next(network.parameters(), torch.zeros(())).dtype
-        self.target_readouts = ExtraTargets({name: ExtraTarget(name, network) for name in targets}).to(dtype)
+        self.target_readouts = ExtraTargets({x: ExtraTarget(x, network, poolings[x]) for x in targets}).to(dtype)
         self.input_embeddings = ExtraInputs({name: ExtraInput(name, network) for name in inputs}).to(dtype)
         self.head_readouts: Heads | None = None  # until the training set names some
 
@@ -258,6 +258,9 @@ class ForceField(AtomModel):
             losses[name] = (self.force_weight / 10 if weight is None else weight) * total
         return losses | self.loss_choices.extra_terms(predicted, batch)
 
+    def _has_own_loss(self) -> bool:
+        return super()._has_own_loss() or bool(self.loss_choices.extra)
+
     def _is_traceable(self) -> bool:
         packages = {type(module).__module__.partition(".")[0] for module in self.modules()}
         is_patched = any(callable(getattr(type(each), name, None)) for each in self.modules() for name in vars(each))
@@ -299,8 +302,11 @@ class ForceField(AtomModel):
     def _take_fields(self, dataset: Dataset, statistics: DatasetStatistics) -> Sequence[int]:
         heads, new_heads = heads_for(statistics, self.head_readouts, self.network)
         self._set_heads(heads)
-        self.target_readouts.take_statistics(statistics, self._poolings, dataset)
+        self.target_readouts.take_statistics(statistics, dataset)
         self.input_embeddings.take_statistics(statistics)
+        if self.extra_inputs and self.limits is not None:
+            for part in self._by_head(statistics):
+                warn_of_several_states(part)
         if self.extra_inputs and self.network.embedding_size is None:
             batch = make_batch([self._with_inputs(to_structure(first_sample(dataset), self.network))])
             with evaluating(self):

@@ -71,11 +71,25 @@ def _of_function(loss: Callable[[Tensor, Tensor], Tensor], predicted: Tensor, la
     predicted = torch.where(counted.reshape(-1, *[1] * (predicted.ndim - 1)), predicted, predicted.detach())
     try:
         values = torch.vmap(loss, randomness="different")(predicted[:, None], label[:, None])
-    except (RuntimeError, TypeError, ValueError) as error:
+    except (RuntimeError, TypeError, ValueError, IndexError) as error:
         if isinstance(error, torch.OutOfMemoryError):
             raise
         raise UserError(
-            f"the function given as loss= failed under torch.vmap: {first_line(error)} It must take (predicted, label) "
-            "and return a tensor, with torch.where in place of `if`. For more freedom, override losses(batch)."
+            f"the function given as loss= failed under torch.vmap, on values of shape {[1, *label.shape[1:]]}: "
+            f"{first_line(error).rstrip('.')}. It must take (predicted, label) of every label and return a tensor, "
+            "with torch.where in place of `if`. For a term on one label, use extra_losses."
         ) from None
+    _check_returned(values, predicted)
     return torch.where(counted, _row_means(values), 0)
+
+
+def _check_returned(values: Any, predicted: Tensor) -> None:
+    if not isinstance(values, Tensor):
+        raise UserError(f"the function given as loss= returned a {type(values).__name__}. Return one tensor.")
+    if values.shape[1:].numel() > predicted.shape[1:].numel():
+        raise UserError(
+            f"the function given as loss= returned the shape {list(values.shape[1:])} for values of shape "
+            f"{[1, *predicted.shape[1:]]}, as a broadcast does. Return one number, or an error for each value."
+        )
+    if predicted.requires_grad and not values.requires_grad:
+        raise UserError("the function given as loss= has no gradient. Compute it from `predicted`, without detach().")

@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 SMALLEST_SCALE = 1e-3
 STRONGEST_BINDING = -14.0  # eV per atom; tungsten has about -9
 WEAKEST_BINDING = 1.0
+SAME_STATE = 0.01  # eV, between two isolated atoms of an element
 
 
 def fit_energies(
@@ -67,6 +68,18 @@ def take_isolated_atoms(
             "The frames lie %+.2f eV per atom from their isolated atoms.%s",
             typical,
             cure,
+        )
+
+
+def warn_of_several_states(statistics: DatasetStatistics) -> None:
+    """The physical limits fix one energy for an element's isolated atom, whatever its charge or spin."""
+    elements = statistics.compositions[statistics.isolated].argmax(axis=1)
+    above = statistics.energies[statistics.isolated] - statistics.isolated_energies[elements] > SAME_STATE
+    if above.any():
+        log.warning(
+            "the isolated atoms of %s differ in energy, and physical_limits gives each element its lowest, whatever "
+            "the extra inputs. Remove the others, or use ForceField(physical_limits=False) to learn them.",
+            symbols(np.unique(elements[above]).tolist()),
         )
 
 

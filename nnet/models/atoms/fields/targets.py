@@ -93,9 +93,10 @@ class Offsets(Float64Buffers):
 class ExtraTarget(nn.Module):
     """Reads one label from samples, and predicts it as `baseline + scale * raw output`."""
 
-    def __init__(self, name: str, network: AtomisticNetwork) -> None:
+    def __init__(self, name: str, network: AtomisticNetwork, pooling: str) -> None:
         super().__init__()
         self.name = name
+        self.pooling = pooling
         self.layout: Layout | None = None  # until the training set is seen
         self.averaged = False  # whether a structure's value is the mean of its atoms', and not their sum
         self.scale = 1.0
@@ -124,7 +125,7 @@ class ExtraTarget(nn.Module):
         weights = batch.field_weights[self.name]
         return weights[batch.graph.structure] if self.known_layout().per_atom else weights
 
-    def take_statistics(self, examples: Sequence[Example], pooling: str) -> None:
+    def take_statistics(self, examples: Sequence[Example]) -> None:
         """Find the layout, and fit the offsets and the scale."""
         self.layout, arrays = in_one_layout(examples, self.name)
         values = np.concatenate(arrays)
@@ -136,15 +137,15 @@ class ExtraTarget(nn.Module):
             self.offsets.per_element.copy_(torch.from_numpy(means))
             baseline = means[numbers]
         elif not self.layout.per_atom:
-            self._choose_pooling(compositions, values, pooling)
+            self._choose_pooling(compositions, values)
             if not self.layout.shape:
                 baseline = self._fit_offsets(compositions, values)
         self.scale = max(robust_rms((values - baseline).ravel()), SMALLEST_SCALE * float(values.std())) or 1.0
 
-    def _choose_pooling(self, compositions: np.ndarray, values: np.ndarray, pooling: str) -> None:
+    def _choose_pooling(self, compositions: np.ndarray, values: np.ndarray) -> None:
         sizes = compositions.sum(axis=1)
-        self.averaged = pooling == "mean"
-        if pooling == "auto" and values.ndim == 1:
+        self.averaged = self.pooling == "mean"
+        if self.pooling == "auto" and values.ndim == 1:
             self.averaged = not grows_with_size(compositions, values)
             if not np.ptp(sizes):
                 message = "all structures with '%s' have one size. If it grows with size, pass pooling=sum."
@@ -205,6 +206,10 @@ class ExtraTarget(nn.Module):
     def set_extra_state(self, state: Tensor) -> None:
         self.layout, (averaged, self.scale, self.atom_share) = unpack_state(state)
         self.averaged = bool(averaged)
+        trained = "mean" if averaged else "sum"
+        if self.layout is not None and not self.layout.per_atom and self.pooling not in ("auto", trained):
+            message = "pooling=%s is not used for '%s', which these weights have learnt as a %s over atoms."
+            log.warning(message, self.pooling, self.name, trained)
 
 
 class ExtraTargets(ByName[ExtraTarget]):
@@ -214,7 +219,7 @@ class ExtraTargets(ByName[ExtraTarget]):
         """Return those labels of a sample that count."""
         return {each.name: values for each in self if (values := each.read(sample)[0]) is not None}
 
-    def take_statistics(self, statistics: DatasetStatistics, poolings: Mapping[str, str], dataset: Dataset) -> None:
+    def take_statistics(self, statistics: DatasetStatistics, dataset: Dataset) -> None:
         """Fit the targets that are new. A pretrained one keeps its scale."""
         for target in self:
             if not (examples := statistics.examples_of(target.name)):
@@ -223,7 +228,7 @@ class ExtraTargets(ByName[ExtraTarget]):
                     f"{other_names(first_sample(dataset), target.name)} Check extra_targets."
                 )
             if target.layout is None:
-                target.take_statistics(examples, poolings[target.name])
+                target.take_statistics(examples)
             counted = f"{len(examples):,} of {len(statistics.energies):,}"
             log.info("%s structures have '%s' to learn: %s.", counted, target.name, target.describe())
 
