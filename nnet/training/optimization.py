@@ -268,6 +268,7 @@ class Optimization:
     def state_dict(self) -> dict[str, Any]:
         schedule = self.model.schedule
         parameters = dict(self.parameters)
+        numbers = groups.group_numbers(self.optimizer) if self._is_instance else {}
         state = self._optimizer_state() | {
             "optimizer_name": self.name,
             "schedule": schedule.state_dict() if isinstance(schedule, Schedule) else {},
@@ -276,6 +277,11 @@ class Optimization:
                 name: parameter.requires_grad
                 for name, parameter in parameters.items()
                 if parameter.requires_grad != self._trainable_at_first.get(name, True)
+            },
+            "as_configured": {
+                name: {"trainable": trainable, "group": numbers.get(parameters[name])}
+                for name, trainable in self._trainable_at_first.items()
+                if name in parameters
             },
         }
         if self.model._optimizer_modes:  # the checkpoint's own weights are those to evaluate
@@ -286,6 +292,13 @@ class Optimization:
         """Return what the config has changed in a torch optimiser or scheduler."""
         self.updates = updates
         parameters = dict(self.model.named_parameters())
+        # A fine-tuning has its source's heads when the config first runs. On a resume they come later, so the config
+        # has neither frozen them nor put them in a group.
+        unseen = parameters.keys() - self._trainable_at_first.keys()
+        late = {name: each for name, each in state.get("as_configured", {}).items() if name in unseen}
+        for name, each in late.items():
+            parameters[name].requires_grad_(each["trainable"])
+            self._trainable_at_first[name] = each["trainable"]
         for name, trainable in state.get("requires_grad", {}).items():
             parameters[name].requires_grad_(trainable)
             self._trainable_at_first[name] = not trainable
@@ -297,6 +310,8 @@ class Optimization:
             )
         if isinstance(self.model.schedule, Schedule):
             self.model.schedule.load_state_dict(state["schedule"])
+        if self._is_instance:
+            groups.put_back(self.optimizer, {name: each["group"] for name, each in late.items()}, self.parameters)
         changes = self._restore(state)
         with torch.no_grad():
             for name, weights in state.get("training_weights", {}).items():

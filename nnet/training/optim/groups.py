@@ -1,7 +1,7 @@
 """Which parameters a torch optimiser holds, while the model gains, replaces and releases some."""
 
 import logging
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -55,10 +55,25 @@ def adopt(optimizer: torch.optim.Optimizer, names: Collection[str], parameters: 
     """Add those of `names` that no group holds to the first. A scheduler could not cope with a further group."""
     held = set(held_by(optimizer))
     if new := {name: parameter for name, parameter in parameters if name in names and parameter not in held}:
-        group = optimizer.param_groups[0]
-        _set_members(group, [*group["params"], *new.values()], parameters)
-        _start_state(optimizer, list(new.values()))
+        _join(optimizer, 0, list(new.values()), parameters)
         log.info("The optimiser was made without %s, so its first group now takes them.", listed(new))
+
+
+def group_numbers(optimizer: torch.optim.Optimizer) -> dict[Tensor, int]:
+    return {member: number for number, group in enumerate(optimizer.param_groups) for member in group["params"]}
+
+
+def _join(optimizer: torch.optim.Optimizer, number: int, new: Sequence[Tensor], parameters: NamedParameters) -> None:
+    group = optimizer.param_groups[number]
+    _set_members(group, [*group["params"], *new], parameters)
+    _start_state(optimizer, new)
+
+
+def put_back(optimizer: torch.optim.Optimizer, numbers: Mapping[str, int | None], parameters: NamedParameters) -> None:
+    """Put parameters into the groups that held them before a resume."""
+    for name, parameter in parameters:
+        if (number := numbers.get(name)) is not None and number < len(optimizer.param_groups):
+            _join(optimizer, number, [parameter], parameters)
 
 
 def add_group(
