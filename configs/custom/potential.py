@@ -86,7 +86,7 @@ missing = nnet.option(
 )
 
 
-def force_field(network, default_forces="gradient", physical_limits=True, default_inputs=()):
+def force_field(network, default_forces="gradient", physical_limits=True, trained_inputs=()):
     force_method = forces or default_forces
     conservative = force_method == "gradient"
     model = nnet.models.ForceField(
@@ -102,7 +102,7 @@ def force_field(network, default_forces="gradient", physical_limits=True, defaul
         extra_targets=extra_targets,
         extra_weight=None if extra_weight == 1 else extra_weight,
         pooling=pooling,
-        extra_inputs=extra_inputs or default_inputs,
+        extra_inputs=",".join([*trained_inputs, extra_inputs]),
         optimizer=nnet.Muon(lr=lr, weight_decay=1e-3),
         schedule=nnet.WarmupCosine(warmup_epochs=epochs / 50),
         clip_norm=100,

@@ -48,7 +48,7 @@ def sweep(command: Command, resources: Resources | None) -> int:
             name: f"job {queued[resolved.folder]}" for name, resolved in runs.items() if resolved.folder in queued
         }
         left = {name: resolved for name, resolved in runs.items() if name not in states and not _is_done(resolved)}
-        log.info("Sweep of %d runs in %s: %d to launch.", len(runs), folder, len(left))
+        log.info("Sweep of %d runs over %s in %s: %d to launch.", len(runs), " and ".join(points[0]), folder, len(left))
         status = 0
         try:
             if resources and has_slurm():

@@ -105,18 +105,31 @@ class Config:
     def _trains_the_model(self, optimizer: Any) -> bool:
         return not set(self.model.parameters()).isdisjoint(held_by(optimizer))
 
+    def _named_sets(self, name: str, prefix: str) -> dict[str, Dataset]:
+        return with_heads(name_datasets(self.get(name), prefix), self.get("training_dataset"))
+
     @property
     def validation_sets(self) -> dict[str, Dataset]:
-        return with_heads(name_datasets(self.get("evaluation_dataset"), "val"), self.get("training_dataset"))
+        return self._named_sets("evaluation_dataset", "val")
 
     @property
     def test_sets(self) -> dict[str, Dataset]:
-        return with_heads(name_datasets(self.get("test_dataset"), "test"), self.get("training_dataset"))
+        return self._named_sets("test_dataset", "test")
+
+    @property
+    def relaxation_sets(self) -> dict[str, Dataset]:
+        return self._named_sets("relaxation_dataset", "input")
+
+    @property
+    def test_sets_as_scored(self) -> dict[str, Dataset]:
+        """The test sets, under names that no other set has. A head's sets all have its name in the config."""
+        taken = {"train", *self.validation_sets}
+        return {f"{name}_test" if name in taken else name: each for name, each in self.test_sets.items()}
 
     @property
     def all_sets(self) -> dict[str, Dataset]:
         training = self.get("training_dataset")
-        return ({} if training is None else {"train": training}) | self.validation_sets | self.test_sets
+        return ({} if training is None else {"train": training}) | self.validation_sets | self.test_sets_as_scored
 
 
 def find_config(name: str | Path) -> Path:

@@ -25,7 +25,7 @@ from nnet.training.compile.blocks import compiled, should_compile
 from nnet.training.compile.whole_step import WholeStep, can_trace
 from nnet.training.data.loaders import EvaluationLoader, Loader, training_loader
 from nnet.training.distributed.context import DistributedContext
-from nnet.training.evaluation import EvaluationResult, absent_code_and_cure, scores_table
+from nnet.training.evaluation import EvaluationResult, absent_code_and_cure, evaluating, scores_table
 from nnet.training.legacy import continues_legacy_run, warn_of_kept, with_legacy_batch_size
 from nnet.training.loss_check import check_losses, report
 from nnet.training.optim.amp import warn_of_unsupported
@@ -50,10 +50,12 @@ def fit(
     callbacks: Sequence[Callback] = (),
     provenance: Provenance | None = None,
     top_level: Mapping[str, Any] | None = None,
+    test_samples: Sequence[Any] = (),
 ) -> dict[str, EvaluationResult]:
     """Train, and return the last validation. The folder's files change only once every check has passed.
 
     `top_level` has the `optimizer` and `schedule` that a config names at its top, which replace the model's.
+    `test_samples` are preprocessed once the model knows its training set, to see that they can be scored at the end.
     """
     check_arguments(model, validation, settings, callbacks)
     distributed = DistributedContext.current()
@@ -82,6 +84,7 @@ def fit(
             log.info("Nothing to do: %s", _why_stopped(run))
             return {}
         _prepare(run, loaders)
+        _try_samples(model, test_samples)
         typed_lr = provenance.options.get("lr") if "lr" in provenance.remembered.get("options", ()) else None
         check_optimization(run, bool(loaders), typed_lr)
         if not run.step or legacy:  # every rank tries, in case the loss has collectives of its own
@@ -175,6 +178,12 @@ def _prepare(run: Trainer, loaders: Mapping[str, EvaluationLoader]) -> None:
     run.compiled = should_compile(settings.compile, model, run.position.total_steps, run.compiled, is_whole)
     if run.compiled and is_whole:
         run.gradients.whole_step = WholeStep(model, settings.precision, strict=settings.compile == "on")
+
+
+def _try_samples(model: TrainableModel, samples: Sequence[Any]) -> None:
+    for sample in samples:
+        with DistributedContext.current().main_first(), evaluating(model):
+            model.preprocess(sample)
 
 
 def _take_over(

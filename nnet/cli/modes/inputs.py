@@ -16,9 +16,10 @@ log = logging.getLogger(__name__)
 
 
 def labelled_test_sets(config: Config) -> dict[str, Dataset]:
+    test_sets = config.test_sets_as_scored
     with DistributedContext.current().main_first():
-        labelled = {name: dataset for name, dataset in config.test_sets.items() if attributes_of(dataset).labelled}
-    if unlabelled := [name for name in config.test_sets if name not in labelled]:
+        labelled = {name: dataset for name, dataset in test_sets.items() if attributes_of(dataset).labelled}
+    if unlabelled := [name for name in test_sets if name not in labelled]:
         log.info("No labels to score in %s. --mode prediction writes the predictions.", ", ".join(unlabelled))
     return labelled
 

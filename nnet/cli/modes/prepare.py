@@ -6,7 +6,6 @@ from nnet.cli.resolve import ResolvedCommand
 from nnet.experiments.config import Config
 from nnet.training.data.attributes import attributes_of
 from nnet.training.data.sources import is_generated, open_source
-from nnet.training.evaluation import name_datasets
 
 log = logging.getLogger(__name__)
 
@@ -14,8 +13,8 @@ log = logging.getLogger(__name__)
 def run(command: ResolvedCommand, config: Config) -> None:
     model = config.model
     config.warn_of_ignored_names()
-    to_relax = name_datasets(config.get("relaxation_dataset"), "relaxation")
-    to_open = config.all_sets | {name: dataset for name, dataset in to_relax.items() if not is_generated(dataset)}
+    to_relax = {f"relaxation {name}": each for name, each in config.relaxation_sets.items() if not is_generated(each)}
+    to_open = config.all_sets | to_relax
     sources = {}
     for name, dataset in to_open.items():
         sources[name] = open_source(dataset, f"the dataset '{name}'", needs_size=False)

@@ -9,7 +9,6 @@ from nnet.experiments.config import Config
 from nnet.models.atoms.force_field import require_force_field
 from nnet.simulation.relaxation.relax import RelaxationSettings
 from nnet.simulation.relaxation.writer import write_relaxations
-from nnet.training.evaluation import name_datasets
 from nnet.training.protocol import Dataset
 
 
@@ -39,6 +38,6 @@ def _settings(command: ResolvedCommand) -> RelaxationSettings:
 def _datasets(command: ResolvedCommand, config: Config) -> Mapping[str, Dataset]:
     if "input" in command.flags:
         return open_input(command, config, to_relax=True)
-    if datasets := name_datasets(config.get("relaxation_dataset"), "input") or config.test_sets:
+    if datasets := config.relaxation_sets or config.test_sets:
         return datasets
     raise no_input(command, "relaxation_dataset")

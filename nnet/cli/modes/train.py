@@ -14,7 +14,6 @@ from nnet.training.checks import check_arguments, warn_of_unused_batch_size
 from nnet.training.data.attributes import attributes_of
 from nnet.training.data.sources import open_source
 from nnet.training.distributed.context import DistributedContext
-from nnet.training.evaluation import evaluating
 from nnet.training.fit import fit
 
 
@@ -27,7 +26,7 @@ def check(command: ResolvedCommand, config: Config) -> None:
 def run(command: ResolvedCommand, config: Config) -> None:
     if "ema_tau" in config.names:
         config.model.set_ema(config.get("ema_tau"))
-    _try_test_sets(config)
+    test_samples = _first_test_samples(config)
     if "batch_size" in config.unread:
         with DistributedContext.current().main_first():
             warn_of_unused_batch_size(config.require("training_dataset"), config.get("batch_size"))
@@ -39,17 +38,19 @@ def run(command: ResolvedCommand, config: Config) -> None:
         config.get("callbacks", ()),
         command.provenance(config, with_split=True),
         config.optimizer_and_schedule(),
+        test_samples,
     )
     _score_test_sets(command, config)
 
 
-def _try_test_sets(config: Config) -> None:
-    """Read one sample of each, since a wrong path or kind of file should not wait for the end of training."""
+def _first_test_samples(config: Config) -> list[Any]:
+    """Read one sample of each set, since a wrong path or kind of file should not wait for the end of training."""
     with DistributedContext.current().main_first():
-        for name, dataset in config.test_sets.items():
-            if attributes_of(dataset).labelled:
-                with evaluating(config.model):
-                    config.model.preprocess(open_source(dataset, f"the dataset '{name}'", needs_size=False).read(0))
+        return [
+            open_source(dataset, f"the dataset '{name}'", needs_size=False).read(0)
+            for name, dataset in config.test_sets.items()
+            if attributes_of(dataset).labelled
+        ]
 
 
 def _score_test_sets(command: ResolvedCommand, config: Config) -> None:
@@ -75,7 +76,7 @@ def _end_of_unscored_run(folder: RunFolder, config: Config) -> dict[str, Any] | 
         return None
     checkpoint = read_checkpoint(last)
     logged = {line["split"] for line in folder.read_metrics() if line["step"] == checkpoint["step"]}
-    if not checkpoint["training"]["finished"] or logged & config.test_sets.keys():
+    if not checkpoint["training"]["finished"] or logged & config.test_sets_as_scored.keys():
         return None
     seconds = round(checkpoint["training"]["seconds"], 3)
     return {"step": checkpoint["step"], "epoch": checkpoint["epoch"], "split": "", "seconds": seconds}

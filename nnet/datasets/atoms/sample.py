@@ -63,6 +63,10 @@ def to_sample(frame: Frame, origin: str, dtype: type = np.float32) -> Data:
 def as_sample(structure: Any, origin: str | None = None, labelled: bool = False) -> Any:
     """Make a sample of `ase.Atoms`, in float64, and pass any other on. With `labelled`, its labels are read."""
     if not isinstance(structure, ase.Atoms):
+        if isinstance(structure, torch.utils.data.Dataset):
+            raise UserError(
+                f"{origin or 'a sample'} is itself a dataset. To train on several, give nnet.Mixture([...])."
+            )
         if not hasattr(structure, "pos") and not labelled:
             raise UserError(f"{origin} is a {type(structure).__name__}. Give a list of ase.Atoms.")
         return structure
@@ -105,10 +109,10 @@ def _without_labels(atoms: ase.Atoms) -> Frame:
 
 
 def field_names(argument: str, names: str | Iterable[str] | None) -> tuple[str, ...]:
-    """Check the names that a user gave, as a list or as a text with commas."""
+    """Check the names that a user gave, as a list or as a text with commas. In a sweep, + joins them."""
     if isinstance(names, Mapping):
         raise UserError(f"{argument} is a dict. Give a list of names, such as ['charges', 'dipole'].")
-    names = tuple(re.findall(r"[^\s,;]+", names) if isinstance(names, str) else names or ())
+    names = tuple(re.findall(r"[^\s,;+]+", names) if isinstance(names, str) else names or ())
     for name in names:
         if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z_][\w.-]*", name)):  # it becomes a key of extxyz
             raise UserError(f"{argument} has {name!r}. Give names of letters, digits and underscores.")

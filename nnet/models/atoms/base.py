@@ -2,7 +2,8 @@
 
 import copy
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -61,6 +62,12 @@ class Adaptation(NamedTuple):
     source: str
     refit: bool
     not_loaded: Sequence[str]
+
+
+def _left_out(weights: Iterable[str], taken: Collection[str]) -> list[str]:
+    """Name the weights that are not taken. An extra target or input stands for all of its own."""
+    names = [re.sub(r"^(\w+\.of_[^.]+)\..*", r"\1", name) for name in weights if name not in taken]
+    return list(dict.fromkeys(names))
 
 
 def per_structure(values: Tensor, structures: Sequence[Structure]) -> list[np.ndarray]:
@@ -254,7 +261,7 @@ class AtomModel(Model):
             if name in weights and (same or name.startswith("network."))
         }
         self.load_state_dict(taken, strict=False)
-        self.adaptation = Adaptation(source, refit, [name for name in weights if name not in taken])
+        self.adaptation = Adaptation(source, refit, _left_out(weights, taken))
 
     def prepare(self, dataset: Dataset) -> None:
         if check_data := attributes_of(dataset).check_data:

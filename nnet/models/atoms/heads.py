@@ -53,7 +53,8 @@ class Heads(nn.Module):
             fault = "names no head" if name is None else f"is of the head '{name}'"
             raise UserError(
                 f"{origin} {fault}, and this model's heads are {', '.join(self.names)}."
-                f"{suggestion(name, self.names) if name else ''} Choose one with head=, or in atoms.info['head']."
+                f"{suggestion(name, self.names) if name else ''} Choose one with head=, or in atoms.info['head']. "
+                "In a config, a set may also be given as {head: set}."
             )
         return self.names.index(name or DEFAULT)
 
@@ -107,7 +108,8 @@ def heads_for(
                 heads.get_parameter(name).copy_(with_rows(table, len(names)))
     log.info("Heads, with their structures: %s.", ", ".join(f"{name} {counts[name]:,}" for name in names))
     if idle := [name for name in names if not counts[name]]:
-        log.warning("no structure is of the head '%s', so it will get worse. Keep its data with replay=.", idle[0])
+        message = "no structure is of the head '%s', so it will get worse. Keep its data with replay=."
+        log.warning(message, "' or '".join(idle))
     if not list(heads.parameters()):
         log.warning(
             "%s has no feature_size or embedding_size, so its heads differ only in their reference energies, "

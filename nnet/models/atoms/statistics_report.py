@@ -12,6 +12,7 @@ from ase.data import chemical_symbols
 from nnet.arithmetic import ceil_div
 from nnet.console import Progress, table
 from nnet.datasets.atoms.labels import RELAXED_POSITIONS
+from nnet.datasets.atoms.sample import as_sample
 from nnet.files import atomic_write, make_folder, write_json
 from nnet.models.atoms import batch
 from nnet.models.atoms.statistics import MAX_STRUCTURES, fit_references
@@ -66,7 +67,8 @@ def _read_summary(name: str, dataset: Dataset, network: AtomisticNetwork, target
     found: dict[str, list[Any]] = defaultdict(list)
     with Progress(f"reading {name}", len(mine), "structure") as progress:
         for index in mine:
-            for key, values in _measure(source.read(index), network, target).items():
+            sample = as_sample(source.read(index), f"structure {index} of {name}", labelled=True)
+            for key, values in _measure(sample, network, target).items():
                 found[key].append(np.ravel(values))
             progress.update()
     parts = distributed.all_gather({key: np.concatenate(values) for key, values in found.items()})

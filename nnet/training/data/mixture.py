@@ -13,10 +13,12 @@ from numbers import Real
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader
 
 from nnet.errors import UserError
 from nnet.training.data.attributes import attributes_of, own_batch_size
-from nnet.training.data.sources import Source, Subset, describe, is_generated, is_stream, open_source
+from nnet.training.data.sources import Source, Subset, describe, is_dict_of_sets, is_generated, is_stream, open_source
+from nnet.training.data.torch_loader import attributes_of_loader
 from nnet.training.protocol import Dataset
 
 log = logging.getLogger(__name__)
@@ -56,7 +58,8 @@ class Mixture(torch.utils.data.Dataset[Any]):
         if not isinstance(datasets, Mapping | list | tuple) or not datasets:
             raise UserError("a mixture needs a list or a dict of at least one dataset.")
         self._names = [str(name) for name in datasets] if isinstance(datasets, Mapping) else None
-        self._datasets = list(datasets.values() if isinstance(datasets, Mapping) else datasets)
+        self._given = list(datasets.values() if isinstance(datasets, Mapping) else datasets)
+        self._datasets: list[Any] = [each.dataset if isinstance(each, DataLoader) else each for each in self._given]
         if streams := [describe(each) for each in self._datasets if is_stream(each)]:
             raise UserError(f"{streams[0]} is an IterableDataset. A mixture needs sets with __len__ and __getitem__.")
         if isinstance(weights, Mapping):
@@ -85,7 +88,9 @@ class Mixture(torch.utils.data.Dataset[Any]):
 
     def __getattr__(self, name: str) -> Any:
         if name in _OF_THE_FIRST:
-            return getattr(self._datasets[0], name)
+            first = self._given[0]
+            overrides = attributes_of_loader(first, "a mixture's first set") if isinstance(first, DataLoader) else {}
+            return overrides[name] if name in overrides else getattr(self._datasets[0], name)
         raise AttributeError(name)
 
     def __repr__(self) -> str:
@@ -97,14 +102,20 @@ class Mixture(torch.utils.data.Dataset[Any]):
 
     @cached_property
     def _sources(self) -> list[Source]:
-        names = self._names or range(len(self._datasets))
-        first = attributes_of(self._datasets[0])
-        for each in self._datasets[1:]:
-            if own_batch_size(each) not in (None, first.batch_size):
-                log.warning("a mixture has its first set's batch size, so that of %s is not used.", describe(each))
-            if attributes_of(each).collate_fn not in (None, first.collate_fn):
-                log.warning("a mixture has its first set's collate_fn, so that of %s is not used.", describe(each))
-        return [open_source(each, f"the set {name!r}") for name, each in zip(names, self._datasets, strict=True)]
+        names = self._names or range(len(self._given))
+        sources = [open_source(each, f"the set {name!r}") for name, each in zip(names, self._given, strict=True)]
+        first = sources[0].attributes
+        for name, given, source in zip(names, self._given, sources, strict=True):
+            subject = describe(source.dataset)
+            if own_batch_size(given) not in (None, first.batch_size):
+                log.warning("a mixture has its first set's batch size, so that of %s is not used.", subject)
+            if source.attributes.collate_fn not in (None, first.collate_fn):
+                log.warning("a mixture has its first set's collate_fn, so that of %s is not used.", subject)
+            if isinstance(given, DataLoader) and (given.drop_last or given.worker_init_fn):
+                log.warning("a mixture uses neither drop_last nor worker_init_fn of the DataLoader of %s.", subject)
+            if self._names and (head := getattr(source.dataset, "_head", None)) not in (None, name):
+                log.warning("the key '%s' is the head of %s, in place of its head='%s'.", name, subject, head)
+        return sources
 
     @cached_property
     def _starts(self) -> list[int]:
@@ -125,6 +136,11 @@ class Mixture(torch.utils.data.Dataset[Any]):
     def generated(self) -> bool:
         """Whether any of the sets is generated."""
         return any(map(is_generated, self._datasets))
+
+    @property
+    def stamp(self) -> list[object]:
+        """Changes when a file of any set does."""
+        return [attributes_of(each).stamp for each in self._datasets]
 
     @property
     def stored_split(self) -> dict[str, Any] | None:
@@ -159,8 +175,7 @@ def _with_head(sample: Any, name: str) -> Any:
 
 
 def as_training_set(training: Any) -> Dataset:
-    is_dict_of_sets = isinstance(training, Mapping) and all(isinstance(name, str) for name in training)
-    return Mixture(training) if is_dict_of_sets else training
+    return Mixture(training) if is_dict_of_sets(training) else training
 
 
 def with_heads(datasets: Mapping[str, Dataset], training: Any) -> dict[str, Dataset]:

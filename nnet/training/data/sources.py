@@ -1,7 +1,7 @@
 """Any dataset, indexed or iterable, as numbered samples."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any, cast
 
@@ -122,11 +122,20 @@ def is_stream(dataset: Dataset) -> bool:
     return isinstance(dataset, IterableDataset)
 
 
+def is_dict_of_sets(value: Any) -> bool:
+    """A dict whose keys are numbers is itself a dataset."""
+    return isinstance(value, Mapping) and all(isinstance(name, str) for name in value)
+
+
 def open_source(dataset: Dataset, name: str, needs_size: bool = True, batch_size: int | None = None) -> Source:
     """Open a dataset, or the one inside a `DataLoader`. `batch_size` serves a dataset that carries none.
 
     Without `needs_size`, a stream that does not state its length is not counted.
     """
+    if is_dict_of_sets(dataset):
+        raise UserError(
+            f"{name} is a dict, where one dataset is due. Give one of its sets, or nnet.Mixture(that dict)."
+        )
     overrides: dict[str, Any] = {}
     if isinstance(dataset, DataLoader):
         overrides = attributes_of_loader(dataset, name)
