@@ -67,7 +67,7 @@ def test_a_failure_to_compile_is_an_error_if_asked_for_and_otherwise_a_message(t
     monkeypatch.delattr("torch._inductor.standalone_compile")
     assert_same_training(rattled_crystals(4), "auto")
     assert messages.text.count("training goes on without compilation: compiling failed") == 1
-    with pytest.raises(nnet.UserError, match="cannot compile the training step.*--compile off"):
+    with pytest.raises(nnet.UserError, match=r"cannot compile the training step.*--compile off"):
         trained(rattled_crystals(4), "on")
 
 
