@@ -1,6 +1,6 @@
 """A compiled training step of `configs/custom/potential.py` through the whole loop, on one thread.
 
-Each run is the command line in a process of its own. The step includes reading, the graphs, the optimiser and the EMA.
+Each run is the command line in a process of its own. The step includes loading, the optimiser and the EMA.
 With `--against`, runs of another checkout of nnet alternate with ours.
 """
 
@@ -29,8 +29,8 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "small": Case("data/atoms/md/rmd17_ethanol/train.xyz", atoms=9, batch_size=7, steps=280),
-    "medium": Case("data/atoms/periodic/mlearn_si/train.xyz", atoms=64, batch_size=2, steps=60),
+    "small": Case("data/atoms/md/rmd17_ethanol/train.xyz", atoms=9, batch_size=7, steps=710),
+    "medium": Case("data/atoms/periodic/mlearn_si/train.xyz", atoms=64, batch_size=2, steps=150),
 }
 PERIOD = 10  # steps between two readings of the clock
 

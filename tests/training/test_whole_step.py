@@ -1,6 +1,6 @@
 """GauntNet's training step as one graph. Most tests run the traced graph as it is, since kernels take a minute."""
 
-import ase
+import ase.io
 import pytest
 import torch
 from force_fields import GAUNT, perturbed
@@ -8,6 +8,7 @@ from generated_labels import polar_molecules
 from structures import labelled_slabs, rattled_crystals, with_labels
 
 import nnet
+from nnet.training.data.sources import Source
 
 
 @pytest.fixture
@@ -87,3 +88,24 @@ def test_a_hook_that_is_added_during_the_run_is_called(traces, monkeypatch, mess
 @pytest.mark.slow
 def test_the_generated_kernels_train_as_eager_code_does():
     assert_same_training(of_many_sizes(), blocks=2, physical_limits=True, stress_weight=10)
+
+
+def test_samples_are_preprocessed_once_unless_a_users_code_could_change_them(tmp_path, monkeypatch):
+    class Augmented(nnet.datasets.Structures):
+        pass
+
+    reads = []
+    read = Source.read
+    monkeypatch.setattr(Source, "read", lambda *given: reads.append(given) or read(*given))
+    ase.io.write(tmp_path / "a.xyz", rattled_crystals(4))
+    weights, later_reads = [], []
+    for dataset, callbacks in [
+        (nnet.datasets.Structures, []),
+        (Augmented, []),
+        (nnet.datasets.Structures, [nnet.Callback()]),
+    ]:
+        reads.clear()
+        weights.append(trained(dataset(tmp_path / "a.xyz"), "off", fit={"epochs": 2, "callbacks": callbacks}))
+        later_reads.append(sum(given[3:] == (1,) for given in reads))
+    assert later_reads == [0, 4, 4]
+    assert torch.equal(weights[0]["network.embedding.weight"], weights[1]["network.embedding.weight"])

@@ -114,6 +114,11 @@ class Structures(Dataset[Data]):
     def __getitem__(self, index: int) -> Data:
         return self._sample_at(self._frame_index(range(len(self))[index]))
 
+    @property
+    def _is_constant(self) -> bool:
+        """Whether an index always gives the same sample. A user's subclass may augment it."""
+        return type(self).__module__.startswith("nnet.")
+
     def _sample_at(self, frame_index: int) -> Data:
         frame, origin = self._frame_at(frame_index)
         sample = to_sample(frame, origin)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, get_worker_info
 
 from nnet.arithmetic import ceil_div
 from nnet.errors import UserError, whole_number
@@ -24,6 +24,10 @@ from nnet.training.seeding import derive_seed, seed_host
 from nnet.training.settings import Settings
 
 log = logging.getLogger(__name__)
+
+# For samples that are kept between epochs, in the model's units of cost. For atoms, that is about 100 MB of edges.
+MAX_KEPT_COST = 2_000_000
+OVERHEAD_OF_A_SAMPLE = 200
 
 
 class BadSample(UserError):
@@ -74,6 +78,8 @@ class _ShardDataset(torch.utils.data.Dataset[LocalBatch]):
         self.budget = budget
         self.min_micro_batches = min_micro_batches
         self.collates = collates
+        self.room = 0  # the cost of the further samples that may be kept
+        self._kept: dict[int, tuple[Any, SampleCost]] = {}
 
     def __getitem__(self, shard: Shard) -> LocalBatch:
         try:
@@ -83,13 +89,20 @@ class _ShardDataset(torch.utils.data.Dataset[LocalBatch]):
         return self.collate(samples) if self.collates else LocalBatch(samples)
 
     def _sample(self, shard: Shard, index: int) -> Sample:
+        data, sample_cost = self._kept.get(index) or self._preprocessed(shard, index)
+        return Sample(data, sample_cost, derive_seed(shard.seed, shard.epoch, index, "collate"))
+
+    def _preprocessed(self, shard: Shard, index: int) -> tuple[Any, SampleCost]:
         sample = self.source.read(index, shard.seed, shard.epoch)
         try:
             data = self.model.preprocess(sample)
         except UserError as error:
             raise BadSample(str(error)) from None
         sample_cost = SampleCost(str(getattr(sample, "origin", f"sample {index}")), max(int(self.model.cost(data)), 1))
-        return Sample(data, sample_cost, derive_seed(shard.seed, shard.epoch, index, "collate"))
+        if sample_cost.cost + OVERHEAD_OF_A_SAMPLE <= self.room and get_worker_info() is None:
+            self.room -= sample_cost.cost + OVERHEAD_OF_A_SAMPLE
+            self._kept[index] = data, sample_cost
+        return data, sample_cost
 
     def collate(self, samples: list[Sample]) -> LocalBatch:
         local_batch = LocalBatch()
@@ -136,6 +149,11 @@ class Loader:
         self._next = -1
         self._limit = self.budget.limit
         self._prepared: dict[int, LocalBatch] = {}
+
+    def keep_samples(self) -> None:
+        """Preprocess a sample only once, if the dataset always gives the same. The caller vouches for the model."""
+        if getattr(self.source.dataset, "_is_constant", False) and not self.source.attributes.collate_fn:
+            self._shards.room = MAX_KEPT_COST
 
     def prepare(self, number: int) -> None:
         """Do ahead of `load` what workers cannot: balance a batch among the ranks, and collate it."""

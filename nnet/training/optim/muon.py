@@ -48,14 +48,19 @@ class MuonWithAdamW(torch.optim.AdamW):
             if not self.state[parameter]:
                 # AdamW's `load_state_dict` expects a step in every state.
                 self.state[parameter].update(momentum=torch.zeros_like(parameter), step=torch.zeros(()))
-            by_shape[parameter.shape].append(parameter)
+            by_shape[parameter.shape[-2:]].append(parameter)
         momentum = group["betas"][0]
         torch._foreach_mul_(group["params"], 1 - group["lr"] * group["weight_decay"])
         for shape, parameters in by_shape.items():
             gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
             averages = [self.state[parameter]["momentum"] for parameter in parameters]
             torch._foreach_lerp_(averages, gradients, 1 - momentum)
-            nesterov = torch.stack(gradients).lerp_(torch.stack(averages), momentum)
-            rate = group["lr"] * ADAMW_RMS * max(shape[-2:]) ** 0.5
-            updates = orthogonalise(nesterov.flatten(0, -3)).reshape(nesterov.shape)
-            torch._foreach_add_(parameters, updates.unbind(), alpha=-rate)
+            nesterov = _one_stack(gradients).lerp_(_one_stack(averages), momentum)
+            stacks = orthogonalise(nesterov).split([parameter.shape[:-2].numel() for parameter in parameters])
+            updates = [stack.view_as(parameter) for stack, parameter in zip(stacks, parameters, strict=True)]
+            torch._foreach_add_(parameters, updates, alpha=-group["lr"] * ADAMW_RMS * max(shape) ** 0.5)
+
+
+def _one_stack(tensors: list[Tensor]) -> Tensor:
+    """Join matrices and stacks of matrices, all with the same rows and columns."""
+    return torch.cat([tensor.reshape(-1, *tensor.shape[-2:]) for tensor in tensors])
