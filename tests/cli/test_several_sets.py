@@ -122,8 +122,9 @@ def test_a_dict_of_dataloaders_trains_as_their_datasets_do_and_names_what_it_lea
 
 def test_several_sets_where_one_is_due_are_refused(write):
     sets = [Structures("a.xyz"), Structures("b.xyz")]
-    with pytest.raises(nnet.UserError, match="To train on several, give nnet"):
-        tiny().fit(sets)
+    for several in (sets, [ase.io.read("a.xyz", ":")] * 2):
+        with pytest.raises(nnet.UserError, match="To train on several, give nnet"):
+            tiny().fit(several)
     with pytest.raises(nnet.UserError, match="is a dict, where one dataset is due"):
         tiny().evaluate({"a": sets[0]})
 

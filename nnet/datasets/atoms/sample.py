@@ -1,7 +1,8 @@
 """The samples that models receive."""
 
+import copy
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import ase
@@ -63,7 +64,7 @@ def to_sample(frame: Frame, origin: str, dtype: type = np.float32) -> Data:
 def as_sample(structure: Any, origin: str | None = None, labelled: bool = False) -> Any:
     """Make a sample of `ase.Atoms`, in float64, and pass any other on. With `labelled`, its labels are read."""
     if not isinstance(structure, ase.Atoms):
-        if isinstance(structure, torch.utils.data.Dataset):
+        if isinstance(structure, torch.utils.data.Dataset | list):
             raise UserError(
                 f"{origin or 'a sample'} is itself a dataset. To train on several, give nnet.Mixture([...])."
             )
@@ -137,6 +138,27 @@ def add_fields(sample: Data, names: Iterable[str]) -> None:
 def frame_of(sample: Any) -> Frame | None:
     """Return the frame that a sample was made from, which has the file's own digits, keys and columns."""
     return getattr(sample, "_frame", None)
+
+
+def after_collation(collate_fn: Callable[[list[Any]], Any], samples: Iterable[Any]) -> list[Any]:
+    """Return the samples that a user's `collate_fn` makes of these, each with its frame.
+
+    A torch-geometric batch drops the frames. The function may reorder the samples, so their origins identify them.
+    """
+    frames: dict[str, Frame] = {}
+    given = []
+    for place, sample in enumerate(samples):
+        if (frame := frame_of(sample)) is not None and frames.setdefault(origin_of(sample), frame) is not frame:
+            sample = copy.copy(sample)  # `ase.Atoms` of one formula have one origin
+            sample.origin = f"{origin_of(sample)} (number {place} of its batch)"
+            frames[sample.origin] = frame
+        given.append(sample)
+    collated = collate_fn(given)
+    made = list(collated.to_data_list() if hasattr(collated, "to_data_list") else collated)
+    for sample in made:
+        if frame_of(sample) is None and origin_of(sample) in frames:
+            sample._frame = frames[origin_of(sample)]
+    return made
 
 
 def origin_of(sample: Any) -> str:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from nnet.datasets.atoms.labels import RELAXED_POSITIONS
-from nnet.datasets.atoms.sample import as_sample, frame_of, origin_of
+from nnet.datasets.atoms.sample import after_collation, as_sample, origin_of
 from nnet.errors import UserError
 from nnet.geometry.graph import AtomGraph
 from nnet.models.atoms.batch import (
@@ -217,13 +217,7 @@ class AtomModel(Model):
 
     def collate(self, samples: list[Structure], collate_fn: Collate | None) -> AtomBatch:
         if collate_fn is not None:  # it may move atoms, so the edges are found again
-            collated = collate_fn([structure.sample for structure in samples])
-            frames = {origin_of(structure.sample): frame_of(structure.sample) for structure in samples}
-            samples = []
-            for sample in collated.to_data_list() if hasattr(collated, "to_data_list") else collated:
-                if frame_of(sample) is None and (frame := frames.get(origin_of(sample))) is not None:
-                    sample._frame = frame  # which a torch-geometric batch does not keep
-                samples.append(self.preprocess(sample))
+            samples = [self.preprocess(each) for each in after_collation(collate_fn, [x.sample for x in samples])]
         return make_batch(samples)
 
     def losses(self, batch: AtomBatch) -> dict[str, Tensor]:

@@ -12,6 +12,7 @@ from force_fields import NETWORKS
 from generated_labels import charged_clusters, polar_molecules
 from harness import assert_close_logs, assert_same_run, metrics, run_ranks
 from scipy.spatial.transform import Rotation
+from torch_geometric.data import Batch
 
 import nnet
 from nnet.datasets import Structures
@@ -69,6 +70,15 @@ def test_whatever_a_dataset_puts_on_a_sample_reaches_the_batch_with_nan_where_it
     fields = model.collate(list(map(model.preprocess, samples)), None).fields
     assert fields.keys() == {"sites", "kind"} and fields["kind"].dtype == torch.int64
     np.testing.assert_equal(fields["sites"].numpy(), [0, 1, 2, *[np.nan] * 4])
+
+
+def test_molecules_of_one_formula_keep_their_own_fields_through_a_collate_fn_that_reorders_them():
+    molecules = with_everything(9)[::4]
+    model = tiny(extra_targets=["dipole"], extra_inputs=["charge"])
+    model.prepare(molecules)
+    batch = model.collate(list(map(model.preprocess, molecules)), lambda samples: Batch.from_data_list(samples[::-1]))
+    np.testing.assert_allclose(batch.fields["dipole"], [each.get_dipole_moment() for each in molecules[::-1]])
+    assert batch.graph.fields["charge"].tolist() == [each.info["total_charge"] for each in molecules[::-1]]
 
 
 def test_a_name_may_have_another_case_or_a_ref_prefix_but_two_that_disagree_are_refused(tmp_path):
