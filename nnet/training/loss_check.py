@@ -56,6 +56,12 @@ class Trial:
         costs = [2 * self.model.cost(sample) for sample in self.samples[:wanted]]
         self.size = sum(sum(costs[: number + 1]) <= room for number in range(len(costs)))
 
+    def fill_zero_weights(self) -> None:
+        """A readout that starts at zero can make a term zero, which tells no mean from a sum."""
+        for parameter in self.model.parameters():
+            if parameter.is_floating_point() and not parameter.any():
+                torch.nn.init.normal_(parameter, std=0.1)
+
     def batch(self, samples: Sequence[Any]) -> Any:
         return self.model.collate([copy.deepcopy(sample) for sample in samples], self.collate_fn)
 
@@ -94,6 +100,9 @@ def check_losses(model: TrainableModel, loader: Loader, precision: str) -> list[
 
 def _growth_findings(trial: Trial, some: list[Any], precision: str) -> Iterator[Finding]:
     once = trial.terms(some)
+    if not all(term.total for term in once.values()):
+        trial.fill_zero_weights()
+        once = trial.terms(some)
     with BroadcastWatch() as watch:
         twice = trial.terms(some * 2)
     subject = f"{type(trial.model).__name__}.losses"

@@ -1,5 +1,6 @@
 """What a config chooses of a force field's loss: the error function, and further terms."""
 
+import logging
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -8,6 +9,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from nnet.errors import UserError, first_line
+
+log = logging.getLogger(__name__)
 
 Loss = str | Callable[[Tensor, Tensor], Tensor]
 ExtraLoss = Callable[[Any, Any], Tensor]
@@ -34,6 +37,7 @@ class LossChoices(nn.Module):
         self.error_function = loss.lower() if isinstance(loss, str) else loss
         self.extra = dict(extra)
         self.extra_modules = nn.ModuleList(each for each in extra.values() if isinstance(each, nn.Module))
+        self._without_gradient: set[str] = set()
 
     def extra_terms(self, predicted: Any, batch: Any) -> dict[str, Tensor]:
         terms = {name: function(predicted, batch) for name, function in self.extra.items()}
@@ -41,6 +45,11 @@ class LossChoices(nn.Module):
             if not isinstance(term, Tensor) or term.ndim:
                 found = f"a tensor of shape {list(term.shape)}" if isinstance(term, Tensor) else type(term).__name__
                 raise UserError(f"the extra loss '{name}' returned {found}. Return its sum over the batch, a tensor.")
+            # A term may be a plain zero for a batch that has nothing to say about it.
+            if self.training and predicted.energy.requires_grad and not term.requires_grad and term != 0:
+                if name not in self._without_gradient:
+                    log.warning("the extra loss '%s' has no gradient, so it is logged and trains nothing.", name)
+                self._without_gradient.add(name)
         return terms
 
 

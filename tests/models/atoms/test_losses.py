@@ -87,11 +87,24 @@ def test_an_extra_term_is_trained_and_reported_and_the_run_opens_without_it(tmp_
         ({"loss": lambda predicted, label: (predicted - label).abs().detach()}, "has no gradient"),
         ({"extra_losses": {"mine": lambda predicted, _: predicted.forces.abs().mean()}}, "a mean for 'mine'"),
         ({"extra_losses": {"mine": lambda x, batch: (x.energy[:, None] - batch.energy).abs().sum()}}, "broadcast"),
+        (
+            {"extra_targets": ["dipole"], "extra_losses": {"small": lambda x, _: x.fields["dipole"].square().mean()}},
+            "a mean for 'small'",  # although it is zero at the start
+        ),
         ({"extra_losses": [len]}, "must be a dict"),
         ({"extra_losses": {"forces": len}}, "'forces', which is a term of the loss already"),
         ({"extra_losses": {"mine": lambda predicted, _: predicted.energy}}, r"'mine' returned a tensor of shape \[2\]"),
     ],
 )
 def test_a_wrong_loss_is_named(arguments, message):
+    crystals = rattled_crystals(2)
+    for atoms in crystals:
+        atoms.info["dipole"] = atoms.positions[1]
     with pytest.raises(nnet.UserError, match=message):
-        prepared(rattled_crystals(2), **arguments).fit(rattled_crystals(2), epochs=1)
+        prepared(crystals, **arguments).fit(crystals, epochs=1)
+
+
+def test_an_extra_term_without_a_gradient_is_named_once_unless_it_is_zero(messages):
+    terms = {"cut": lambda predicted, _: predicted.forces.detach().abs().sum(), "idle": lambda *_: torch.zeros(())}
+    prepared(rattled_crystals(2), extra_losses=terms).fit(rattled_crystals(2), epochs=2)
+    assert messages.text.count("has no gradient") == 1 and "'cut' has no gradient" in messages.text
