@@ -1,7 +1,9 @@
 """Configs as a user of plain PyTorch writes them, from the command line."""
 
+import importlib
 import json
 import os
+import re
 import runpy
 import shutil
 import signal
@@ -276,4 +278,12 @@ def test_a_run_of_the_first_release_keeps_ignoring_what_it_ignored_and_says_so(c
 def test_the_shipped_examples_learn_without_a_warning(name, words, learnt, cli, tmp_path):
     assert "warning" not in cli("-c", f"configs/examples/{name}.py", *words).succeeded().err
     assert learnt(metrics(tmp_path / "callbacks/examples" / name, "val")[-1])
-    assert len((ROOT / f"configs/examples/{name}.py").read_text().splitlines()) < 40
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("configs/examples/*.py")), ids=lambda path: path.stem)
+def test_an_example_is_short_uses_only_public_names_and_has_a_how_to_page(path):
+    text = path.read_text()
+    assert len(text.splitlines()) < 40 and not re.search(r"\._[a-z]|(from|import) nnet\.", text)
+    for package, name in re.findall(r"\b(nnet(?:\.(?:datasets|models|networks))?)\.(\w+)", text):
+        assert name in importlib.import_module(package).__all__
+    assert any(f"configs/examples/{path.name}" in page.read_text() for page in ROOT.glob("docs/how-to/*.md"))

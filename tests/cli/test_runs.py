@@ -44,7 +44,6 @@ def test_the_three_commands_on_the_generated_sample_label_their_figures(cli, sla
     example = cli("-c", "configs/examples/own_model.py", "epochs=2").succeeded()
     first, second = metrics(tmp_path / "callbacks/examples/own_model", "val")
     assert second["loss"] < first["loss"] and "generated" in example.out
-    assert len((ROOT / "configs/examples/own_model.py").read_text().splitlines()) < 40
 
 
 def test_evaluation_scores_what_the_loaded_model_predicts_without_the_training_files(cli, slabs, tmp_path):
