@@ -7,6 +7,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from nnet.geometry.constants import constant
+
 SHELL = 0.25  # the fraction of a contracted cube's half-width that holds everything outside its core
 FARTHEST = 30.0  # where rays end, in half-widths of the core
 
@@ -38,7 +40,7 @@ class Space:
         return local
 
     def _local(self, origins: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
-        axes = origins.new_tensor(self.axes).T
+        axes = constant(self.axes, origins).T
         return origins @ axes, directions @ axes
 
     def points(self, origins: Tensor, directions: Tensor, distances: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from nnet.datasets.scenes.views import View, resized
 from nnet.errors import UserError
 from nnet.geometry.camera_rigs import Rig
 from nnet.geometry.cameras import Camera, from_opengl, rays_through
+from nnet.geometry.constants import constant
 from nnet.geometry.spaces import Box
 from nnet.models.model import Model
 from nnet.models.scenes.metrics import scores_of
@@ -172,7 +173,7 @@ class ViewSynthesis(Model):
         origins, directions = view.camera.rays()
         place = sequences.index(view.sequence) if view.sequence else 0
         parts = []
-        for chunk in self._centred(origins, directions).to(like).split(self.network.rays_at_once):
+        for chunk in constant(self._centred(origins, directions), like).split(self.network.rays_at_once):
             rays = Rays(chunk[:, :3], chunk[:, 3:], torch.full([len(chunk)], place, device=like.device))
             parts.append(torch.column_stack(self.network(rays)[-1]))
         planes = torch.cat(parts).numpy(force=True).reshape(*view.camera.size[::-1], 5)

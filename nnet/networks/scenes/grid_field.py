@@ -1,6 +1,5 @@
 """Density and colour from two voxel grids."""
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -21,13 +20,13 @@ class Density(NamedTuple):
 
     cells: Tensor  # [x, y, z]: the density's logarithm, less its initial value
 
-    def above(self, min_density: float) -> Tensor:
-        return self.cells > math.log(min_density or 1e-30) - INITIAL_LOG_DENSITY
+    def above(self, min_density: Tensor) -> Tensor:
+        return self.cells > torch.where(min_density == 0, 1e-30, min_density).log() - INITIAL_LOG_DENSITY
 
-    def mean(self) -> float:
+    def mean(self) -> Tensor:
         """Estimate the mean density from every third cell along each axis."""
         log_density = self.cells.detach()[::3, ::3, ::3] + INITIAL_LOG_DENSITY
-        return float(log_density.clamp(max=MAX_LOG_DENSITY).exp().mean())
+        return log_density.clamp(max=MAX_LOG_DENSITY).exp().mean()
 
     def at(self, points: Tensor, parts: int = 1) -> Tensor:
         """Map [3, points] to [points]. A CPU gives each of `parts`, which must divide the points, its own thread."""

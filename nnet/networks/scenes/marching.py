@@ -1,7 +1,8 @@
 """Ray marching that skips empty space.
 
 A ray is cut into segments. Those in empty blocks of an occupancy grid are skipped, then the samples that are nearly
-transparent or hidden, and of the rest only a few get a colour.
+transparent or hidden, and of the rest only a few get a colour. Each of these three choices waits for the device, which
+alone knows how many are left.
 """
 
 import math
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from nnet.geometry.constants import constant
 from nnet.geometry.spaces import Space
 from nnet.networks.precision import full_precision
 from nnet.networks.scenes.base import Rays, Render
@@ -39,7 +41,7 @@ class Samples(NamedTuple):
         return Samples(*(each[..., places] if each.ndim > 1 else each.index_select(0, places) for each in self))
 
 
-def occupancy(density: Density, min_density: float) -> Tensor:
+def occupancy(density: Density, min_density: Tensor) -> Tensor:
     """Return the blocks with at least that density, and their neighbours."""
     occupied = density.above(min_density)
     for axis in range(3):
@@ -55,17 +57,17 @@ def occupancy(density: Density, min_density: float) -> Tensor:
     return occupied
 
 
-def _candidates(space: Space, rays: Rays, density: Density, min_density: float) -> Samples:
+def _candidates(space: Space, rays: Rays, density: Density, min_density: Tensor) -> Samples:
     """Return evenly spaced samples in those segments of the rays whose middle is in an occupied block."""
     resolution = list(density.cells.shape)
     like = rays.origins
     segments = math.ceil(space.samples_across(resolution) / SAMPLES_PER_SEGMENT)
-    distances = space.distances(like, rays.directions, torch.linspace(0, 1, segments + 1).to(like))
+    distances = space.distances(like, rays.directions, constant(torch.linspace(0, 1, segments + 1), like))
     knots = space.points(like, rays.directions, distances)
     middles = knots[:, :, 1:].lerp(knots[:, :, :-1], 0.5)
     occupied = occupancy(density, min_density)
     found = middles.abs().amax(dim=0) < 1
-    half = (like.new_tensor(resolution)[:, None, None] - 1) / 2 / BLOCK
+    half = (constant(resolution, like)[:, None, None] - 1) / 2 / BLOCK
     x, y, z = middles.clamp_(-1, 1).mul_(half).add_(half + 0.5 / BLOCK).int()
     blocks = z.add(y, alpha=occupied.shape[2]).add_(x, alpha=occupied[0].numel())
     found &= occupied.flatten().index_select(0, blocks.flatten()).view(blocks.shape)
@@ -88,12 +90,13 @@ def march(field: GridField, space: Space, rays: Rays, min_density: float) -> Ren
     with full_precision(rays.origins):
         density = field.baked_density()
         # What is skipped gets no gradient, so without this a faint field would stay blank.
-        min_density = min(min_density, density.mean())
+        mean = density.mean().double()
+        threshold = torch.where(mean < min_density, mean, min_density)
         with torch.no_grad():
-            samples = _candidates(space, rays, density, min_density)
+            samples = _candidates(space, rays, density, threshold)
             values = density.at(samples.points, SAMPLES_PER_SEGMENT)
             visible = sums_before(values * samples.lengths, samples.rays, count) < MAX_THICKNESS
-            samples = samples.only((visible & (values > min_density * FAINT_FRACTION)).nonzero()[:, 0])
+            samples = samples.only((visible & (values > threshold * FAINT_FRACTION)).nonzero()[:, 0])
         thickness = density.at(samples.points) * samples.lengths
         weights = -torch.expm1(-thickness) * torch.exp(-sums_before(thickness, samples.rays, count))
         mask = per_ray(weights, samples.rays, count)

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from nnet.errors import UserError
+from nnet.geometry.constants import constant
 from nnet.geometry.spaces import Box, Space
 from nnet.networks.precision import full_precision
 from nnet.networks.scenes.base import SPAN, Rays, Render, SceneNetwork
@@ -143,15 +144,16 @@ class NeRF(SceneNetwork):
 
     def forward(self, rays: Rays) -> list[Render]:
         with full_precision(rays.origins):
-            fractions = torch.linspace(0, 1, self.samples).to(rays.origins)
+            fractions = constant(torch.linspace(0, 1, self.samples), rays.origins)
             distances = self.space.distances(rays.origins, rays.directions, fractions)
         return self.passes(rays, distances)
 
     def passes(self, rays: Rays, distances: Tensor) -> list[Render]:
         """Render the coarse and the fine pass, from the coarse samples' distances, [rays, samples]."""
-        quantiles = torch.linspace(0, 1, self.fine_samples).to(distances).expand(len(distances), -1)
         coarse_noise = fine_noise = None
-        if rays.draws is not None:
+        if rays.draws is None:
+            quantiles = constant(torch.linspace(0, 1, self.fine_samples), distances).expand(len(distances), -1)
+        else:
             jitter, quantiles, *noises = rays.draws.split(self._draws, dim=1)
             if noises:
                 coarse_noise, fine_noise = noises
@@ -166,7 +168,7 @@ class NeRF(SceneNetwork):
             points = self.space.points(rays.origins, rays.directions, distances).permute(1, 2, 0)
         is_object = isinstance(self.space, Box)
         sides = self.space.pixels if is_object else [1.0] * 3
-        points = points * points.new_tensor([SPAN * side / max(sides) for side in sides])
+        points = points * constant([SPAN * side / max(sides) for side in sides], points)
         density, colours = field(points, rays.directions, None if self.codes is None else self.codes[rays.sequences])
         if noise is not None:
             density = density + self.density_noise * math.sqrt(2) * torch.erfinv((2 * noise - 1).clamp(min=-0.999999))

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from nnet.geometry.constants import constant
+
 # The axes that each factor of each product spans.
 FACTORISATIONS = {"vm": [["xy", "z"], ["xz", "y"], ["yz", "x"]], "cp": [["x", "y", "z"]], "full": [["xyz"]]}
 INITIAL_STD = 0.01  # of a product of factors
@@ -27,7 +29,8 @@ class _Interpolated(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         rows, weights = ctx.saved_tensors
         sorted_rows, order = rows.flatten().sort(stable=True)
-        counts = torch.bincount(sorted_rows, minlength=ctx.shape[0])
+        # `bincount` would wait for the device, to learn the largest row.
+        counts = order.new_zeros(ctx.shape[0]).index_add_(0, sorted_rows, torch.ones_like(order))
         points = order >> int(math.log2(rows.shape[1]))
         starts = counts.cumsum(dim=0) - counts
         weights = weights.flatten().index_select(0, order)
@@ -69,9 +72,9 @@ class VoxelGrid(nn.Module):
 
     def forward(self, points: Tensor) -> Tensor:
         """Map [3, points] to [points, channels]."""
-        sizes = points.new_tensor(self.resolution)[:, None]
+        sizes = constant(self.resolution, points)[:, None]
         places = (points + 1) * ((sizes - 1) / 2)
-        corners = places.floor()[:, None] + points.new_tensor([[0], [1]])  # [axes, 2, points]
+        corners = places.floor()[:, None] + constant([[0], [1]], points)  # [axes, 2, points]
         inside = corners.clamp(min=0).minimum(sizes[:, None] - 1)
         weights = (1 - (places[:, None] - corners).abs()) * (inside == corners)
         corners = inside.int()

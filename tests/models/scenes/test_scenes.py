@@ -7,6 +7,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from device_reads import reads_of_a_training_step
 from harness import ROOT, assert_close_logs, assert_same_run, last_checkpoint, metrics, run_ranks
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -150,3 +151,14 @@ def test_a_saved_model_renders_as_it_did_when_it_was_saved(name):
 def test_a_folder_without_poses_is_told_what_is_needed(cli, balls):
     cli(*GRID, f"data={balls / 'train'}").refused("has no camera poses", "transforms.json", "COLMAP")
     cli(*GRID, "batch_size=1000").refused("multiple of 128")
+
+
+@pytest.mark.parametrize(("name", "choices"), [("NeRF", 0), ("RadianceGrid", 3)])
+def test_a_step_waits_only_for_its_loss_and_for_the_counts_of_the_samples_that_marching_keeps(balls, name, choices):
+    sizes = {"NeRF": {"layers": 1, "width": 8, "samples": 4, "fine_samples": 4}, "RadianceGrid": {"voxels": 16**3}}
+    model = nnet.models.ViewSynthesis(getattr(nnet.networks, name)(**sizes[name]))
+    rays = nnet.datasets.Scene(balls).training
+    model.prepare(rays)
+    model.prepare = model.before_step = lambda *_: False
+    reads = [operation for operation, _ in reads_of_a_training_step(model, [rays[0], rays[1]])]
+    assert reads == ["aten.nonzero.default"] * choices + ["tolist"]
