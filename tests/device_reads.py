@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import nnet
+from nnet.training.data.loaders import Loader
 
 # On a CPU these methods reach no operator, so a dispatch mode does not see them.
 COPIES_TO_THE_HOST = ("tolist", "numpy", "cpu")
@@ -87,3 +88,25 @@ def reads_of_a_training_step(model, samples):
         model.fit(Batches(3 * samples), callbacks=[MarkSteps()], max_steps=2, step_log_period=100, compile="off")
     first, second = starts
     return reads.found[first:second]
+
+
+def reads_of_a_validation(model, samples):
+    """Train for a step, and validate on batches of one sample. Return the reads from the second batch to the scores."""
+    starts = []
+
+    class Batches(list):
+        batch_size = 1
+
+    class MarkEnd(nnet.Callback):
+        def on_log(self, run, record):
+            starts.append(len(reads.found))
+
+    def load(loader, number):
+        starts.append(len(reads.found))
+        return on_host(loader, number)
+
+    with watching_reads() as reads, pytest.MonkeyPatch.context() as patch:
+        on_host = reads.ignoring(Loader.load)
+        patch.setattr(Loader, "load", load)
+        model.fit(samples, Batches(samples), callbacks=[MarkEnd()], batch_size=len(samples), compile="off")
+    return [name for name, _ in reads.found[starts[-len(samples)] : starts[-1]]]

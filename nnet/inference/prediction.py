@@ -42,6 +42,10 @@ class PredictionWriter(Generic[M]):
         """Open `--input`, for a config whose datasets cannot."""
         raise UserError(f"{type(model).__name__} cannot open --input {path}. Give the config a test_dataset instead.")
 
+    def prepare(self, number: int, sample: Any) -> Any:
+        """Do to one sample what needs no device, as in a loader worker. The methods below get the result."""
+        return sample
+
     def checked(self, samples: NumberedSamples) -> NumberedSamples:
         """Pass one dataset's samples on, warning of what is suspect."""
         return samples
@@ -78,6 +82,6 @@ def write_predictions(writer: PredictionWriter[Any]) -> None:
         while batch := dict(islice(samples, writer.batch_size or batch_size)):
             yield from zip(batch, records_of(batch), strict=True)
 
-    with evaluating(writer.model), writer.runner.run(PREDICTION, predict, writer.outputs) as results:
+    with evaluating(writer.model), writer.runner.run(PREDICTION, writer.prepare, predict, writer.outputs) as results:
         if results:
             writer.write(results)

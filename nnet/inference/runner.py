@@ -4,18 +4,18 @@ import hashlib
 import logging
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from nnet import signals
 from nnet.console import Progress
 from nnet.errors import UserError
 from nnet.files import full_disk_explained, locked, make_folder, sync
 from nnet.inference.journal import Journal
+from nnet.inference.reading import Prepare, numbered_samples
 from nnet.training.checkpointing.run_folder import move_aside
 from nnet.training.data.attributes import attributes_of
 from nnet.training.data.fingerprint import identify
@@ -43,13 +43,19 @@ class InferenceRunner:
     results: Path
     settings: Settings
     recipe: str  # names the weights and whatever else the records depend on, besides the data
+    on_gpu: bool
 
     def staging(self, job: str) -> Path:
         return self.results / f".{job}" / "files"
 
     @contextmanager
-    def run(self, job: str, worker: Worker, outputs: Sequence[str]) -> Iterator[InferenceResults | None]:
-        """Run `worker` on the samples not yet done, then let the main process write the `outputs` (glob patterns)."""
+    def run(
+        self, job: str, prepare: Prepare, worker: Worker, outputs: Sequence[str]
+    ) -> Iterator[InferenceResults | None]:
+        """Run `worker` on the samples not yet done, then let the main process write the `outputs` (glob patterns).
+
+        `prepare` does to each sample what needs no device. It runs in the loader's workers, if there are any.
+        """
         distributed = DistributedContext.current()
         with full_disk_explained(self.results), ExitStack() as stack:
             with distributed.main_first():
@@ -61,7 +67,8 @@ class InferenceRunner:
                 if distributed.is_main:
                     stack.enter_context(self._claim(job, journal, sources))
                 journal.scan()
-            _run_worker(job, worker, sources, journal)
+            read = partial(numbered_samples, prepare=prepare, settings=self.settings, on_gpu=self.on_gpu)
+            _run_worker(job, worker, sources, journal, read)
             if distributed.is_main:
                 journal.scan()
                 if any(len(journal.missing(name)) for name in sources):
@@ -96,7 +103,9 @@ class InferenceRunner:
             log.info("Wrote %s", path.rename(self.results / path.name))
 
 
-def _run_worker(job: str, worker: Worker, sources: Mapping[str, Source], journal: Journal) -> None:
+def _run_worker(
+    job: str, worker: Worker, sources: Mapping[str, Source], journal: Journal, read: Callable[..., Any]
+) -> None:
     distributed = DistributedContext.current()
     first = 0
     with signals.deferred():
@@ -105,8 +114,8 @@ def _run_worker(job: str, worker: Worker, sources: Mapping[str, Source], journal
                 left = journal.missing(name)
                 done = source.size - len(left)
                 log.info("%s: %s%s", name, source, f"; {done:,} were done before" if done else "")
-                samples = _numbered(source, left[distributed.rank :: distributed.world_size], first)
-                with Progress(job, source.size, "sample", done) as progress:
+                samples = read(source, left[distributed.rank :: distributed.world_size], first)
+                with Progress(job, source.size, "sample", done) as progress, closing(samples):
                     for number, record in worker(samples, source.batch_size):
                         append(name, number - first, record)
                         progress.update(min(distributed.world_size, source.size - progress.done))
@@ -117,10 +126,3 @@ def _run_worker(job: str, worker: Worker, sources: Mapping[str, Source], journal
             stopped = signals.Stopped(number)
             log.info("%s: stopping. The same command continues with what is left.", stopped.signal.name)
             raise stopped
-
-
-def _numbered(source: Source, indices: np.ndarray, first: int) -> NumberedSamples:
-    for index in map(int, indices):
-        if signals.received():
-            return
-        yield first + index, source.read(index)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from nnet.console import Progress, table
 from nnet.errors import UserError
@@ -81,7 +82,7 @@ def score(
             totals = sum_by_key([totals, _sums_of_batch(model, loader, number, precision)])
             progress.update()
     loader.pause()
-    totals = DistributedContext.current().all_reduce_dict(totals)
+    totals = DistributedContext.current().all_reduce_dict(_on_host(totals))
     samples = int(totals.pop(SAMPLES)[0])
     rows = {key: totals.pop(key) for key in list(totals) if isinstance(totals[key], list)}
     metrics = means(totals) | {key: float(x) for key, x in (model.metrics_of_rows(rows) if rows else {}).items()}
@@ -138,7 +139,7 @@ def _sums_of_batch(model: TrainableModel, loader: Loader, number: int, precision
                     raise
                 break
             ratios[SAMPLES] = micro_batch.counts[SAMPLES], 0
-            sums.append({key: _on_host(ratio) for key, ratio in ratios.items()})
+            sums.append({key: _summable(ratio, device) for key, ratio in ratios.items()})
         else:
             loader.budget.note_success()
             return sum_by_key(sums)
@@ -146,10 +147,32 @@ def _sums_of_batch(model: TrainableModel, loader: Loader, number: int, precision
         loader.budget.lower([micro_batch.sample_costs], "in evaluation")
 
 
-def _on_host(value: SumAndCount | Rows) -> Any:
-    if isinstance(value, list):
-        return map_tensors(to_numpy, value)
-    return np.array([float(part) for part in value])
+@dataclass(frozen=True)
+class _Ratio:
+    """A sum and its count, in float64. What the device computed stays there until every batch is done."""
+
+    parts: tuple[Tensor | float, ...]
+
+    def __add__(self, other: "_Ratio") -> "_Ratio":
+        return _Ratio(tuple(own + others for own, others in zip(self.parts, other.parts, strict=True)))
+
+
+def _summable(value: SumAndCount | Rows, device: torch.device) -> _Ratio | Rows:
+    def widened(part: Tensor | float) -> Tensor | float:
+        if isinstance(part, Tensor) and part.device == device:
+            return part.detach().to(torch.float64, copy=True).reshape(())
+        return float(part)
+
+    return map_tensors(to_numpy, value) if isinstance(value, list) else _Ratio(tuple(map(widened, value)))
+
+
+def _on_host(totals: Mapping[str, _Ratio | Rows]) -> dict[str, Any]:
+    """Turn each ratio into an array, with one transfer for all."""
+    ratios = {key: each.parts for key, each in totals.items() if isinstance(each, _Ratio)}
+    tensors = [part for parts in ratios.values() for part in parts if isinstance(part, Tensor)]
+    numbers = iter(torch.stack(tensors).tolist() if tensors else ())
+    arrays = {key: np.array([next(numbers) if isinstance(x, Tensor) else x for x in ratios[key]]) for key in ratios}
+    return {**totals, **arrays}
 
 
 def with_total(losses: Mapping[str, float]) -> dict[str, float]:
@@ -170,7 +193,7 @@ def _ratios(model: TrainableModel, batch: Any, counts: Mapping[str, float]) -> d
     return ratios
 
 
-def _losses(model: TrainableModel, batch: Any) -> Mapping[str, torch.Tensor]:
+def _losses(model: TrainableModel, batch: Any) -> Mapping[str, Tensor]:
     try:
         return checked_losses(model, batch)
     except RuntimeError as error:

@@ -6,7 +6,7 @@ import ase.io
 import numpy as np
 import pytest
 from ase.neighborlist import neighbor_list
-from harness import PARTS, extend, metrics, run_ranks
+from harness import PARTS, ROOT, extend, metrics, run_ranks
 from structures import labelled_slabs, write_lmdb
 
 import nnet
@@ -174,3 +174,46 @@ def test_predictions_keep_labels_that_were_in_doubt_and_write_a_sure_one_once(mo
     info = ase.io.read(tmp_path / "run/results/predictions.extxyz").info
     assert info["dft_energy"] == -7.5 and info["REF_energy"] == pytest.approx(energy)
     assert info["REF_stress"].tolist() == [0.01, 0.02, 0.03, 0.04, 0.05, 0.06] and "input_REF_stress" not in info
+
+
+@pytest.mark.parametrize(
+    ("mode", "file"), [(["prediction"], "predictions"), (["relaxation", "--relaxation_steps", 2], "relaxed")]
+)
+def test_workers_find_the_neighbours_and_a_run_that_loses_one_continues_to_the_same_file(
+    model, cli, tmp_path, mode, file
+):
+    ase.io.write(tmp_path / "0.extxyz", labelled_slabs(11))
+    config = tmp_path / "own.py"
+    config.write_text((ROOT / CONFIG).read_text())
+    extend(
+        config,
+        """
+        import os, pathlib, time
+        from nnet.models.atoms import base
+
+        def to_structure(sample, network, original=base.to_structure):
+            assert (torch.utils.data.get_worker_info() is None) == pathlib.Path("alone").exists()
+            if sample.origin.endswith("frame 10") and pathlib.Path("fatal").exists():
+                while not any(path.stat().st_size for path in pathlib.Path().rglob("*.journal")):
+                    time.sleep(0.01)
+                os.kill(os.getpid(), 9)
+            return original(sample, network)
+
+        base.to_structure = to_structure
+        """,
+    )
+    words = "-c", config, "-i", "model.ckpt", "--input", "0.extxyz", "-m", *mode, "--callback_path"
+    (tmp_path / "alone").touch()
+    cli(*words, "none").succeeded()
+    (tmp_path / "alone").rename(tmp_path / "fatal")
+    cli(*words, "two", "-j", 2).refused("a loader worker was killed by SIGKILL")
+    (tmp_path / "fatal").unlink()
+    assert "were done before" in cli(*words, "two", "-j", 2).succeeded().out
+    assert len({(tmp_path / name / f"results/{file}.extxyz").read_text() for name in ("none", "two")}) == 1
+
+
+def test_a_structure_that_a_worker_refuses_gives_one_message(model, cli, tmp_path):
+    structures = labelled_slabs(3)
+    structures[2].positions[1] = structures[2].positions[0]
+    ase.io.write(tmp_path / "0.extxyz", structures)
+    cli(*PREDICT, "run", "--input", "0.extxyz", "-j", 1).refused("0.extxyz, frame 2")

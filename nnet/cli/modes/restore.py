@@ -98,4 +98,5 @@ def inference_runner(
         worthwhile = should_compile(settings.compile, model, batches * passes)
         with compiled(model, worthwhile, strict=settings.compile == "on"):
             recipe = json.dumps([digest, settings.precision, *job_settings])
-            yield InferenceRunner(datasets, RunFolder(command.folder).results, settings, recipe), weights
+            on_gpu = device_of(model).type == "cuda"
+            yield InferenceRunner(datasets, RunFolder(command.folder).results, settings, recipe, on_gpu), weights

@@ -139,6 +139,10 @@ class AtomModel(Model):
         """Add what the model must be told of a structure besides its atoms."""
         return structure
 
+    def _counts(self, batch: AtomBatch) -> dict[str, Tensor]:
+        """Return `counts` as tensors, which validation leaves on the device."""
+        return {}
+
     def _losses(self, predicted: Prediction, batch: AtomBatch) -> dict[str, Tensor]:
         raise NotImplementedError
 
@@ -220,6 +224,9 @@ class AtomModel(Model):
             samples = [self.preprocess(each) for each in after_collation(collate_fn, [x.sample for x in samples])]
         return make_batch(samples)
 
+    def counts(self, batch: AtomBatch) -> dict[str, float]:
+        return {name: int(count) for name, count in self._counts(batch).items()}
+
     def losses(self, batch: AtomBatch) -> dict[str, Tensor]:
         if self.training:  # a rare element may have escaped the statistics of a large training set
             self.normaliser.seen.index_fill_(0, batch.graph.atomic_numbers[batch.graph.target], True)
@@ -228,7 +235,8 @@ class AtomModel(Model):
     def metrics(self, batch: AtomBatch) -> dict[str, SumAndCount]:
         refuse_unseen_elements(self.normaliser, batch)
         predicted = self(batch)
-        counts = self.counts(batch)
+        has_own_counts = getattr(self.counts, "__func__", None) is not AtomModel.counts
+        counts: Mapping[str, Any] = self.counts(batch) if has_own_counts else self._counts(batch)
         structures = batch.graph.structures
         losses = self._losses(predicted, batch)
         return {
@@ -385,11 +393,15 @@ class AtomModel(Model):
             model = copy.deepcopy(self) if next(self.parameters()).is_inference() else self
             return budget.map(rows, structures, costs)
 
+    def _numbered_structure(self, number: int, sample: Any) -> Structure:
+        return to_structure(as_sample(sample, f"input {number}"), self.network)
+
     def checking_tags(self, samples: Iterator[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
-        """Pass numbered samples on, with a warning at the first that has no tags."""
+        """Pass numbered samples or `Structure`s on, with a warning at the first that has no tags."""
         warned = False
-        for number, sample in samples:
+        for number, given in samples:
+            sample = given.sample if isinstance(given, Structure) else given
             if not (warned or tags_of(sample, self.network).any()):
                 warn_of_no_tags(self.normaliser, origin_of(sample))
                 warned = True
-            yield number, sample
+            yield number, given

@@ -69,6 +69,7 @@ class AtomBatch:
     noise: Tensor | None  # [atoms, 3], in units of its spread; zero on atoms that were not moved
     to_relaxed: Tensor | None  # [atoms, 3], in Å: to the nearest image of each atom's relaxed position
     origins: tuple[str, ...]
+    elements: tuple[frozenset[int], ...]  # of each structure, known without asking the device
     # The samples' further fields and the extra targets, [atoms, ...] or [structures, ...]. Floats are float64.
     fields: Mapping[str, Tensor] = field(default_factory=dict)
     field_weights: Mapping[str, Tensor] = field(default_factory=dict)  # [structures]: 0 where a target is missing
@@ -300,6 +301,7 @@ def make_batch(structures: Sequence[Structure]) -> AtomBatch:
     return AtomBatch(
         graph,
         **tensors,
+        elements=tuple(frozenset(structure.numbers.tolist()) for structure in structures),
         origins=tuple(origin_of(structure.sample) for structure in structures),
         fields=join_fields([each.fields for each in structures], [len(each.numbers) for each in structures]),
         field_weights=_concatenated([structure.field_weights for structure in structures]),

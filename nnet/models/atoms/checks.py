@@ -77,10 +77,9 @@ def warn_of_no_tags(normaliser: Normaliser, subject: str) -> None:
 
 
 def refuse_unseen_elements(normaliser: Normaliser, batch: AtomBatch) -> None:
-    unseen = ~normaliser.seen[batch.graph.atomic_numbers]
-    numbers = batch.graph.atomic_numbers[unseen].tolist()
-    structures = batch.graph.structure[unseen].tolist()
-    _refuse_unseen(normaliser, {n: batch.origins[s] for n, s in zip(numbers[::-1], structures[::-1], strict=True)})
+    if not normaliser.knows(frozenset().union(*batch.elements)):
+        last_first = zip(batch.elements[::-1], batch.origins[::-1], strict=True)
+        _refuse_unseen(normaliser, {number: origin for numbers, origin in last_first for number in numbers})
 
 
 def _refuse_unseen(normaliser: Normaliser, first_with: Mapping[int, str]) -> None:

@@ -227,10 +227,10 @@ class ForceField(AtomModel):
         head = None if self.head_readouts is None else self.head_readouts.index_of(head_of(sample), origin_of(sample))
         return structure._replace(inputs=self.input_embeddings.read(sample, warn=not self.training), head=head)
 
-    def counts(self, batch: AtomBatch) -> dict[str, float]:
+    def _counts(self, batch: AtomBatch) -> dict[str, Tensor]:
         labelled = {"energy": batch.has_energy, "stress": batch.has_stress}
         labelled |= dict.fromkeys(("forces", "denoising"), batch.has_forces)
-        return {name: int(mask.sum()) for name, mask in labelled.items()} | self.target_readouts.counts(batch)
+        return {name: mask.sum() for name, mask in labelled.items()} | self.target_readouts.counts(batch)
 
     def _losses(self, predicted: Prediction, batch: AtomBatch) -> dict[str, Tensor]:
         loss = self.loss_choices.error_function

@@ -29,20 +29,25 @@ FORCE_UNITS: Mapping[str, str] = {
 RELAXED_UNITS: Mapping[str, str] = {"energy_mae": "eV", "positions_error": "Å"}
 
 
-def force_metrics(
-    predicted: Tensor, label: Tensor, structure: Tensor, energy_error: Tensor, has_both: Tensor
-) -> dict[str, SumAndCount]:
-    """Score the free atoms' forces [atoms, 3]. `structure` [atoms] indexes `energy_error` [structures].
+def masked_mae(error: Tensor, mask: Tensor) -> SumAndCount:
+    """Score the rows that `mask` marks. Indexing by it would wait for the device to count them."""
+    marked = torch.where(mask.reshape(-1, *[1] * (error.ndim - 1)), error, 0)
+    return marked.abs().sum(), mask.sum() * error.shape[1:].numel()
 
-    `has_both` [structures] marks those whose energy and forces both count.
-    """
+
+def force_metrics(predicted: Tensor, batch: AtomBatch, energy_error: Tensor) -> dict[str, SumAndCount]:
+    """Score the labelled free atoms among the forces [atoms, 3]. `energy_error` is [structures]."""
+    assert batch.forces is not None
+    # As zeros, the other atoms add nothing to any sum.
+    predicted, label = (torch.where(batch.has_forces[:, None], each, 0) for each in (predicted.double(), batch.forces))
     error = (predicted - label).abs()
-    atoms = len(label)
-    worst = torch.zeros_like(energy_error).scatter_reduce(0, structure, error.amax(dim=1), "amax")
+    atoms = batch.has_forces.sum()
+    worst = torch.zeros_like(energy_error).scatter_reduce(0, batch.graph.structure, error.amax(dim=1), "amax")
     within = (energy_error.abs() < ENERGY_THRESHOLD) & (worst < FORCE_THRESHOLD)
+    has_both = batch.weights[:, :2].all(dim=1)
     return {
         "forces_mae": (error.sum(), 3 * atoms),
-        **{f"forces_{axis}_mae": (error[:, column].sum(), atoms) for column, axis in enumerate("xyz")},
+        **{f"forces_{axis}_mae": (total, atoms) for axis, total in zip("xyz", error.sum(dim=0), strict=True)},
         "forces_cosine": (torch.cosine_similarity(predicted, label, dim=1).sum(), atoms),
         "forces_magnitude_mae": ((predicted.norm(dim=1) - label.norm(dim=1)).abs().sum(), atoms),
         "efwt": ((within & has_both).sum(), has_both.sum()),
@@ -51,11 +56,9 @@ def force_metrics(
 
 def potential_metrics(predicted: Prediction, batch: AtomBatch, per_atom: bool) -> dict[str, SumAndCount]:
     error = batch.energy_errors(predicted.energy)
-    scored = batch.has_forces
     metrics: dict[str, SumAndCount] = {"energy_mae": (error.abs().sum(), batch.has_energy.sum())}
     if predicted.forces is not None and batch.forces is not None:
-        forces = predicted.forces[scored].double(), batch.forces[scored]
-        metrics |= force_metrics(*forces, batch.graph.structure[scored], error, batch.weights[:, :2].all(dim=1))
+        metrics |= force_metrics(predicted.forces, batch, error)
     if per_atom:
         metrics["energy_per_atom_mae"] = (error.abs() / batch.graph.sizes()).sum(), batch.has_energy.sum()
     if batch.stress is not None:
@@ -68,13 +71,13 @@ def potential_metrics(predicted: Prediction, batch: AtomBatch, per_atom: bool) -
 def metrics_by_head(predicted: Prediction, batch: AtomBatch, names: Sequence[str]) -> dict[str, SumAndCount]:
     assert batch.graph.head is not None
     metrics: dict[str, SumAndCount] = {}
-    energy_error = batch.energy_errors(predicted.energy).abs()
+    energy_error = batch.energy_errors(predicted.energy)
     for index, name in enumerate(names):
         own = batch.graph.head == index
-        metrics[f"energy_mae_{name}"] = energy_error[own].sum(), batch.has_energy[own].sum()
+        metrics[f"energy_mae_{name}"] = masked_mae(energy_error, batch.has_energy & own)
         if predicted.forces is not None and batch.forces is not None:
-            error = (predicted.forces - batch.forces)[batch.has_forces & own[batch.graph.structure]]
-            metrics[f"forces_mae_{name}"] = error.abs().sum(), error.numel()
+            scored = batch.has_forces & own[batch.graph.structure]
+            metrics[f"forces_mae_{name}"] = masked_mae(predicted.forces - batch.forces, scored)
     return metrics
 
 
@@ -82,9 +85,10 @@ def units_by_head(names: Sequence[str]) -> dict[str, str]:
     return {f"{metric}_{name}": FORCE_UNITS[metric] for name in names for metric in ("energy_mae", "forces_mae")}
 
 
-def energy_metrics(error: Any) -> dict[str, SumAndCount]:
-    """Score [structures], a tensor or an array."""
-    return {"energy_mae": (abs(error).sum(), len(error)), "ewt": ((abs(error) < ENERGY_THRESHOLD).sum(), len(error))}
+def energy_metrics(error: Any, scored: Any) -> dict[str, SumAndCount]:
+    """Score [structures], as tensors or arrays. `error` is zero where `scored` is false."""
+    within = (abs(error) < ENERGY_THRESHOLD) & scored
+    return {"energy_mae": (abs(error).sum(), scored.sum()), "ewt": (within.sum(), scored.sum())}
 
 
 def position_metrics(error: np.ndarray, periodic_cell: np.ndarray) -> dict[str, np.ndarray]:

@@ -46,6 +46,17 @@ class Normaliser(Float64Buffers):
             self.register_buffer(name, torch.tensor(value, dtype=torch.float64))
         self.register_buffer("seen", torch.zeros(ELEMENTS, dtype=torch.bool))
         self.register_buffer("tagged", torch.tensor(False))
+        self._known: tuple[object, frozenset[int]] = None, frozenset()
+
+    def knows(self, elements: frozenset[int]) -> bool:
+        """Return whether training had all these elements, or has yet to begin.
+
+        The device is asked only if `seen` has changed, or before a no: compiled code adds to it unnoticed.
+        """
+        version = object() if self.seen.is_inference() else (id(self.seen), self.seen._version)
+        if version != self._known[0] or not elements <= self._known[1]:
+            self._known = version, frozenset(self.seen.nonzero().flatten().tolist() or range(ELEMENTS))
+        return elements <= self._known[1]
 
     def baseline(self, graph: AtomGraph) -> Tensor:
         """Return the energy [structures] that the composition alone gives."""

@@ -75,8 +75,8 @@ class Property(AtomModel):
             outputs = outputs._replace(energy=outputs.energy / torch.where(self.takes_mean, graph.sizes(), 1))
         return super()._energy(outputs, graph)
 
-    def counts(self, batch: AtomBatch) -> dict[str, float]:
-        return {"property": int(batch.has_energy.sum())}
+    def _counts(self, batch: AtomBatch) -> dict[str, Tensor]:
+        return {"property": batch.has_energy.sum()}
 
     def _losses(self, predicted: Prediction, batch: AtomBatch) -> dict[str, Tensor]:
         errors = batch.energy_errors(predicted.energy).abs()

@@ -60,8 +60,8 @@ class RelaxedEnergy(AtomModel):
         moves = self.noisy_nodes.draw(free_atoms(sample), displacement_to_relaxed(sample))
         return to_structure(sample, self.network, labels, displacement=moves)
 
-    def counts(self, batch: AtomBatch) -> dict[str, float]:
-        return {"energy": int(batch.has_energy.sum()), "positions": 3 * int(batch.has_relaxed.sum())}
+    def _counts(self, batch: AtomBatch) -> dict[str, Tensor]:
+        return {"energy": batch.has_energy.sum(), "positions": 3 * batch.has_relaxed.sum()}
 
     def _losses(self, predicted: Prediction, batch: AtomBatch) -> dict[str, Tensor]:
         errors = batch.energy_errors(predicted.energy).abs()
@@ -74,7 +74,7 @@ class RelaxedEnergy(AtomModel):
         return losses
 
     def _metrics(self, predicted: Prediction, batch: AtomBatch) -> dict[str, SumAndCount]:
-        metrics = energy_metrics(batch.energy_errors(predicted.energy)[batch.has_energy])
+        metrics = energy_metrics(batch.energy_errors(predicted.energy), batch.has_energy)
         if batch.to_relaxed is not None and predicted.vectors is not None:
             metrics |= displacement_metrics(predicted.vectors, batch)
         return metrics

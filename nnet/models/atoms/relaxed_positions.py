@@ -44,8 +44,8 @@ class RelaxedPositions(AtomModel):
     def labels(self) -> tuple[str, ...]:
         return (RELAXED_POSITIONS,)
 
-    def counts(self, batch: AtomBatch) -> dict[str, float]:
-        return {"positions": int(batch.has_relaxed.sum())}
+    def _counts(self, batch: AtomBatch) -> dict[str, Tensor]:
+        return {"positions": batch.has_relaxed.sum()}
 
     def _losses(self, predicted: Prediction, batch: AtomBatch) -> dict[str, Tensor]:
         assert predicted.vectors is not None and batch.to_relaxed is not None

@@ -10,12 +10,12 @@ import numpy as np
 
 from nnet.datasets.atoms.labels import RELAXED_POSITIONS
 from nnet.datasets.atoms.oc20.submission import submissions_for
-from nnet.datasets.atoms.sample import as_sample, origin_of
+from nnet.datasets.atoms.sample import origin_of
 from nnet.datasets.atoms.structures import Structures
 from nnet.inference.prediction import PredictionWriter
 from nnet.inference.runner import InferenceResults, InferenceRunner, NumberedSamples
 from nnet.models.atoms.base import AtomModel
-from nnet.models.atoms.batch import free_atoms, to_structure
+from nnet.models.atoms.batch import Structure, free_atoms
 from nnet.models.atoms.force_field import ForceField
 from nnet.models.atoms.output_atoms import add_labels, as_text, to_atoms
 from nnet.models.atoms.relaxed_energy import RelaxedEnergy
@@ -41,13 +41,15 @@ class AtomWriter(PredictionWriter[AtomModel]):
     def open_inputs(model: AtomModel, path: str | Path) -> Mapping[str, Dataset]:
         return Structures(path).inputs_at(path)
 
-    def checked(self, samples: NumberedSamples) -> NumberedSamples:
-        return self.model.checking_tags((number, as_sample(each, f"input {number}")) for number, each in samples)
+    def prepare(self, number: int, sample: Any) -> Structure:
+        return self.model._numbered_structure(number, sample)
 
-    def records(self, numbers: Sequence[int], samples: list[Any]) -> list[dict[str, Any]]:
-        structures = [to_structure(sample, self.model.network) for sample in samples]
-        rows = self.model.predict_structures(structures, self.budget)
-        return [record_of(sample, row, self.tasks, self.model) for sample, row in zip(samples, rows, strict=True)]
+    def checked(self, samples: NumberedSamples) -> NumberedSamples:
+        return self.model.checking_tags(samples)
+
+    def records(self, numbers: Sequence[int], samples: list[Structure]) -> list[dict[str, Any]]:
+        rows = self.model.predict_structures(samples, self.budget)
+        return [record_of(each.sample, row, self.tasks, self.model) for each, row in zip(samples, rows, strict=True)]
 
     def write(self, results: InferenceResults) -> None:
         write_structures(results, self.runner.datasets, self.tasks, "predictions")

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,6 +23,14 @@ from nnet.training.protocol import Collate, Dataset, device_of
 log = logging.getLogger(__name__)
 
 MAX_PREDICTED = 2000  # residues at once; GearNet-Edge needs about 1 MB for each
+
+
+class ProteinInput(NamedTuple):
+    """A protein to predict, with its graph built."""
+
+    name: str
+    graph: Protein
+    residues: SampleCost
 
 
 class ProteinModel(Model):
@@ -91,17 +99,22 @@ class ProteinModel(Model):
         return super().predict([inputs] if isinstance(inputs, str | Path) else inputs, batch_size)
 
     def predictions(self, inputs: list[Any]) -> list[dict[str, Any]]:
-        return self.predict_samples(list(map(as_sample, inputs)), MicroBatchBudget(MAX_PREDICTED, "residues"))
+        return self._predict_inputs(list(map(self._input_of, inputs)), MicroBatchBudget(MAX_PREDICTED, "residues"))
 
-    def predict_samples(self, samples: Sequence[Any], budget: MicroBatchBudget) -> list[dict[str, Any]]:
-        def rows(group: list[Any]) -> list[dict[str, Any]]:
-            proteins, residues = self.network(to_device(self._join(list(map(self._graph_of, group))), device_of(self)))
-            ends = np.cumsum([len(each.pos) for each in group[:-1]], dtype=int)
+    def _input_of(self, given: Any, default_name: str = "") -> ProteinInput:
+        sample = as_sample(given)
+        cost = SampleCost(getattr(sample, "origin", "a protein"), len(sample.pos))
+        return ProteinInput(getattr(sample, "name", default_name), self._graph_of(sample), cost)
+
+    def _predict_inputs(self, inputs: Sequence[ProteinInput], budget: MicroBatchBudget) -> list[dict[str, Any]]:
+        def rows(group: list[ProteinInput]) -> list[dict[str, Any]]:
+            proteins, residues = self.network(to_device(self._join([each.graph for each in group]), device_of(self)))
+            ends = np.cumsum([each.residues.cost for each in group[:-1]], dtype=int)
             columns = {"embedding": proteins.numpy(force=True)}
             columns |= {"residue_embeddings": np.split(residues.numpy(force=True), ends), **self._outputs(proteins)}
             return [{name: values[row] for name, values in columns.items()} for row in range(len(group))]
 
-        return budget.map(rows, samples, [SampleCost(getattr(x, "origin", "a protein"), len(x.pos)) for x in samples])
+        return budget.map(rows, inputs, [each.residues for each in inputs])
 
 
 def as_sample(given: Any) -> Any:

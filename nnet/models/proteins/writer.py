@@ -14,7 +14,7 @@ from nnet.batch_size import DEFAULT_BATCH_SIZE
 from nnet.datasets.proteins.sets import ProteinSet
 from nnet.inference.prediction import PredictionWriter
 from nnet.inference.runner import InferenceResults, InferenceRunner
-from nnet.models.proteins.base import MAX_PREDICTED, ProteinModel, as_sample
+from nnet.models.proteins.base import MAX_PREDICTED, ProteinInput, ProteinModel
 from nnet.models.proteins.classifier import ProteinClassifier
 from nnet.training.data.micro_batches import MicroBatchBudget
 from nnet.training.protocol import Dataset
@@ -36,11 +36,12 @@ class ProteinWriter(PredictionWriter[ProteinModel]):
     def open_inputs(model: ProteinModel, path: str | Path) -> Mapping[str, Dataset]:
         return {"input": ProteinSet.at(path, DEFAULT_BATCH_SIZE)}
 
-    def records(self, numbers: Sequence[int], samples: list[Any]) -> list[Record]:
-        samples = [as_sample(sample) for sample in samples]
-        names = [getattr(sample, "name", str(number)) for number, sample in zip(numbers, samples, strict=True)]
-        rows = self.model.predict_samples(samples, self.budget)
-        return [_encode(name, row) for name, row in zip(names, rows, strict=True)]
+    def prepare(self, number: int, sample: Any) -> ProteinInput:
+        return self.model._input_of(sample, str(number))
+
+    def records(self, numbers: Sequence[int], samples: list[ProteinInput]) -> list[Record]:
+        rows = self.model._predict_inputs(samples, self.budget)
+        return [_encode(each.name, row) for each, row in zip(samples, rows, strict=True)]
 
     def write(self, results: InferenceResults) -> None:
         write_embeddings(_decode(results, self.runner.datasets), results.folder)

@@ -51,8 +51,8 @@ class RelaxationCheck(Callback):
         with run.distributed.main_first():
             source = open_source(self.dataset, "the dataset to relax", needs_size=False)
         indices = source.subset(self.structures)[run.distributed.rank :: run.distributed.world_size].tolist()
-        self._samples = [(index, source.read(index)) for index in indices]
-        model.predict([sample for _, sample in self._samples])  # refuses bad input before any training
+        self._structures = [(index, model._numbered_structure(index, source.read(index))) for index in indices]
+        model.predict([each.sample for _, each in self._structures])  # refuses bad input before any training
 
     def on_log(self, run: Trainer, record: dict[str, Any]) -> None:
         self._due |= record["split"] in run.scores
@@ -61,7 +61,7 @@ class RelaxationCheck(Callback):
         if not self._due:
             return
         with evaluating(self._model):
-            done = relaxed(self._model, iter(self._samples), self.settings, self.structures, self._budget)
+            done = relaxed(self._model, iter(self._structures), self.settings, self.structures, self._budget)
             totals = run.distributed.all_reduce_dict(sum_by_key(each.sums() for each in done))
         metrics = means(totals)
         samples = int(totals["converged"][1])

@@ -11,7 +11,6 @@ import ase
 import numpy as np
 
 from nnet.datasets.atoms.labels import RELAXED_POSITIONS
-from nnet.datasets.atoms.sample import as_sample
 from nnet.errors import UserError, whole_number
 from nnet.models.atoms.batch import (
     Structure,
@@ -20,7 +19,6 @@ from nnet.models.atoms.batch import (
     label_of,
     neighbours_of,
     required,
-    to_structure,
 )
 from nnet.models.atoms.force_field import ForceField, require_force_field
 from nnet.models.atoms.metrics import (
@@ -96,24 +94,23 @@ class Relaxation:
             sums |= {BASELINE + name: each for name, each in position_metrics(-to_relaxed, cell).items()}
             has_energy = hasattr(sample, "energy") and is_wanted(sample, "energy", _SCORED)
             if has_energy and math.isfinite(self.row["energy"]):
-                sums |= energy_metrics(self.row["energy"] - label_of(sample, "energy").ravel())
+                sums |= energy_metrics(self.row["energy"] - label_of(sample, "energy").ravel(), np.array([True]))
         return {name: np.array(pair, dtype=float) for name, pair in sums.items()}
 
 
 def relaxed(
     model: ForceField,
-    samples: Iterator[tuple[int, Any]],
+    structures: Iterator[tuple[int, Structure]],
     settings: RelaxationSettings,
     batch_size: int,
     budget: MicroBatchBudget,
     should_stop: Callable[[], object] = bool,
 ) -> Iterator[Relaxation]:
-    """Yield each numbered sample as it finishes. `should_stop` is asked before each step."""
-    samples = model.checking_tags((number, as_sample(each, f"input {number}")) for number, each in samples)
+    """Yield each numbered structure as it finishes. `should_stop` is asked before each step."""
+    structures = model.checking_tags(structures)
     batch = list[Relaxation]()
     while not should_stop():
-        for number, sample in islice(samples, batch_size - len(batch)):
-            structure = to_structure(sample, model.network)
+        for number, structure in islice(structures, batch_size - len(batch)):
             atoms = len(structure.numbers)
             batch.append(Relaxation(number, structure, LBFGS(atoms, settings.max_move), np.zeros((atoms, 3))))
         if not batch:
@@ -149,9 +146,10 @@ def relax(
     field = require_force_field(model, "relaxing")
     settings = RelaxationSettings(fmax=fmax, steps=steps, max_move=max_move)
     samples = enumerate([structures] if isinstance(structures, ase.Atoms) else structures)
+    prepared = ((number, field._numbered_structure(number, sample)) for number, sample in samples)
     with evaluating(field):
         done = relaxed(
-            field, samples, settings, whole_number("batch_size", batch_size, 1), MicroBatchBudget(None, "edges")
+            field, prepared, settings, whole_number("batch_size", batch_size, 1), MicroBatchBudget(None, "edges")
         )
         results = {each.number: to_atoms(each.structure.sample, each.row, field) for each in done}
     return [results[number] for number in range(len(results))]

@@ -49,7 +49,7 @@ def write_relaxations(
     with (
         evaluating(model),
         autocast(device_of(model), runner.settings.precision),
-        runner.run("relaxation", relax, OUTPUTS) as results,
+        runner.run("relaxation", model._numbered_structure, relax, OUTPUTS) as results,
     ):
         if results:
             writer.write_structures(results, runner.datasets, tasks, "relaxed")

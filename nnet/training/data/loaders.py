@@ -10,14 +10,13 @@ import torch
 from torch.utils.data import DataLoader, get_worker_info
 
 from nnet.arithmetic import ceil_div
-from nnet.errors import UserError, whole_number
-from nnet.subprocesses import obey_only_parent
+from nnet.errors import UserError
 from nnet.training.collate import map_tensors, pickle_for_parent
 from nnet.training.data.load_balancing import balance
 from nnet.training.data.micro_batches import MicroBatchBudget, SampleCost, pack
 from nnet.training.data.samplers import EvaluationSampler, Shard, ShardSampler, TrainingSampler
 from nnet.training.data.sources import Source, Subset, open_source
-from nnet.training.data.workers import WorkerDied, Workers, default_gpu_workers
+from nnet.training.data.workers import WorkerDied, Workers, forking_loader, worker_count
 from nnet.training.distributed.context import DistributedContext, SharedError
 from nnet.training.protocol import SAMPLES, Dataset, TrainableModel, device_of
 from nnet.training.seeding import derive_seed, seed_host
@@ -190,31 +189,14 @@ class Loader:
         self._batches = self._workers.start(self._loader)
 
     def _make_loader(self) -> DataLoader[LocalBatch]:
-        attributes = self.source.attributes
-        workers = self._settings.num_workers
-        if workers is None:
-            workers = attributes.num_workers
-        if workers is None:  # on a CPU, workers would only take cores from the model
-            workers = default_gpu_workers() if self._on_gpu else 0
-        workers = min(whole_number("num_workers", workers, 0), self.source.max_workers)
-        own_init = self._settings.worker_init_fn
-
-        def start_worker(number: int) -> None:
-            obey_only_parent()
-            if own_init is not None:
-                own_init(number)
-
-        return DataLoader(
+        workers = worker_count(self.source, self._settings, self._on_gpu)
+        return forking_loader(
             self._shards,
-            batch_size=None,
-            sampler=self.sampler,
-            num_workers=workers,
-            # Forked workers have the config's classes without importing anything.
-            multiprocessing_context="fork" if workers else None,
-            persistent_workers=bool(workers and attributes.persistent_workers),
-            worker_init_fn=start_worker,
+            self.sampler,
+            workers,
+            self._settings.worker_init_fn,
+            persistent_workers=bool(workers and self.source.attributes.persistent_workers),
             pin_memory=self._on_gpu,
-            generator=torch.Generator(),
         )
 
     def pause(self) -> None:
@@ -232,10 +214,7 @@ class Loader:
 def _worker_error(death: WorkerDied) -> UserError:
     # Without other ranks, nothing stands in the way of saving, wherever the error is raised.
     kind = SharedError if DistributedContext.current().world_size == 1 else UserError
-    return kind(
-        f"a loader worker {death}, most likely for lack of memory. Ask for more memory, or for fewer workers with -j, "
-        "and continue with --load_last."
-    )
+    return kind(death.explained("continue with --load_last"))
 
 
 def _with_worker_init(settings: Settings, dataset: Dataset) -> Settings:

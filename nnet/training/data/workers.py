@@ -4,15 +4,19 @@ import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from multiprocessing.process import BaseProcess
 from typing import Any, TypeVar
 
+import torch
 from torch.utils.data import DataLoader
 
 from nnet import signals
-from nnet.subprocesses import available_cores
+from nnet.errors import whole_number
+from nnet.subprocesses import available_cores, obey_only_parent
+from nnet.training.data.sources import Source
+from nnet.training.settings import Settings
 
 T = TypeVar("T")
 
@@ -22,11 +26,49 @@ MAX_DEFAULT_WORKERS = 4
 class WorkerDied(Exception):
     """Its message says how."""
 
+    def explained(self, continuing: str) -> str:
+        return (
+            f"a loader worker {self}, most likely for lack of memory. Ask for more memory, or for fewer workers "
+            f"with -j, and {continuing}."
+        )
+
 
 def default_gpu_workers() -> int:
     """Leave one core to the rank. The ranks that torchrun or nnet starts share cores; srun's have their own."""
     cores = min(available_cores(), int(os.environ.get("SLURM_CPUS_PER_TASK") or available_cores()))
     return max(1, min(MAX_DEFAULT_WORKERS, cores // int(os.environ.get("LOCAL_WORLD_SIZE") or 1) - 1))
+
+
+def worker_count(source: Source, settings: Settings, on_gpu: bool) -> int:
+    workers = settings.num_workers
+    if workers is None:
+        workers = source.attributes.num_workers
+    if workers is None:  # on a CPU, workers would only take cores from the model
+        workers = default_gpu_workers() if on_gpu else 0
+    return min(whole_number("num_workers", workers, 0), source.max_workers)
+
+
+def forking_loader(
+    work: Any, tasks: Iterable[Any], workers: int, own_init: Callable[[int], None] | None = None, **options: Any
+) -> DataLoader[Any]:
+    """Return a loader of `work[task]` for each task, in order. `options` are those of `DataLoader`."""
+
+    def start_worker(number: int) -> None:
+        obey_only_parent()
+        if own_init is not None:
+            own_init(number)
+
+    return DataLoader(
+        work,
+        batch_size=None,
+        sampler=tasks,
+        num_workers=workers,
+        # Forked workers have the config's classes without importing anything.
+        multiprocessing_context="fork" if workers else None,
+        worker_init_fn=start_worker,
+        generator=torch.Generator(),
+        **options,
+    )
 
 
 class Workers:

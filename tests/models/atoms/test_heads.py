@@ -4,6 +4,7 @@ import ase.io
 import numpy as np
 import pytest
 import torch
+from device_reads import reads_of_a_validation
 from harness import assert_same_run, last_checkpoint, metrics, run_ranks
 from structures import rattled_crystals, trajectory, with_labels
 
@@ -144,3 +145,11 @@ def test_replay_trains_on_the_old_data_too_and_warns_of_another_level_of_theory(
     assert_same_run(tmp_path / "whole", tmp_path / "parts")
     new, old = nnet.load(tmp_path / "whole").predict([*rattled_crystals(1), *named(rattled_crystals(1), "old")])
     assert new["energy"] < -390 and abs(old["energy"]) < 10
+
+
+def test_validation_with_heads_stress_and_an_extra_target_reads_the_device_once_at_its_end():
+    structures = named(rattled_crystals(2), "full") + other_theory(rattled_crystals(2), head="half")
+    for number, atoms in enumerate(structures):
+        atoms.info["gap"] = float(number)
+    model = tiny(stress_weight=1, per_atom=True, extra_targets=["gap"])
+    assert reads_of_a_validation(model, structures) == ["tolist"]

@@ -26,6 +26,7 @@ from nnet.models.atoms.fields.values import (
     unpack_state,
 )
 from nnet.models.atoms.losses import Loss, errors
+from nnet.models.atoms.metrics import masked_mae
 from nnet.models.atoms.normaliser import Float64Buffers
 from nnet.models.atoms.prediction import Prediction, check_shape, features_of
 from nnet.models.atoms.statistics import DatasetStatistics, first_sample, fit_references, grows_with_size, robust_rms
@@ -247,8 +248,8 @@ class ExtraTargets(ByName[ExtraTarget]):
             weights[target.name] = np.array([weight])
         return structure._replace(fields=fields, field_weights=weights)
 
-    def counts(self, batch: AtomBatch) -> dict[str, float]:
-        return {each.name: int(each.weights_in(batch).count_nonzero()) for each in self}
+    def counts(self, batch: AtomBatch) -> dict[str, Tensor]:
+        return {each.name: each.weights_in(batch).count_nonzero() for each in self}
 
     def losses(self, loss: Loss, predicted: Prediction, batch: AtomBatch) -> dict[str, Tensor]:
         """Return each target's summed error, in units of its scale."""
@@ -262,6 +263,6 @@ class ExtraTargets(ByName[ExtraTarget]):
     def metrics(self, predicted: Prediction, batch: AtomBatch) -> dict[str, SumAndCount]:
         metrics: dict[str, SumAndCount] = {}
         for target in self:
-            error = (predicted.fields[target.name] - batch.fields[target.name])[target.weights_in(batch) > 0]
-            metrics[f"{target.name}_mae"] = error.abs().sum(), error.numel()
+            error = predicted.fields[target.name] - batch.fields[target.name]
+            metrics[f"{target.name}_mae"] = masked_mae(error, target.weights_in(batch) > 0)
         return metrics
