@@ -1,13 +1,11 @@
-"""The gradient of one global batch, the same however it is divided among processes and micro-batches.
-
-Gradients are all-reduced once, after every rank has finished its micro-batches. `DistributedDataParallel` would start
-during the last one, and a rank that ran out of memory there could never rejoin the others.
-"""
+"""The gradient of one global batch, the same however it is divided among processes and micro-batches."""
 
 import math
 import zlib
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -20,6 +18,7 @@ from nnet.training.data.loaders import BadSample, Loader, LocalBatch, MicroBatch
 from nnet.training.data.micro_batches import SampleCost, free_memory, is_out_of_memory
 from nnet.training.distributed.context import DistributedContext, SharedError, sum_by_key
 from nnet.training.distributed.flat_gradient import FlatGradient
+from nnet.training.distributed.reducer import GradientReducer
 from nnet.training.optim.amp import LossScale, autocast, matmul_precision
 from nnet.training.protocol import SAMPLES, TrainableModel, device_of
 from nnet.training.seeding import derive_seed, seed_everything
@@ -73,9 +72,17 @@ class GradientAccumulator:
     def follow(self, trained: Sequence[nn.Parameter], unused_stay_none: bool) -> None:
         """Compute the gradient of these parameters from now on."""
         self.flat = FlatGradient(trained, unused_stay_none)
+        vars(self).pop("_reducer", None)
         chosen = set(trained)
         self._untrained = [each for each in self.model.parameters() if each.requires_grad and each not in chosen]
         self._layout = zlib.crc32(bytes(each in chosen for each in self.model.parameters()))
+
+    @cached_property
+    def _reducer(self) -> GradientReducer:
+        # A whole step gives all gradients at once. Where samples interact, the backward pass may have collectives of
+        # its own, and the ranks would not agree on where the buckets come between them.
+        overlaps = self.whole_step is None and not self.model.samples_interact
+        return GradientReducer(self.flat, self.distributed, overlaps)
 
     def compute(self, step: int) -> BackwardResult:
         """Compute the gradient of a step, counted from 0. Every rank gets the same norm and the same fault."""
@@ -130,6 +137,7 @@ class GradientAccumulator:
         self, micro_batches: Sequence[MicroBatch], counts: Mapping[str, float], step: int, scale: float
     ) -> list[Terms]:
         """Leave this process's part of the gradient on the parameters, and return each micro-batch's losses."""
+        reducer = self._reducer  # its memory is taken before the activations'
         self.flat.clear()
         for parameter in self._untrained:
             parameter.grad = None
@@ -137,20 +145,21 @@ class GradientAccumulator:
         failed: list[SampleCost] = []
         for number, micro_batch in enumerate(micro_batches):
             seed_everything(derive_seed(self.settings.seed, "step", step, self.distributed.rank, number))
+            is_last = number == len(micro_batches) - 1
             try:
                 with matmul_precision(self.settings.precision):
-                    terms.append(self._backward_micro_batch(micro_batch.batch, counts, scale))
+                    terms.append(self._backward_micro_batch(micro_batch.batch, counts, scale, is_last))
             except Exception as error:
                 if not is_out_of_memory(error):
                     raise
                 failed = micro_batch.sample_costs
                 break
-        if any(self.distributed.all_reduce_max(bool(failed))):
+        if reducer.agree_on_shortage(bool(failed)):
             raise _OutOfMemory(*filter(None, self.distributed.all_gather(failed)))
         self.loader.budget.note_success()
         return terms
 
-    def _backward_micro_batch(self, batch: Any, counts: Mapping[str, float], scale: float) -> Terms:
+    def _backward_micro_batch(self, batch: Any, counts: Mapping[str, float], scale: float, is_last: bool) -> Terms:
         batch = to_device(batch, self.device)
         if self.whole_step is not None and (traced := self.whole_step.backward(batch, counts, scale)) is not None:
             return traced
@@ -159,12 +168,13 @@ class GradientAccumulator:
         terms = {name: total / (counts.get(name, counts[SAMPLES]) or 1) for name, total in sums.items()}
         loss: Any = sum(terms.values())
         if isinstance(loss, Tensor) and loss.requires_grad:
-            (loss * scale).backward()
+            with self._reducer.watching() if is_last else nullcontext():
+                (loss * scale).backward()
         return {name: term.detach() for name, term in terms.items()}
 
     def _all_reduce(self, terms: Sequence[Terms], scale: float) -> Tensor:
         """Sum the gradient over the ranks, and return the loss and the gradient's norm."""
-        loss = self.flat.all_reduce_(self.distributed, sum(sum_by_key(terms).values()))
+        loss = self._reducer.all_reduce_(sum(sum_by_key(terms).values()))
         if scale != 1:
             self.flat.scale(1 / scale)
         return torch.stack([loss, self.flat.norm()])

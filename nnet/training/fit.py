@@ -84,9 +84,7 @@ def fit(
             log.info("Nothing to do: %s", _why_stopped(run))
             return {}
         _prepare(run, loaders)
-        if (
-            model._is_traceable() and not callbacks
-        ):  # with nnet's own code alone, preprocessing gives the same each time
+        if model._is_traceable() and not callbacks:  # nnet's own code alone preprocesses alike each time
             loader.keep_samples()
         _try_samples(model, test_samples)
         typed_lr = provenance.options.get("lr") if "lr" in provenance.remembered.get("options", ()) else None

@@ -5,7 +5,7 @@ import logging
 import os
 import pickle
 import socket
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -174,10 +174,18 @@ class DistributedContext:
                 dist.send_object_list([value], partner, group)
         return box[0]
 
-    def all_reduce_sum_(self, tensor: Tensor) -> None:
-        if self.world_size > 1:
+    def start_all_reduce_sum_(self, tensor: Tensor) -> Callable[[], None]:
+        """Start summing in place. The tensor must be left alone until the function returned has been called."""
+        if self.world_size == 1:
+            return lambda: None
+        with _collective():
+            work = dist.all_reduce(tensor, async_op=True)
+
+        def wait() -> None:
             with _collective():
-                dist.all_reduce(tensor)
+                work.wait()
+
+        return wait
 
     @torch.no_grad()
     def synchronize_(self, tensors: Iterable[Tensor]) -> None:

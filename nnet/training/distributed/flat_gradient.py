@@ -1,13 +1,56 @@
-"""The gradient all-reduce. Gradients live in one flat tensor per dtype, so that it and clipping are one call each."""
+"""Gradients live in one flat tensor per dtype, so that clipping is one call, and a bucket of them is a slice."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from nnet.training.distributed.context import DistributedContext
-
 LONGEST_SUM = 2**18
+
+
+class Bucket(NamedTuple):
+    """Consecutive parameters, whose gradients are all-reduced together."""
+
+    values: Tensor
+    views: list[tuple[nn.Parameter, Tensor]]  # each parameter's part of the values
+
+    @classmethod
+    def of_zeros(cls, parameters: Sequence[nn.Parameter], spare: int) -> "Bucket":
+        """Leave `spare` numbers before the first parameter's."""
+        sizes = [parameter.numel() for parameter in parameters]
+        bucket = cls(parameters[0].new_zeros(spare + sum(sizes)), [])
+        for parameter, part in zip(parameters, bucket.values[spare:].split(sizes), strict=True):
+            strides = torch.empty_like(parameter, device="meta").stride()
+            # With `data`, each view counts only its own writes.
+            bucket.views.append((parameter, part.as_strided(parameter.shape, strides).data))
+        return bucket
+
+    @property
+    def spare(self) -> int:
+        return len(self.values) - sum(view.numel() for _, view in self.views)
+
+    def zeros_like(self) -> "Bucket":
+        return Bucket.of_zeros([parameter for parameter, _ in self.views], self.spare)
+
+    def collect(self) -> None:
+        """Take the values of gradients that autograd put elsewhere. The bucket must hold zeros."""
+        for parameter, view in self.views:
+            if parameter.grad is not None:
+                view.add_(parameter.grad)  # which also takes a sparse one
+
+    def split(self, size: int) -> list["Bucket"]:
+        """Cut after each parameter that brings a part to `size` bytes."""
+        parts = []
+        start = first = 0
+        end = self.spare
+        for count, (_, view) in enumerate(self.views, 1):
+            end += view.numel()
+            if (end - start) * view.element_size() >= size or count == len(self.views):
+                parts.append(Bucket(self.values[start:end], self.views[first:count]))
+                start = end
+                first = count
+        return parts
 
 
 class FlatGradient:
@@ -18,40 +61,19 @@ class FlatGradient:
 
     def __init__(self, trained: Sequence[nn.Parameter], unused_stay_none: bool = False) -> None:
         self.unused_stay_none = unused_stay_none
-        self._buckets: list[Tensor] = []  # one number for the loss, then the gradient
-        self._views: list[tuple[nn.Parameter, Tensor]] = []
-        for dtype in dict.fromkeys(parameter.dtype for parameter in trained):
-            alike = [parameter for parameter in trained if parameter.dtype == dtype]
-            sizes = [parameter.numel() for parameter in alike]
-            self._buckets.append(alike[0].new_zeros(1 + sum(sizes)))
-            for parameter, part in zip(alike, self._buckets[-1][1:].split(sizes), strict=True):
-                strides = torch.empty_like(parameter, device="meta").stride()
-                self._views.append((parameter, part.as_strided(parameter.shape, strides)))
-        self._tensors = [bucket[1:] for bucket in self._buckets]
+        self.by_dtype = [  # each has one number for the loss, then the gradient
+            Bucket.of_zeros([parameter for parameter in trained if parameter.dtype == dtype], spare=1)
+            for dtype in dict.fromkeys(parameter.dtype for parameter in trained)
+        ]
+        self.views = [each for bucket in self.by_dtype for each in bucket.views]
+        self._tensors = [bucket.values[1:] for bucket in self.by_dtype]
 
     def clear(self) -> None:
-        torch._foreach_zero_(self._buckets)
-        for parameter, view in self._views:
+        torch._foreach_zero_([bucket.values for bucket in self.by_dtype])
+        for parameter, view in self.views:
             start = None if self.unused_stay_none else view
             if parameter.grad is not start:
                 parameter.grad = start
-
-    def _collect(self, distributed: DistributedContext) -> None:
-        """Move the gradients that autograd made into the buckets."""
-        used = distributed.all_reduce_max(*(parameter.grad is not None for parameter, _ in self._views))
-        for (parameter, view), is_used in zip(self._views, used, strict=True):
-            if parameter.grad is not None:
-                view.add_(parameter.grad)  # which also takes a sparse one
-            parameter.grad = view if is_used else None
-
-    def all_reduce_(self, distributed: DistributedContext, loss: Tensor | float) -> Tensor:
-        """Sum the gradient over the ranks, and return the sum of their losses, which travels in the same bucket."""
-        if self.unused_stay_none:
-            self._collect(distributed)
-        self._buckets[0][0] = loss
-        for bucket in self._buckets:
-            distributed.all_reduce_sum_(bucket)
-        return self._buckets[0][0].real
 
     def scale(self, factor: float) -> None:
         torch._foreach_mul_(self._tensors, factor)
