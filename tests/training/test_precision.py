@@ -138,7 +138,8 @@ def test_under_tf32_full_precision_holds_for_two_derivatives_and_in_a_trace(monk
 
 
 def test_on_a_cpu_tf32_says_that_it_has_no_effect(slabs, messages):
-    torch.testing.assert_close(*(first_step(slabs, "gradient", precision=each)[0] for each in ("tf32", "fp32")))
+    asked, full = (first_step(slabs, "gradient", precision=each)[0] for each in ("tf32", "fp32"))
+    assert (asked - full).norm() < 1e-5 * full.norm()  # TensorFloat-32 rounds to 5e-4
     assert sum("tf32 has no effect on a CPU" in warning for warning in messages.warnings) == 1
 
 

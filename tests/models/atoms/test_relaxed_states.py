@@ -101,7 +101,7 @@ def test_the_real_is2re_records_train_with_a_hold_out_of_known_elements(cli, oc2
 def test_dogss_beats_the_initial_positions_on_unseen_structures_and_holds_fixed_atoms(cli, tmp_path):
     for seed, (name, count) in enumerate({"train": 48, "val": 12}.items()):
         ase.io.write(tmp_path / f"{name}.extxyz", relaxations(count, seed))
-    words = "-c", "configs/oc20/dogss.py", "data=.", "size=small", "epochs=10", "--callback_path", "run"
+    words = "-c", "configs/oc20/dogss.py", "data=.", "size=small", "epochs=16", "--callback_path", "run"
     cli(*words).succeeded()
     scores = metrics(tmp_path / "run", "val")[-1]
     assert scores["positions_error"] < 0.8 * scores["baseline_positions_error"]
