@@ -37,7 +37,7 @@ def _own_cache_and_seed(tmp_path_factory, monkeypatch):
 @pytest.fixture
 def without_kernels(monkeypatch):
     """Run the traced phases of a block as they are: generating their code takes minutes."""
-    monkeypatch.setattr("nnet.training.compile.double_backward.compile_fx", lambda graph, *_, **__: graph)
+    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", lambda graph, *_, **__: graph)
     yield
     torch.compiler.reset()
 

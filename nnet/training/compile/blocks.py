@@ -2,12 +2,15 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
+from torch import fx
 
 from nnet.errors import UserError, first_line
 from nnet.training.protocol import TrainableModel, device_of
@@ -20,6 +23,7 @@ STEPS_THAT_REPAY_WHOLE = {"cuda": 2_000, "cpu": 5_000}
 INDUCTOR_OPTIONS: dict[str, Any] = {
     "fallback_random": True,  # with torch's own random numbers, dropout is the same as in an eager run
     "triton.mix_order_reduction": False,  # it is chosen by size, so another size would compile again
+    "pattern_matcher": False,  # its patterns are for other networks, and take a tenth of the time to compile
 }
 
 
@@ -57,7 +61,7 @@ def _missing_compiler(device: torch.device) -> str | None:
     """Try a small function: compiling needs a C++ compiler and Python's headers, and on a GPU a working triton."""
     try:
         with torch_adjusted(strict=False):
-            torch.compile(lambda x: x.sin() + 1, options=INDUCTOR_OPTIONS)(torch.zeros(16, device=device))
+            torch.compile(lambda x: x.sin() + 1, backend=_Backend(device, twice=False))(torch.zeros(16, device=device))
     except Exception as error:
         return f"torch.compile does not work here ({first_line(getattr(error, 'inner_exception', error))})"
     return None
@@ -67,16 +71,17 @@ def _missing_compiler(device: torch.device) -> str | None:
 def compiled(model: TrainableModel, enabled: bool = True, strict: bool = True) -> Iterator[None]:
     """Run the model's hot blocks compiled, or its `losses` if it names none. Names of weights do not change.
 
-    With `strict`, code that keeps recompiling is an error; otherwise torch falls back to running it eagerly.
+    With `strict`, code that fails to compile or keeps recompiling is an error; otherwise it runs eagerly.
     """
     if not enabled:
         yield
         return
     blocks = model.hot_blocks()
     targets: list[tuple[Any, str]] = [(block, "forward") for block in blocks] or [(model, "losses")]
+    compiler = _Compiler(model, strict)
     with torch_adjusted(strict), ExitStack() as stack:
         for owner, name in targets:
-            stack.enter_context(replaced(owner, name, _compile(getattr(owner, name), model)))
+            stack.enter_context(replaced(owner, name, compiler.wrap(getattr(owner, name))))
         yield
 
 
@@ -98,18 +103,78 @@ def torch_adjusted(strict: bool) -> Iterator[None]:
         yield
 
 
-def _compile(method: Callable[..., Any], model: TrainableModel) -> Callable[..., Any]:
-    from nnet.training.compile.double_backward import twice_differentiable
+@contextmanager
+def plain_sums(device: torch.device) -> Iterator[None]:
+    """One thread adds in one order anyway, so its kernels need not leave scatters to torch's slower, ordered ones."""
+    was_on = torch.are_deterministic_algorithms_enabled()
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    torch.use_deterministic_algorithms(
+        was_on and not (device.type == "cpu" and torch.get_num_threads() == 1), warn_only=warn_only
+    )
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(was_on, warn_only=warn_only)
 
-    build: Any = partial(torch.compile, method, dynamic=True, options=INDUCTOR_OPTIONS)
-    once = build()
-    twice = build(backend=twice_differentiable)
 
-    def call(*given: Any, **named: Any) -> Any:
-        return (twice if model.differentiates_twice and model.training else once)(*given, **named)
+@dataclass(frozen=True)
+class _Backend:
+    """A backend for torch.compile. Equal backends share their compiled code."""
 
-    call.eager = method  # type: ignore[attr-defined]
-    return call
+    device: torch.device
+    twice: bool
+
+    def __call__(self, graph: fx.GraphModule, examples: Sequence[Any]) -> Any:
+        # These lean on torch's internals. Imported here, they can fail only as compiling does.
+        from torch._functorch import config as autograd
+        from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+
+        from nnet.training.compile.double_backward import twice_differentiable
+
+        lower = plain_sums(self.device)(compile_fx_inner)
+        inductor: Any = partial(compile_fx, inner_compile=lower, config_patches=INDUCTOR_OPTIONS)
+        # The backward pass is compiled at once: when it is called, it is too late to fall back.
+        with autograd.patch(force_non_lazy_backward_lowering=True), warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)  # of torch about its own use of its own classes
+            return twice_differentiable(graph, examples, inductor) if self.twice else inductor(graph, examples)
+
+
+class _Compiler:
+    """Compiles the blocks of one model. After a failure it tries no further block, since each try takes minutes."""
+
+    def __init__(self, model: TrainableModel, strict: bool) -> None:
+        self.model = model
+        self.strict = strict
+        self.has_failed = False
+
+    def wrap(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        from torch._dynamo.exc import TorchDynamoException
+
+        model = self.model
+        once, twice = (
+            torch.compile(method, dynamic=True, backend=_Backend(device_of(model), each)) for each in (False, True)
+        )
+        # By `model.training`. What has run compiled stays so: activation checkpointing must repeat the same pass.
+        works: dict[bool, bool] = {}
+
+        def call(*given: Any, **named: Any) -> Any:
+            if not works.setdefault(model.training, not self.has_failed):
+                return method(*given, **named)
+            try:
+                return (twice if model.differentiates_twice and model.training else once)(*given, **named)
+            except TorchDynamoException as error:
+                if self.strict:
+                    raise
+                reason = first_line(getattr(error, "inner_exception", error))
+            result = method(*given, **named)  # if the fault is the block's own, this raises it plainly
+            works[model.training] = False
+            if not self.has_failed:
+                log.warning("compiling failed (%s), so the blocks that are not yet compiled run eagerly.", reason)
+            self.has_failed = True
+            return result
+
+        call.eager = method  # type: ignore[attr-defined]
+        return call
 
 
 @contextmanager

@@ -5,12 +5,10 @@ Each of a block's four phases is compiled alone. Three autograd functions call t
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch._inductor.compile_fx import compile_fx
 from torch.autograd import Function
 from torch.autograd.function import once_differentiable
 from torch.autograd.graph import saved_tensors_hooks
@@ -132,7 +130,9 @@ class _Gradient(Function):
         return None, None, torch.zeros(()), *of_g
 
 
-def twice_differentiable(block: fx.GraphModule, examples: Sequence[Any], options: dict[str, Any]) -> Callable[..., Any]:
+def twice_differentiable(
+    block: fx.GraphModule, examples: Sequence[Any], inductor: Callable[..., Any]
+) -> Callable[..., Any]:
     fakes = [node.meta["example_value"] for node in block.graph.find_nodes(op="placeholder")]
     outputs = [node.meta["example_value"] for node in block.graph.find_nodes(op="output")[0].args[0]]
     learned = [place for place, each in enumerate(fakes) if getattr(each, "requires_grad", False)]
@@ -141,7 +141,6 @@ def twice_differentiable(block: fx.GraphModule, examples: Sequence[Any], options
         weights=[place for place in learned if isinstance(examples[place], nn.Parameter)],
         outputs=[place for place, each in enumerate(outputs) if getattr(each, "requires_grad", False)],
     )
-    inductor: Any = partial(compile_fx, config_patches=options)
     if not (roles.inputs and roles.outputs):
         return inductor(block, examples)
     device = outputs[roles.outputs[0]].device.type

@@ -42,7 +42,7 @@ class Phase(NamedTuple):
 
     @property
     def examples(self) -> list[Any]:
-        return [node.meta["val"] for node in self.graph.graph.find_nodes(op="placeholder")]
+        return [node.meta["example_value"] for node in self.graph.graph.find_nodes(op="placeholder")]
 
 
 def trace_phases(block: fx.GraphModule, arguments: Sequence[Any], roles: Roles, outputs: Sequence[Any]) -> list[Phase]:
@@ -140,7 +140,7 @@ def _subgraph(whole: fx.GraphModule, read: list[fx.Node], own: set[fx.Node], wri
     graph = fx.Graph()
     copies = {node: graph.placeholder(node.name) for node in read}
     for node, copy in copies.items():
-        copy.meta["val"] = node.meta["val"]
+        copy.meta["example_value"] = node.meta["val"]
     for node in whole.graph.nodes:
         if node in own:
             copies[node] = graph.node_copy(node, copies.__getitem__)

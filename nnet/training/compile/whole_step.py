@@ -10,21 +10,18 @@ time in proportion to the whole network, so deep ones compile a block instead: s
 import logging
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from nnet.errors import UserError, first_line
-from nnet.training.compile.blocks import INDUCTOR_OPTIONS, torch_adjusted
+from nnet.training.compile.blocks import INDUCTOR_OPTIONS, plain_sums, torch_adjusted
 from nnet.training.optim.amp import autocast
 from nnet.training.protocol import SAMPLES, FlatBatch, TrainableModel, device_of
 
 log = logging.getLogger(__name__)
 
-# The patterns are for transformers and convolutions, and take a tenth of the time to compile.
-OPTIONS = INDUCTOR_OPTIONS | {"pattern_matcher": False}
 # On a CPU, one C++ function calls the kernels and the matrix products, without returning to Python.
 OPTIONS_BY_DEVICE = {"cpu": {"cpp_wrapper": True, "cpp_wrapper_build_separate": True}}
 
@@ -151,9 +148,9 @@ def _compile(
     numbers = torch.empty(1 + len(counts), dtype=torch.float64, device=device)
     examples, holds_for = _symbolic(list(state.values()), flat, numbers)
     # On a GPU's own autograd thread, a guard on a size has no Python frame to name, and torch fails on that.
-    with torch_adjusted(strict=True), _plain_sums(device), torch.autograd.set_multithreading_enabled(False):
+    with torch_adjusted(strict=True), plain_sums(device), torch.autograd.set_multithreading_enabled(False):
         graph = make_fx(step, tracing_mode="symbolic")(*examples)
-        options = {"config_patches": OPTIONS | OPTIONS_BY_DEVICE.get(device.type, {})}
+        options = {"config_patches": INDUCTOR_OPTIONS | OPTIONS_BY_DEVICE.get(device.type, {})}
         with torch.no_grad(), warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)  # of torch about its own use of its own classes
             run = standalone_compile(graph, [each.detach() for each in examples], options=options)
@@ -194,17 +191,3 @@ def _symbolic(
         )
 
     return [*map(fake, state), *map(fake, flat.tensors, flat.axes), fake(numbers)], make_test
-
-
-@contextmanager
-def _plain_sums(device: torch.device) -> Any:
-    """One thread adds in one order anyway, so its kernels need not leave scatters to torch's slower, ordered ones."""
-    was_on = torch.are_deterministic_algorithms_enabled()
-    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
-    torch.use_deterministic_algorithms(
-        was_on and not (device.type == "cpu" and torch.get_num_threads() == 1), warn_only=warn_only
-    )
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(was_on, warn_only=warn_only)

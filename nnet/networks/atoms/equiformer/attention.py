@@ -54,7 +54,8 @@ class EdgeAttention(nn.Module):
         self.value = CoupledSum(shape.coupled_paths, shape.values, shape.heads) if shape.nonlinear else None
 
     def forward(self, at_source: Features, at_target: Features, edges: Edges, couplings: dict[str, Tensor]) -> Features:
-        messages = self.convolution(edges.gather(at_source, at_target), edges.basis)
+        fused = torch.compiler.is_compiling()  # the same sums, in forms that suit a compiler and are slow without
+        messages = self.convolution(edges.gather(at_source, at_target, fused), edges.basis)
         scores, messages[SCALAR] = messages[SCALAR].split(self.scalar_split, dim=2)
         scores = smooth_leaky_relu(scores.squeeze(1)).unflatten(1, self.logit_weight.shape)
         attention = self.dropout(edges.softmax(LEAKY_GAIN * (scores * self.logit_weight).sum(dim=2)))
@@ -63,7 +64,7 @@ class EdgeAttention(nn.Module):
         with full_precision(attention):
             if self.value is None:
                 return weighted_sum(values, attention, edges)
-            return self.value(values, attention, edges, couplings)
+            return self.value(values, attention, edges, couplings, fused)
 
 
 class Attention(nn.Module):
@@ -75,6 +76,8 @@ class Attention(nn.Module):
         self.projection = Linear(shape.values, outputs)
 
     def forward(self, x: Features, edges: Edges, couplings: dict[str, Tensor]) -> Features:
-        sums = self.over_edges(self.from_source(x), self.from_target(x), edges, couplings)
-        with full_precision(edges.basis):  # in the force head, this gives the forces
+        return self.project(self.over_edges(self.from_source(x), self.from_target(x), edges, couplings))
+
+    def project(self, sums: Features) -> Features:
+        with full_precision(sums[SCALAR]):  # in the force head, this gives the forces
             return self.projection(sums)

@@ -33,12 +33,16 @@ class Edges(NamedTuple):
         table = self.to_table(logits, fill=torch.finfo(logits.dtype).min).transpose(1, 2)
         return table.softmax(dim=2) * self.filled[:, None]
 
-    def gather(self, at_source: Features, at_target: Features) -> Features:
+    def gather(self, at_source: Features, at_target: Features, fused: bool) -> Features:
         """Add the features of each edge's two atoms, and turn the sum into the edge's frame."""
         messages = {}
         for kind in at_source:
             sources, targets = at_source[kind].to(self.basis.dtype), at_target[kind].to(self.basis.dtype)
             message = sources.index_select(0, self.source) + targets.index_select(0, self.target)
-            with full_precision(message):
-                messages[kind] = self.wigner[degree(kind)] @ message if degree(kind) else message
+            if degree(kind) and fused:  # a compiler joins this sum with the gather, as it cannot a matrix product
+                message = (self.wigner[degree(kind)][..., None] * message[:, None]).sum(dim=2)
+            elif degree(kind):
+                with full_precision(message):
+                    message = self.wigner[degree(kind)] @ message
+            messages[kind] = message
         return messages

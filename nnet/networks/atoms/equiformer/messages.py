@@ -94,20 +94,36 @@ class CoupledSum(nn.Module):
         self.weights = path_weights(paths, outputs)
         self.bias = nn.Parameter(torch.zeros(outputs[SCALAR]))
 
-    def forward(self, messages: Features, attention: Tensor, edges: Edges, couplings: dict[str, Tensor]) -> Features:
+    def forward(
+        self, messages: Features, attention: Tensor, edges: Edges, couplings: dict[str, Tensor], fused: bool
+    ) -> Features:
         """Reduce messages in their edges' frames, under `attention` [atoms, heads, width], to features of atoms."""
         bias = attention.sum(dim=2).T[:, :, None, None] * self.bias.view(self.heads, 1, 1, -1)
         y = {SCALAR: bias}  # [heads, atoms, components, channels of a head]
+        totals: dict[str, dict[str, Tensor]] = {}  # by output type and path
         for kind, coupling in couplings.items():
             paths = [path for path in self.paths if path.input == kind]
             per_component = attention[..., None].expand(-1, -1, -1, components(kind)).flatten(2)
             coefficients = (per_component[:, :, None] * coupling[:, None]).flatten(1, 2)
             sums = (coefficients @ edges.to_table(messages[kind]).flatten(1, 2)).unflatten(1, (self.heads, -1))
             for path, total in zip(paths, sums.split([components(path.output) for path in paths], dim=2), strict=True):
+                if fused:
+                    totals.setdefault(path.output, {})[path.name] = total
+                    continue
                 weight = (self.scales[path.name] * self.weights[path.name]).unflatten(1, (self.heads, -1))
                 value = torch.einsum("nhku,uhc->hnkc", total, weight)
                 y[path.output] = y[path.output] + value if path.output in y else value
+        for kind, of_paths in totals.items():
+            value = self._joint_linear(of_paths)
+            y[kind] = y[kind] + value if kind in y else value
         return {kind: value.permute(1, 2, 0, 3).flatten(2) for kind, value in y.items()}
+
+    def _joint_linear(self, totals: dict[str, Tensor]) -> Tensor:
+        """Map [atoms, heads, components, channels] of all paths to one output type, in one matrix product."""
+        inputs = torch.cat([total.transpose(0, 1) for total in totals.values()], dim=3)
+        weight = torch.cat([self.scales[name] * self.weights[name] for name in totals])
+        value = torch.bmm(inputs.flatten(1, 2), weight.unflatten(1, (self.heads, -1)).transpose(0, 1))
+        return value.unflatten(1, inputs.shape[1:3])
 
 
 def weighted_sum(values: Features, attention: Tensor, edges: Edges) -> Features:

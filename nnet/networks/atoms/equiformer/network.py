@@ -1,7 +1,8 @@
 """The whole network: embedding, transformer blocks and heads."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +21,14 @@ from nnet.networks.atoms.equiformer.radial import BASES
 from nnet.networks.precision import full_precision
 
 
+class Stage(nn.Module):
+    """Makes a method of another module a hot block. The weights stay in that module, under their names."""
+
+    def __init__(self, method: Callable[..., Any]) -> None:
+        super().__init__()
+        self.forward = method
+
+
 class Block(nn.Module):
     def __init__(
         self, inputs: Irreps, hidden: Irreps, outputs: Irreps, shape: AttentionShape, drop_path: float
@@ -31,19 +40,33 @@ class Block(nn.Module):
         self.feed_forward_norm = Norm(inputs)
         self.feed_forward = FeedForward(inputs, hidden, outputs)
         self.shortcut = Linear(inputs, outputs) if inputs != outputs else nn.Identity()
+        self.before_edges = Stage(self._before_edges)
+        self.after_edges = Stage(self._after_edges)
 
     def forward(self, x: Features, graph: AtomGraph, edges: Edges, couplings: dict[str, Tensor]) -> Features:
-        x = add(x, self._drop(self.attention(self.attention_norm(x), edges, couplings), graph))
-        with full_precision(graph.vectors):
-            shortcut = self.shortcut(x)
-        return add(shortcut, self._drop(self.feed_forward(self.feed_forward_norm(x)), graph))
+        sums = self.attention.over_edges(*self.before_edges(x), edges, couplings)
+        return self.after_edges(x, sums, self._kept(graph), self._kept(graph))
 
-    def _drop(self, branch: Features, graph: AtomGraph) -> Features:
-        """Stochastic depth: remove the branch for whole structures."""
+    def _before_edges(self, x: Features) -> tuple[Features, Features]:
+        x = self.attention_norm(x)
+        return self.attention.from_source(x), self.attention.from_target(x)
+
+    def _after_edges(self, x: Features, sums: Features, first: Tensor | None, second: Tensor | None) -> Features:
+        """`first` and `second` weigh the two branches."""
+        x = add(x, _weighted(self.attention.project(sums), first))
+        with full_precision(x[SCALAR]):
+            shortcut = self.shortcut(x)
+        return add(shortcut, _weighted(self.feed_forward(self.feed_forward_norm(x)), second))
+
+    def _kept(self, graph: AtomGraph) -> Tensor | None:
+        """Stochastic depth: return a branch's weight, [atoms, 1, 1], which is 0 for whole structures."""
         if not (self.training and self.drop_path):
-            return branch
-        kept = nn.functional.dropout(graph.vectors.new_ones(graph.structures, 1, 1), self.drop_path)[graph.structure]
-        return {kind: value * kept for kind, value in branch.items()}
+            return None
+        return nn.functional.dropout(graph.vectors.new_ones(graph.structures, 1, 1), self.drop_path)[graph.structure]
+
+
+def _weighted(branch: Features, weight: Tensor | None) -> Features:
+    return branch if weight is None else {kind: value * weight for kind, value in branch.items()}
 
 
 class Equiformer(AtomisticNetwork):
@@ -202,14 +225,14 @@ class Equiformer(AtomisticNetwork):
         with full_precision(graph.vectors):
             atom_energies = self.energy_head(x)[SCALAR].flatten()
         energy = graph.sum_per_structure(atom_energies.double()) * self.atom_share()
-        features = x[SCALAR][:, 0]
+        outputs = AtomOutputs(energy, features=x[SCALAR][:, 0])
         if self.force_head is None:
-            return AtomOutputs(energy, features=features)
+            return outputs
         if self.force_couplings.paths != self.couplings.paths:
             with full_precision(graph.vectors):
                 couplings = self.force_couplings(edges)
         (atom_vectors,) = self.force_head(x, edges, couplings).values()
-        return AtomOutputs(energy, atom_vectors.squeeze(2), features=features)
+        return outputs._replace(vectors=atom_vectors.squeeze(2))
 
     def _edges(self, graph: AtomGraph) -> Edges:
         lengths = graph.vectors.square().sum(dim=1, keepdim=True).sqrt()
@@ -235,5 +258,5 @@ class Equiformer(AtomisticNetwork):
         return self.mean_atoms.rsqrt()
 
     def hot_blocks(self) -> list[nn.Module]:
-        # All have one shape, the force head's too, so they share their compiled code and depth adds no compile time.
-        return [module for module in self.modules() if isinstance(module, EdgeAttention)]
+        # The blocks share their compiled code, so depth adds no compile time. The force head shares that of the edges.
+        return [module for module in self.modules() if isinstance(module, EdgeAttention | Stage)]
