@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: help setup run test test-all test-slow kernels lint docs benchmark gpu cuda chaos
+.PHONY: help setup lammps run test test-all test-slow kernels lint docs benchmark gpu cuda chaos
 
 help: ## list these tasks
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 12
@@ -14,16 +14,22 @@ setup: .venv/.installed ## create .venv with the tested versions
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
 	touch $@
 
+lammps: .lammps/bin/lmp ## install conda-forge's LAMMPS into .lammps, with micromamba
+
+.lammps/bin/lmp: | .venv/.installed
+	micromamba create --yes --quiet --prefix ./.lammps --channel conda-forge "lammps=2025.07.22=cpu*openmpi*" mpi4py \
+		"python=$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_python_version())')"
+
 run: setup ## train Equiformer on the generated sample
 	$(BIN)/python main.py -c configs/oc20/equiformer.py --mode training
 
 test: setup ## run the tests, except the slow ones
 	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not slow"
 
-test-slow: setup ## run only the tests that `make test` leaves out
+test-slow: setup lammps ## run only the tests that `make test` leaves out
 	$(BIN)/python -m pytest -n 2 --dist worksteal -m slow
 
-test-all: setup ## run the tests, also the slow ones
+test-all: setup lammps ## run the tests, also the slow ones
 	$(BIN)/python -m pytest -n 2 --dist worksteal
 
 kernels: setup ## compare every compiled network with the eager one; slow
@@ -46,6 +52,7 @@ benchmark: setup ## measure speed and memory; the last five need NNET_TEST_DATA
 	$(BIN)/python benchmarks/prediction.py
 	$(BIN)/python benchmarks/streaming.py
 	$(BIN)/python benchmarks/relaxation.py
+	$(BIN)/python benchmarks/dynamics.py
 	$(BIN)/python benchmarks/reading.py
 	$(BIN)/python benchmarks/equiformer_step.py
 	$(BIN)/python benchmarks/potential_step.py

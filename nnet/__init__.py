@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from nnet.simulation.calculator import Calculator
     from nnet.simulation.relaxation.callback import RelaxationCheck
     from nnet.simulation.relaxation.relax import relax
+    from nnet.simulation.torch_sim import TorchSimModel
     from nnet.training.callback import Callback
     from nnet.training.data.mixture import Mixture
     from nnet.training.optim.optimizers import SGD, AdamW, Muon
@@ -34,6 +35,7 @@ __all__ = [
     "Muon",
     "Plateau",
     "RelaxationCheck",
+    "TorchSimModel",
     "UserError",
     "WarmupCosine",
     "WarmupExponential",

@@ -24,7 +24,7 @@ from nnet.options import EarlierRun, Options
 from nnet.safe_load import read_weights_file
 from nnet.training.checkpointing.checkpoints import Checkpoint, read_checkpoint
 from nnet.training.checkpointing.provenance import Provenance
-from nnet.training.checkpointing.run_folder import DATE_FORMAT, RunFolder, checkpoint_in
+from nnet.training.checkpointing.run_folder import DATE_FORMAT, RunFolder, checkpoint_in, sweep_folders
 from nnet.training.data.attributes import attributes_of
 from nnet.training.settings import Settings, Trait, settings_with
 
@@ -237,6 +237,8 @@ def _earlier_run(folder: RunFolder, command: Command) -> Mapping[str, Any]:
         path = folder.to_resume(name, command.flags.get("load_last", False))
     else:
         path = folder.to_score(name)
+    if path is None and command.mode == "prediction" and (runs := sweep_folders(folder.path)):
+        path = checkpoint_in(runs[0])  # a committee reads the data as its first member does
     if name is not None and command.flags.get("no_strict") and path == folder.find(name):
         return {}  # these weights are meant for another model
     return read_checkpoint(path) if path else folder.read_record()

@@ -1,6 +1,5 @@
 """`sweep.json`, which lists the runs of a sweep, and the table of their results."""
 
-import json
 import logging
 import math
 from collections.abc import Mapping
@@ -12,7 +11,7 @@ from nnet.console import table
 from nnet.errors import UserError
 from nnet.files import atomic_write, write_json
 from nnet.training.checkpointing.checkpoints import read_checkpoint
-from nnet.training.checkpointing.run_folder import RunFolder
+from nnet.training.checkpointing.run_folder import SWEEP, RunFolder, runs_of_sweep
 
 log = logging.getLogger(__name__)
 
@@ -34,12 +33,9 @@ def _rank(best: Mapping[str, Any] | None) -> float:
 class SweepRecord:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.path = folder / "sweep.json"
-        try:
-            # By folder: the `swept` options, all `options`, the `flags` that change the result, and `launches`.
-            self.runs: dict[str, Any] = json.loads(self.path.read_bytes())["runs"] if self.path.exists() else {}
-        except (ValueError, KeyError, TypeError):
-            raise UserError(f"{self.path} is damaged. Restore it, or delete it: the runs are not affected.") from None
+        self.path = folder / SWEEP
+        # By folder: the `swept` options, all `options`, the `flags` that change the result, and `launches`.
+        self.runs = runs_of_sweep(folder)
 
     def add(self, name: str, swept: Mapping[str, str], options: Mapping[str, Any], flags: Mapping[str, Any]) -> None:
         launches = self.runs.get(name, {}).get("launches", [])

@@ -134,6 +134,10 @@ class AtomGraph:
         """
         return self.vectors.square().sum(dim=1).sqrt()
 
+    def _elements_at_ends(self) -> Tensor:
+        """Return the atomic numbers of each edge's source and target, [2, edges]."""
+        return self.atomic_numbers[torch.stack([self.source, self.target])]
+
     def solitude(self, cutoff: float) -> Tensor:
         """Measure how isolated each atom is, as a smooth function of the edges' lengths.
 

@@ -120,19 +120,32 @@ def _search(positions: np.ndarray, cell: np.ndarray, pbc: np.ndarray, cutoff: fl
         search = vesin.NeighborList(cutoff=cutoff, full_list=True, n_threads=1)
         pairs = search.compute(positions, cell * pbc[:, None], pbc.tolist(), "ijDd")
     target, source, vectors, lengths = pairs
+    return nearest_first(target, source, vectors, lengths, len(positions), cutoff, limit)[0]
+
+
+def nearest_first(
+    target: np.ndarray,
+    source: np.ndarray,
+    vectors: np.ndarray,
+    lengths: np.ndarray,
+    atoms: int,
+    cutoff: float,
+    limit: int | None,
+) -> tuple[Neighbours, np.ndarray]:
+    """Sort pairs, and keep each target's `limit` nearest. Also return the place of each edge among the pairs."""
     source, target = source.astype(np.int64), target.astype(np.int64)
     if len(lengths) and lengths.min() <= SAME_POINT:
         raise _at_one_point(source[lengths.argmin()], target[lengths.argmin()])
 
     order = np.argsort(target * (2.0 * cutoff) + lengths)
     target, lengths = target[order], lengths[order]
-    counts = np.bincount(target, minlength=len(positions))
+    counts = np.bincount(target, minlength=atoms)
     start = (np.cumsum(counts) - counts)[target]
     column = np.arange(len(target)) - start
     if limit is not None and counts.max() > limit:
         keep = lengths <= lengths[start + np.minimum(counts[target], limit) - 1] + SAME_SHELL
         order, target, column = order[keep], target[keep], column[keep]
-    return Neighbours(source[order], target, vectors.take(order, axis=0), column)
+    return Neighbours(source[order], target, vectors.take(order, axis=0), column), order
 
 
 def is_isolated_atom(atoms: int, cell: np.ndarray, pbc: np.ndarray) -> bool:

@@ -1,32 +1,31 @@
 """`nnet.Calculator`: trained potentials as an ASE calculator."""
 
-import copy
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, Literal
 
 import ase
 import numpy as np
 import torch
 from ase.calculators import calculator
+from ase.symbols import Symbols
 
 from nnet.console import show_logs
-from nnet.datasets.atoms.fields import HEAD, head_name
+from nnet.datasets.atoms.fields import HEAD
 from nnet.datasets.atoms.sample import as_sample
-from nnet.errors import UserError, one_of
-from nnet.experiments.loading import load
-from nnet.models.atoms.batch import to_structure
 from nnet.models.atoms.checks import warn_of_no_tags
 from nnet.models.atoms.fields.values import differ_in, head_of
-from nnet.models.atoms.force_field import ForceField, require_force_field
-from nnet.models.atoms.heads import DEFAULT
-from nnet.models.atoms.output_atoms import is_ase_output
-from nnet.models.model import Model
-from nnet.training.data.micro_batches import MicroBatchBudget
-from nnet.training.evaluation import evaluating
+from nnet.models.atoms.output_atoms import SPREAD, is_ase_output
+from nnet.simulation.committee import PER_ATOM, Committee, Source
 
-Source = str | Path | Model
-_OUTPUTS = ("energy", "forces", "stress")
+_NEEDS = {
+    "stress": "a structure that is periodic along all three axes, and a model with gradient forces or a stress head",
+    "energies": "a model whose energy is a sum over atoms. A network of your own must return AtomOutputs(energies=)",
+    "stresses": "a structure that is periodic along all three axes, a model with gradient forces, and a network that "
+    "returns per-atom energies and takes its geometry from graph.vectors",
+}
 
 
 class _Results(dict[str, Any]):
@@ -52,20 +51,35 @@ class _Results(dict[str, Any]):
         return _Results(self, self.others)
 
 
+@lru_cache(maxsize=1)
+def _origin(numbers: bytes) -> str:
+    return f"the structure {Symbols(np.frombuffer(numbers, dtype=np.int64)).get_chemical_formula()}"
+
+
+def _geometry_of(atoms: ase.Atoms) -> SimpleNamespace:
+    """Return the least that will do as a sample. A whole one takes a good part of a molecule's step."""
+    numbers = atoms.numbers.astype(np.int64)
+    fields = {"pos": atoms.positions, "cell": atoms.cell.array, "pbc": atoms.pbc}
+    return SimpleNamespace(origin=_origin(numbers.tobytes()), atomic_numbers=numbers, **fields)
+
+
 class Calculator(calculator.Calculator):
-    """A trained potential as an ASE calculator of `energy`, `forces` and `stress`.
+    """A trained potential as an ASE calculator of `energy`, `forces`, `stress`, `energies` and `stresses`.
 
     It also gives a model's extra targets: `charges`, `magmoms` and `dipole` through ASE's own methods, and any other
     through `get_property(name, atoms)`. It reads extra inputs from `atoms.info` and `atoms.arrays`.
 
     Args:
-        path: A checkpoint, a run folder for its best checkpoint, or a model. A list of them is a committee: it gives
-            their mean, and their standard deviation as `energy_std`, `forces_std` and `stress_std`.
+        path: A checkpoint, a run folder for its best checkpoint, or a model. A list of them, or a sweep's folder, is a
+            committee: it gives their mean, and their standard deviation as `energy_std`, `forces_std` and so on.
         device: Where the model runs. The default is a GPU if there is one.
         dtype: "float32" or "float64". The default is that of the weights.
         config: The config that defines the model or its network, if either is a class of your own, as for
             `nnet.load`. A committee takes one for all its checkpoints, or a list with a config or None for each.
         head: The head to use, of a model with several. The default is `atoms.info["head"]`.
+        compile: "auto" uses compiled code from the cache at once, and otherwise compiles when the calls so far have
+            taken 90 s. "on" and "off" never switch, so a run repeats bit for bit.
+        memory_budget: The GB that a GauntNet's pass may take, 1.5 by default. A larger system is worked in pieces.
 
     Example:
         ```python
@@ -82,39 +96,32 @@ class Calculator(calculator.Calculator):
         dtype: str | torch.dtype | None = None,
         config: str | Path | Sequence[str | Path | None] | None = None,
         head: str | None = None,
+        compile: Literal["auto", "on", "off"] = "auto",
+        memory_budget: float | None = None,
     ) -> None:
         super().__init__()
         show_logs()
-        dtype = str(dtype).removeprefix("torch.") if dtype else None
-        one_of("dtype", dtype, (None, "float32", "float64"))
-        sources = [path] if isinstance(path, Source) else list(path)
-        if not sources:
-            raise UserError("the list of checkpoints is empty. Give at least one.")
-        configs = [config] * len(sources) if isinstance(config, str | Path | None) else list(config)
-        if len(configs) != len(sources):
-            raise UserError(f"there are {len(configs)} configs for {len(sources)} checkpoints. Give one, or one each.")
-        device = device or ("cuda" if torch.cuda.is_available() else "cpu")
-        if str(device).startswith("cuda") and not torch.cuda.is_available():
-            raise UserError(f"device is '{device}', but torch sees no GPU. Leave it out to use the CPU.")
-        with torch.inference_mode(False):  # autograd could not use weights that were made in that mode
-            models = map(_ready, sources, configs)
-            self._models = [model.to(device, getattr(torch, dtype) if dtype else None) for model in models]
+        self._committee = Committee.open(path, config, device, dtype, compile, memory_budget, "a calculator")
+        self._models = self._committee.models
+        self._per_atom = False  # once it is asked for, each call gives it
         self._to_check_tags = [model for model in self._models if model.normaliser.tagged]
-        self._head = head_name(head)
-        for model in self._models:
-            if self._head not in (None, *(model.head_names or [DEFAULT])):
-                heads = f"its heads are {', '.join(model.head_names)}" if model.head_names else "it has no heads"
-                raise UserError(f"head is '{self._head}', which the model does not have: {heads}.")
+        self._head = self._committee.checked_head(head)
         self._inputs = list(dict.fromkeys(name for model in self._models for name in model.extra_inputs))
         self._reads_head = self._head is None and any(model.head_names for model in self._models)
-        layouts = [model._target_layouts for model in self._models]
-        targets = {name: x for name, x in layouts[0].items() if all(each.get(name) == x for each in layouts)}
-        self._outputs = [*_OUTPUTS, *targets]
-        self._unknown_to_ase = [name for name, layout in targets.items() if not is_ase_output(name, layout)]
-        spreads = [f"{name}_std" for name in self._outputs] if len(sources) > 1 else []
-        self.implemented_properties = [*self._outputs, "free_energy", *spreads]
+        is_staged = all(each.is_staged for each in self._committee.members)
+        self._needs_only_geometry = is_staged and not (self._inputs or self._reads_head)
+        targets = self._committee.targets
+        self._unknown_to_ase = {name for name, layout in targets.items() if not is_ase_output(name, layout)}
+        outputs = ["energy", "forces", "stress", *PER_ATOM, *targets]
+        spreads = [name + SPREAD for name in outputs] if len(self._models) > 1 else []
+        self._unknown_to_ase.update(spreads)
+        self.implemented_properties = [*outputs, "free_energy", *spreads]
 
     def check_state(self, atoms: ase.Atoms, tol: float = 1e-15) -> list[str]:
+        if self.atoms is not None and len(self.atoms) == len(atoms) > 0:
+            moves = np.abs(self.atoms.positions - atoms.positions)
+            if moves.max() > 2 * tol * (1 + np.abs(atoms.positions).max()):  # ASE's comparison is slow for a molecule
+                return ["positions"]
         changes: list[str] = super().check_state(atoms, tol)
         if not changes and not np.array_equal(self.atoms.get_tags(), atoms.get_tags()):
             return ["tags"]
@@ -129,37 +136,17 @@ class Calculator(calculator.Calculator):
         self, atoms: ase.Atoms | None = None, properties: Sequence[str] = ("energy",), *_: Any, **__: Any
     ) -> None:
         super().calculate(atoms)
-        sample = as_sample(self.atoms)
+        sample = _geometry_of(self.atoms) if self._needs_only_geometry and len(self.atoms) else as_sample(self.atoms)
         if self._head is not None:
-            sample[HEAD] = self._head
+            setattr(sample, HEAD, self._head)
         if self._to_check_tags and not self.atoms.get_tags().any():
             warn_of_no_tags(self._to_check_tags[0].normaliser, sample.origin)
             self._to_check_tags = []
-        rows = [
-            model.predict_structures([to_structure(sample, model.network)], MicroBatchBudget(None, "edges"))[0]
-            for model in self._models
-        ]
-        means = {}
-        spreads = {}
-        for name in (name for name in self._outputs if all(name in row for row in rows)):
-            values = np.array([row[name] for row in rows], dtype=np.float64)
-            means[name] = values.mean(axis=0)
-            if len(rows) > 1:
-                spreads[f"{name}_std"] = values.std(axis=0, ddof=1)
-        others = {name: means.pop(name) for name in self._unknown_to_ase}
-        self.results = _Results(means | {"free_energy": means["energy"]}, others | spreads)
-        if "stress" not in self.results and any(name.startswith("stress") for name in properties):
-            raise calculator.PropertyNotImplementedError(
-                "stress needs a structure that is periodic along all three axes, "
-                "and a model with gradient forces or a stress head."
-            )
-
-
-def _ready(source: Source, config: str | Path | None) -> ForceField:
-    """Return a model of our own, with its averaged weights in place."""
-    if not isinstance(source, Model):
-        return require_force_field(load(source, config), "a calculator")
-    if config is not None:
-        raise UserError("config= opens a checkpoint, and the calculator was given a model. Leave it out for that one.")
-    with evaluating(source):
-        return require_force_field(copy.deepcopy(source).set_ema(None), "a calculator")
+        asked = {name.removesuffix(SPREAD) for name in properties}
+        self._per_atom |= not asked.isdisjoint(PER_ATOM)
+        (row,) = self._committee.predict([sample], self._per_atom)
+        others = {name: row.pop(name) for name in self._unknown_to_ase if name in row}
+        self.results = _Results(row | {"free_energy": row["energy"]}, others)
+        for name, needs in _NEEDS.items():
+            if name in asked and name not in row:
+                raise calculator.PropertyNotImplementedError(f"{name} needs {needs}.")

@@ -119,7 +119,7 @@ from nnet.training.compile import blocks
 from nnet.training.distributed import context, reducer
 
 reducer.SMALLEST_BUCKET = 1
-blocks._missing_compiler = lambda _: None
+blocks.missing_compiler = lambda _: None
 torch._inductor.standalone_compile = lambda graph, *_, **__: graph  # kernels would take a minute
 start = context.DistributedContext.start_all_reduce_sum_
 context.DistributedContext.start_all_reduce_sum_ = lambda self, x: print("reducing", flush=True) or start(self, x)

@@ -25,7 +25,8 @@ def test_forces_are_the_same_in_inference_mode_even_from_a_model_loaded_in_it(na
         forces += [each.predict(atoms)[0]["forces"] for each in (model, loaded)]
         relaxed = nnet.relax(loaded, atoms, fmax=0, steps=1)[0]
     expected = model.predict(atoms)[0]["forces"]
-    assert expected.any() and all(np.array_equal(each, expected) for each in forces)
+    assert expected.any() and np.array_equal(*forces[:2]) and all(np.array_equal(each, expected) for each in forces[2:])
+    np.testing.assert_allclose(forces[0], expected, atol=1e-5)
     assert np.array_equal(relaxed.positions, nnet.relax(model, atoms, fmax=0, steps=1)[0].positions)
 
 

@@ -16,6 +16,7 @@ from ase.filters import FrechetCellFilter
 from ase.optimize import BFGS
 from force_fields import BUILDERS, force_field
 from harness import ROOT, Command
+from real_lammps import PROGRAMS, lmp
 from structures import rattled_crystals
 
 import nnet
@@ -49,8 +50,12 @@ class Page(HTMLParser):
 def test_the_tutorial_leads_to_a_model_that_passes_and_conserves_energy(tmp_path):
     names = {}
     tutorial = (ROOT / "docs/start/tutorial.md").read_text()
-    for language, code in re.findall(r"```(sh|python)\n(.*?)```", tutorial, re.DOTALL):
-        if language == "sh":
+    for language, code in re.findall(r"```(sh|python|lammps)\n(.*?)```", tutorial, re.DOTALL):
+        if language == "lammps":
+            (tmp_path / "in.md").write_text(code)
+        elif code.startswith(".lammps/"):
+            assert code == ".lammps/bin/mpirun -np 2 .lammps/bin/lmp -in in.md\n"
+        elif language == "sh":
             assert code.startswith("python main.py ")
             Command(*shlex.split(code)[2:], cwd=tmp_path).wait().succeeded()
         else:
@@ -67,6 +72,12 @@ def test_the_tutorial_leads_to_a_model_that_passes_and_conserves_energy(tmp_path
         assert BFGS(FrechetCellFilter(atoms), logfile=None).run(0.005, 30)
         relaxed.append(atoms.cell[0, 0])
     assert relaxed[0] == pytest.approx(relaxed[1], rel=0.003)
+
+    if not (PROGRAMS / "lmp").exists():
+        pytest.skip("the last step needs `make lammps`")
+    result = lmp(tmp_path, "-in", "in.md", ranks=2)
+    assert result.returncode == 0, result.stdout
+    assert float(re.findall(r"constant is ([\d.]+) Å", result.stdout)[-1]) == pytest.approx(3.74, abs=0.02)
 
 
 @pytest.fixture

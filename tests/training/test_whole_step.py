@@ -15,7 +15,7 @@ from nnet.training.data.sources import Source
 def traces(monkeypatch):
     """Collect the graphs that would be compiled."""
     graphs = []
-    monkeypatch.setattr("nnet.training.compile.blocks._missing_compiler", lambda _: None)
+    monkeypatch.setattr("nnet.training.compile.blocks.missing_compiler", lambda _: None)
     monkeypatch.setattr("torch._inductor.standalone_compile", lambda graph, *_, **__: graphs.append(graph) or graph)
     return graphs
 

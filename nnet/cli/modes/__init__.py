@@ -27,6 +27,7 @@ MODES = {
         flags=("input", "fmax", "relaxation_steps", "max_move", "trajectories"),
     ),
     "report": Mode("report", "writes an HTML page on a potential", uses_weights=True, flags=("input", "md_steps")),
+    "export": Mode("export", "writes a potential for LAMMPS", uses_weights=True),
     "compute_stats": Mode("statistics", "describes the datasets", flags=("input",)),
     "pass": Mode("prepare", "only downloads, converts and checks the data"),
 }

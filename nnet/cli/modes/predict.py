@@ -1,23 +1,49 @@
 """`--mode prediction`: write the predictions for `--input` or the test sets."""
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
+from nnet.architecture import task_of
 from nnet.cli.modes.inputs import no_input, open_input
-from nnet.cli.modes.restore import inference_runner
+from nnet.cli.modes.restore import committee_of, inference_runner
 from nnet.cli.resolve import ResolvedCommand
+from nnet.errors import UserError
 from nnet.experiments.config import Config
-from nnet.inference.prediction import write_predictions
-from nnet.models.registry import writer_class
-from nnet.training.protocol import Dataset
+from nnet.experiments.loading import load
+from nnet.inference.prediction import PredictionWriter, write_predictions
+from nnet.inference.runner import InferenceRunner
+from nnet.models.registry import missing_class, writer_class
+from nnet.training.protocol import Dataset, device_of
+
+log = logging.getLogger(__name__)
 
 
 def check(command: ResolvedCommand, config: Config) -> None:
     _datasets(command, config)
+    if (members := committee_of(command)) and task_of(config.model.architecture_spec()) != "force_field":
+        raise UserError(
+            f"{command.folder} holds a sweep, and only potentials form a committee. "
+            f"Choose one of its runs, as in --callback_tag {members[0].parent.name}."
+        )
 
 
 def run(command: ResolvedCommand, config: Config) -> None:
     with inference_runner(command, config, _datasets(command, config), passes=1) as (runner, _):
-        write_predictions(writer_class(config.model)(config.model, runner))
+        if members := committee_of(command):
+            write_predictions(_committee_writer(members, config, runner))
+        else:
+            write_predictions(writer_class(config.model)(config.model, runner))
+
+
+def _committee_writer(members: Sequence[Path], config: Config, runner: InferenceRunner) -> PredictionWriter[Any]:
+    from nnet.simulation.committee_writer import CommitteeWriter
+
+    log.info("Predicting with a committee of %d runs.", len(members))
+    own_code = config.path if missing_class(config.model.architecture_spec()) else None
+    models: list[Any] = [config.model, *(load(path, own_code).to(device_of(config.model)) for path in members[1:])]
+    return CommitteeWriter(models, runner)
 
 
 def _datasets(command: ResolvedCommand, config: Config) -> Mapping[str, Dataset]:

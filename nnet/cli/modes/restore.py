@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from nnet.cli.resolve import ResolvedCommand
-from nnet.cli.sweep_record import SweepRecord
 from nnet.errors import UserError
 from nnet.experiments.config import Config
 from nnet.inference.runner import InferenceRunner
@@ -17,7 +16,7 @@ from nnet.models.importing import architecture_of
 from nnet.safe_load import read_weights_file
 from nnet.training.callbacks.loggers import text_log
 from nnet.training.checkpointing.checkpoints import read_checkpoint, restore_weights
-from nnet.training.checkpointing.run_folder import RunFolder
+from nnet.training.checkpointing.run_folder import RunFolder, checkpoint_in, runs_of_sweep, sweep_folders
 from nnet.training.compile.blocks import compiled, should_compile
 from nnet.training.distributed.context import DistributedContext
 from nnet.training.optim.amp import warn_of_unsupported
@@ -29,9 +28,18 @@ log = logging.getLogger(__name__)
 WeightsInfo = dict[str, Any]  # how reports name the weights: "checkpoint", "step", and "weights" as "ema" or "raw"
 
 
+def committee_of(command: ResolvedCommand) -> list[Path]:
+    """Return the best checkpoint of each run, if the command predicts with a sweep."""
+    if command.mode != "prediction" or command.model_override or "checkpoint" in command.flags:
+        return []
+    return list(map(checkpoint_in, sweep_folders(command.folder)))
+
+
 def checkpoint_to_use(command: ResolvedCommand) -> Path:
     path = command.model_override or RunFolder(command.folder).to_score(command.flags.get("checkpoint"))
-    if path is None and (runs := SweepRecord(command.folder).runs):
+    if path is None and (members := committee_of(command)):
+        return members[0]
+    if path is None and (runs := runs_of_sweep(command.folder)):
         raise UserError(
             f"{command.folder} holds a sweep. Choose one of its runs, as in --callback_tag {next(iter(runs))}."
         )
@@ -71,6 +79,11 @@ def _restore(command: ResolvedCommand, config: Config, path: Path) -> WeightsInf
     return _weights_info(path, checkpoint)
 
 
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def _weights_info(path: Path, checkpoint: Mapping[str, Any]) -> WeightsInfo:
     weights = "ema" if checkpoint["ema"] else "raw"
     return {"checkpoint": str(path.absolute()), "step": checkpoint["step"], "weights": weights}
@@ -89,8 +102,7 @@ def inference_runner(
     settings = command.settings(config)
     distributed = DistributedContext.current()
     with trained_weights(command, config) as weights:
-        with Path(weights["checkpoint"]).open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256").hexdigest()
+        digest = "".join(map(_digest, committee_of(command) or [Path(weights["checkpoint"])]))
         with distributed.main_first():
             sized = [each for each in datasets.values() if isinstance(each, Sized)]
             batches = sum(len(each) // getattr(each, "batch_size", 1) for each in sized) // distributed.world_size

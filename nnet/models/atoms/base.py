@@ -185,7 +185,7 @@ class AtomModel(Model):
         return effects
 
     def forward(self, batch: AtomBatch) -> Prediction:
-        graph = self._graph(batch)
+        graph = self._graph(batch.graph)
         return self._in_physical_units(checked_outputs(self.network, graph), graph)
 
     def _in_physical_units(self, outputs: AtomOutputs, graph: AtomGraph) -> Prediction:
@@ -197,16 +197,14 @@ class AtomModel(Model):
             stress = stress * self.normaliser.stress_scale
         return Prediction(energy, vectors, stress)
 
-    def _graph(self, batch: AtomBatch) -> AtomGraph:
-        """Return the batch's graph in the type of the weights."""
-        graph = batch.graph
+    def _graph(self, graph: AtomGraph) -> AtomGraph:
+        """Return the graph as the network takes it, in the type of the weights."""
         dtype = next(self.parameters()).dtype
-        assert graph.pos is not None and graph.cell is not None
         return replace(
             graph,
             vectors=graph.vectors.to(dtype),
-            pos=graph.pos.to(dtype),
-            cell=graph.cell.to(dtype),
+            pos=None if graph.pos is None else graph.pos.to(dtype),
+            cell=None if graph.cell is None else graph.cell.to(dtype),
             fields={name: value.to(dtype) for name, value in graph.fields.items()},
         )
 

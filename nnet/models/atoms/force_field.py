@@ -25,7 +25,7 @@ from nnet.models.atoms.fields.values import Layout, head_of
 from nnet.models.atoms.heads import Heads, heads_for, heads_in, names_from, with_rows
 from nnet.models.atoms.losses import ExtraLoss, Loss, LossChoices, errors
 from nnet.models.atoms.metrics import FORCE_UNITS, metrics_by_head, potential_metrics, units_by_head
-from nnet.models.atoms.normaliser import of_head
+from nnet.models.atoms.normaliser import of_atoms, of_head
 from nnet.models.atoms.prediction import Prediction, checked_outputs
 from nnet.models.atoms.priors import PhysicalLimits
 from nnet.models.atoms.references import fit_energies, share_references, take_isolated_atoms, warn_of_several_states
@@ -187,7 +187,7 @@ class ForceField(AtomModel):
         return labels
 
     def forward(self, batch: AtomBatch) -> Prediction:
-        graph = self._graph(batch)
+        graph = self._graph(batch.graph)
         if self.forces == "gradient":
             unit = self.normaliser.energy_scale * self.network.atom_share()
             with frozen_unless_training(self):
@@ -199,8 +199,8 @@ class ForceField(AtomModel):
         predicted.fields = {each.name: each(outputs, graph, self.network) for each in self.target_readouts}
         return predicted
 
-    def _graph(self, batch: AtomBatch) -> AtomGraph:
-        graph = super()._graph(batch)
+    def _graph(self, graph: AtomGraph) -> AtomGraph:
+        graph = super()._graph(graph)
         with full_precision(graph.vectors):
             embeddings = self.input_embeddings.embeddings(graph)
         if self.head_readouts is not None:
@@ -215,7 +215,16 @@ class ForceField(AtomModel):
         if self.head_readouts is not None:
             outputs = outputs._replace(energy=self.head_readouts.energy(outputs, graph, self.network))
         energy = super()._energy(outputs, graph)
-        return energy if self.limits is None else energy + self.limits(graph)
+        return energy if self.limits is None else energy + graph.sum_per_structure(self.limits(graph))
+
+    def _atom_energies(self, outputs: AtomOutputs, graph: AtomGraph) -> Tensor:
+        """Return each atom's part of `_energy`, [atoms], without the normaliser's shift, which is per structure."""
+        assert outputs.energies is not None
+        raw = outputs.energies.double()
+        if self.head_readouts and (added := self.head_readouts.read_out(outputs, graph, self.network)) is not None:
+            raw = raw + added * self.network.atom_share()
+        energies = raw * self.normaliser.energy_scale + of_atoms(self.normaliser.references, graph)
+        return energies if self.limits is None else energies + self.limits(graph)
 
     def preprocess(self, sample: Any) -> Structure:
         sample = as_sample(sample, labelled=True)
@@ -261,11 +270,14 @@ class ForceField(AtomModel):
     def _has_own_loss(self) -> bool:
         return super()._has_own_loss() or bool(self.loss_choices.extra)
 
-    def _is_traceable(self) -> bool:
+    def _has_own_modules(self) -> bool:
+        """Whether a class or a method in the model is the user's."""
         packages = {type(module).__module__.partition(".")[0] for module in self.modules()}
         is_patched = any(callable(getattr(type(each), name, None)) for each in self.modules() for name in vars(each))
-        has_own_code = packages - {"nnet", "torch"} or is_patched or self._training_functions()
-        return self.network._is_traceable and not has_own_code
+        return bool(packages - {"nnet", "torch"}) or is_patched
+
+    def _is_traceable(self) -> bool:
+        return self.network._is_traceable and not (self._has_own_modules() or self._training_functions())
 
     def _flatten(self, batch: AtomBatch) -> FlatBatch:
         return flatten(self, batch)
@@ -310,7 +322,7 @@ class ForceField(AtomModel):
         if self.extra_inputs and self.network.embedding_size is None:
             batch = make_batch([self._with_inputs(to_structure(first_sample(dataset), self.network))])
             with evaluating(self):
-                refuse_unread_inputs(self.network, self._graph(to_device(batch, device_of(self))))
+                refuse_unread_inputs(self.network, self._graph(to_device(batch.graph, device_of(self))))
         return new_heads
 
     def take_shapes(self, weights: Mapping[str, Any]) -> None:

@@ -70,12 +70,18 @@ class Heads(nn.Module):
 
     def energy(self, outputs: AtomOutputs, graph: AtomGraph, network: AtomisticNetwork) -> Tensor:
         """Return the network's raw energy, [structures], with each structure's own readout added."""
-        if self.readouts is None or graph.head is None:
+        if (per_atom := self.read_out(outputs, graph, network)) is None:
             return outputs.energy
+        total = graph.sum_per_structure(per_atom)
+        return outputs.energy + (total * network.atom_share() if network.extensive else total / graph.sizes())
+
+    def read_out(self, outputs: AtomOutputs, graph: AtomGraph, network: AtomisticNetwork) -> Tensor | None:
+        """Return what each atom's head adds to the network's output for it, if there is anything."""
+        if self.readouts is None or graph.head is None:
+            return None
         weights = self.readouts[graph.head[graph.structure]]
         per_atom = (features_of(outputs, graph, network) * weights).mean(dim=1) * (1 - graph.solitude(network.cutoff))
-        total = graph.sum_per_structure(per_atom.double())
-        return outputs.energy + (total * network.atom_share() if network.extensive else total / graph.sizes())
+        return per_atom.double()
 
     def get_extra_state(self) -> Tensor:
         """The names, as the bytes of a JSON list, since scripts expect only tensors in a state dict."""

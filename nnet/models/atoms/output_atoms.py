@@ -23,6 +23,7 @@ _OF_ASE = ("energy", "forces", "stress")
 # Beside a prediction, ASE and other readers would take the input's values of these for the model's.
 _LIKE_PREDICTIONS = (*_OF_ASE, "free_energy", "energies", "stresses", "virial", "force")
 ASE_DECIMALS = 8
+SPREAD = "_std"  # after an output's name: its standard deviation in a committee
 
 
 def to_atoms(sample: Any, row: Mapping[str, Any], model: AtomModel) -> ase.Atoms:
@@ -64,6 +65,11 @@ def to_atoms(sample: Any, row: Mapping[str, Any], model: AtomModel) -> ase.Atoms
     for name, value in row.items():
         if name not in (*_OF_ASE, *targets) and not np.ndim(value):
             _put(atoms.info, name, value)
+        elif name.endswith(SPREAD):
+            of = name.removesuffix(SPREAD)
+            _put(
+                atoms.arrays if of == "forces" or (of in targets and targets[of].per_atom) else atoms.info, name, value
+            )
     if "displacement" in row:
         _put(atoms.arrays, RELAXED_POSITIONS, atoms.positions + row["displacement"])
     if results:

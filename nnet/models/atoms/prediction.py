@@ -57,6 +57,8 @@ def checked_outputs(network: AtomisticNetwork, graph: AtomGraph) -> AtomOutputs:
         check_shape(outputs.vectors, (graph.atoms, 3), f"{source} returned vectors", "[atoms, 3]")
     if outputs.stress is not None:
         check_shape(outputs.stress, (graph.structures, 3, 3), f"{source} returned stress", "[structures, 3, 3]")
+    if outputs.energies is not None:
+        check_shape(outputs.energies, (graph.atoms,), f"{source} returned energies", "[atoms]")
     return outputs
 
 

@@ -30,10 +30,9 @@ class PhysicalLimits(Float64Buffers):
         self.register_buffer("screening", torch.tensor(SCREENING, dtype=torch.float64).T, persistent=False)
 
     def forward(self, graph: AtomGraph) -> Tensor:
-        """Return [structures], float64, in eV."""
-        numbers = graph.atomic_numbers
+        """Return [atoms], float64, in eV."""
         dtype = graph.vectors.dtype
-        ends = numbers[torch.stack([graph.source, graph.target])]
+        ends = graph._elements_at_ends()
         charges = ends.to(dtype)
         (weights, decays) = self.screening.to(dtype)
         reach = self.radii[ends].sum(dim=0).clamp(max=self.cutoff).to(dtype)
@@ -44,4 +43,4 @@ class PhysicalLimits(Float64Buffers):
         )
         repulsion = graph.sum_at_targets(screened * envelope(lengths / reach).square() / 2)  # each pair has two edges
         lone = of_atoms(self.lone_offsets, graph) * graph.solitude(self.cutoff)
-        return graph.sum_per_structure(repulsion.double() + lone)
+        return repulsion.double() + lone

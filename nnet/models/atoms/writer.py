@@ -47,8 +47,11 @@ class AtomWriter(PredictionWriter[AtomModel]):
     def checked(self, samples: NumberedSamples) -> NumberedSamples:
         return self.model.checking_tags(samples)
 
+    def rows(self, samples: list[Structure]) -> list[dict[str, Any]]:
+        return self.model.predict_structures(samples, self.budget)
+
     def records(self, numbers: Sequence[int], samples: list[Structure]) -> list[dict[str, Any]]:
-        rows = self.model.predict_structures(samples, self.budget)
+        rows = self.rows(samples)
         return [record_of(each.sample, row, self.tasks, self.model) for each, row in zip(samples, rows, strict=True)]
 
     def write(self, results: InferenceResults) -> None:

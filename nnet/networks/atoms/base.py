@@ -33,10 +33,13 @@ class AtomOutputs(CoreOutputs):
         features: Each atom's last features that do not change under rotations, [atoms, feature_size]. From these
             a `ForceField` reads its `extra_targets` and its heads.
         fields: Extra targets that the network predicts itself, by name, each in the shape of its label.
+        energies: Each atom's part of `energy`, [atoms], if that is their sum. The calculator's per-atom energies and
+            LAMMPS need them.
     """
 
     features: Tensor | None = None
     fields: Mapping[str, Tensor] = {}
+    energies: Tensor | None = None
 
     def __new__(
         cls,
@@ -45,10 +48,12 @@ class AtomOutputs(CoreOutputs):
         stress: Tensor | None = None,
         features: Tensor | None = None,
         fields: Mapping[str, Tensor] | None = None,
+        energies: Tensor | None = None,
     ) -> Self:
         self = super().__new__(cls, energy, vectors, stress)
         self.features = features
         self.fields = fields or {}
+        self.energies = energies
         return self
 
     def _replace(self, **changes: Any) -> Self:
@@ -99,8 +104,9 @@ class AtomisticNetwork(HasArchitectureSpec, nn.Module):
 
             def forward(self, graph):
                 lengths = graph.lengths()
-                energies = self.pair(lengths[:, None])[:, 0] * (1 - lengths / self.cutoff) ** 2
-                return nnet.networks.AtomOutputs(graph.sum_per_structure(graph.sum_at_targets(energies)))
+                pairs = self.pair(lengths[:, None])[:, 0] * (1 - lengths / self.cutoff) ** 2
+                energies = graph.sum_at_targets(pairs)
+                return nnet.networks.AtomOutputs(graph.sum_per_structure(energies), energies=energies)
 
 
         model = nnet.models.ForceField(PairPotential(), forces="gradient")

@@ -162,18 +162,18 @@ def _probe(model: ForceField, samples: Sequence[Data], md_steps: int) -> Iterato
     # A frame of typical size, with the smallest forces, is the likeliest to stay within what the model has seen.
     typical = np.median([len(each.pos) for each in movable])
     start = min((each for each in movable if len(each.pos) >= typical), key=_mean_force)
-    as_used = Calculator(model, device=device_of(model))
+    as_used = Calculator(model, device=device_of(model), compile="off")
     yield physics.dynamics(as_used, to_atoms(start, {}, model), origin_of(start), md_steps)
 
 
 def _most_precise(model: ForceField, trial: ase.Atoms) -> tuple[Calculator, str]:
     """Return a calculator in float64, unless a user's network makes float32 tensors of its own, and its type."""
-    calculator = Calculator(model, device=device_of(model), dtype="float64")
+    calculator = Calculator(model, device=device_of(model), compile="off", dtype="float64")
     try:
         calculator.get_forces(trial)
     except RuntimeError as error:
         log.info("The network does not run in float64 (%s), so the checks use float32.", first_line(error))
-        return Calculator(model, device=device_of(model)), "float32"
+        return Calculator(model, device=device_of(model), compile="off"), "float32"
     return calculator, "float64"
 
 

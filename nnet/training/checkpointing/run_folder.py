@@ -17,6 +17,7 @@ from nnet.training.checkpointing.checkpoints import is_damaged
 log = logging.getLogger(__name__)
 
 CHECKPOINTS_KEPT = 3
+SWEEP = "sweep.json"
 DATE_FORMAT = "%Y-%m-%d_%H-%M-%S"
 _CHECKPOINT = re.compile(r"checkpoints_epoch_\d+_step_(\d+)\.ckpt")
 _RECORDS = ("run.json", "metrics.jsonl", "best.ckpt", "config.py", "evaluation.json", "log.txt", "train_stats.pdf")
@@ -159,6 +160,30 @@ def checkpoint_in(location: str | Path) -> Path:
     if not folder.path.is_dir():
         return folder.path
     path = folder.best if folder.best.is_file() else folder.last()
+    if path is None and (runs := runs_of_sweep(folder.path)):
+        raise UserError(f"{location} holds a sweep. Choose one of its runs, such as {folder.path / next(iter(runs))}.")
     if path is None:
         raise UserError(f"{location} holds no checkpoint. Give a run folder or a .ckpt file.")
     return path
+
+
+def runs_of_sweep(folder: Path) -> dict[str, Any]:
+    """Return the record of each run of a sweep by its folder's name, or nothing if this is no sweep's folder."""
+    path = folder / SWEEP
+    try:
+        return dict(json.loads(path.read_bytes())["runs"]) if path.exists() else {}
+    except (ValueError, KeyError, TypeError):
+        raise UserError(f"{path} is damaged. Restore it, or delete it: the runs are not affected.") from None
+
+
+def sweep_folders(folder: Path) -> list[Path]:
+    """Return the runs of a sweep, which must all have a checkpoint. A folder with a run of its own gives none."""
+    if not folder.is_dir() or RunFolder(folder).last() or RunFolder(folder).best.is_file():
+        return []
+    runs = [folder / name for name in runs_of_sweep(folder)]
+    if missing := [run.name for run in runs if RunFolder(run).last() is None]:
+        raise UserError(
+            f"the run {missing[0]} of the sweep in {folder} has no checkpoint. "
+            "Repeat the sweep's command to finish it, or choose among the other runs."
+        )
+    return runs

@@ -45,7 +45,7 @@ def should_compile(
         compiled = planned_steps >= (STEPS_THAT_REPAY_WHOLE if is_whole else STEPS_THAT_REPAY).get(device, math.inf)
         steps = "1 step" if planned_steps == 1 else f"{planned_steps:,} steps"
         reason = f"auto: {steps} on {device} {'repay' if compiled else 'would not repay'} it"
-    if compiled and (obstacle := _missing_compiler(device_of(model))):
+    if compiled and (obstacle := missing_compiler(device_of(model))):
         if choice == "on":
             raise UserError(f"cannot compile: {obstacle}. Pass --compile off.")
         compiled = False
@@ -57,7 +57,7 @@ def should_compile(
     return compiled
 
 
-def _missing_compiler(device: torch.device) -> str | None:
+def missing_compiler(device: torch.device) -> str | None:
     """Try a small function: compiling needs a C++ compiler and Python's headers, and on a GPU a working triton."""
     try:
         with torch_adjusted(strict=False):
@@ -76,13 +76,17 @@ def compiled(model: TrainableModel, enabled: bool = True, strict: bool = True) -
     if not enabled:
         yield
         return
-    blocks = model.hot_blocks()
-    targets: list[tuple[Any, str]] = [(block, "forward") for block in blocks] or [(model, "losses")]
-    compiler = _Compiler(model, strict)
     with torch_adjusted(strict), ExitStack() as stack:
-        for owner, name in targets:
-            stack.enter_context(replaced(owner, name, compiler.wrap(getattr(owner, name))))
+        for owner, name, method in compiled_methods(model, strict):
+            stack.enter_context(replaced(owner, name, method))
         yield
+
+
+def compiled_methods(model: TrainableModel, strict: bool) -> list[tuple[Any, str, Callable[..., Any]]]:
+    """Return each owner and name of a method to replace, with its replacement, to be called under `torch_adjusted`."""
+    targets: list[tuple[Any, str]] = [(block, "forward") for block in model.hot_blocks()] or [(model, "losses")]
+    compiler = _Compiler(model, strict)
+    return [(owner, name, compiler.wrap(getattr(owner, name))) for owner, name in targets]
 
 
 @contextmanager

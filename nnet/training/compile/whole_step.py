@@ -92,8 +92,12 @@ def _state_of(model: Any) -> dict[str, Tensor] | None:
     return None if any(each._backward_hooks for each in state.values()) else state
 
 
+def has_hooks(model: TrainableModel) -> bool:
+    return _state_of(model) is None
+
+
 def can_trace(model: TrainableModel) -> bool:
-    return model._is_traceable() and _state_of(model) is not None
+    return model._is_traceable() and not has_hooks(model)
 
 
 def _accumulate(parameters: Sequence[nn.Parameter], gradients: Sequence[Tensor]) -> None:

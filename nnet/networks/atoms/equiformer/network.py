@@ -223,9 +223,9 @@ class Equiformer(AtomisticNetwork):
         x = self.norm(x)
 
         with full_precision(graph.vectors):
-            atom_energies = self.energy_head(x)[SCALAR].flatten()
-        energy = graph.sum_per_structure(atom_energies.double()) * self.atom_share()
-        outputs = AtomOutputs(energy, features=x[SCALAR][:, 0])
+            energies = self.energy_head(x)[SCALAR].flatten().double()
+        energy = graph.sum_per_structure(energies) * self.atom_share()
+        outputs = AtomOutputs(energy, features=x[SCALAR][:, 0], energies=energies * self.atom_share())
         if self.force_head is None:
             return outputs
         if self.force_couplings.paths != self.couplings.paths:

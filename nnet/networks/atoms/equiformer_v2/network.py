@@ -117,4 +117,4 @@ class EquiformerV2(Transformer):
     def forward(self, graph: AtomGraph) -> AtomOutputs:
         x, atom_vectors = self.features_and_atom_vectors(graph)
         with full_precision(x):
-            return AtomOutputs(self.total_energy(self.energy_head.scalars(x), graph), atom_vectors, features=x[0])
+            return self.outputs(self.energy_head.scalars(x), atom_vectors, x, graph)

@@ -125,9 +125,9 @@ class EquiformerV3(Transformer):
     def forward(self, graph: AtomGraph) -> AtomOutputs:
         x, atom_vectors = self.features_and_atom_vectors(graph)
         with full_precision(x):
-            energy = self.total_energy(self.energy_head(x[0]), graph)
+            outputs = self.outputs(self.energy_head(x[0]), atom_vectors, x, graph)
             if self.stress_head is None:
-                return AtomOutputs(energy, atom_vectors, features=x[0])
+                return outputs
             atoms = graph.sum_per_structure(x.new_ones(graph.atoms, 1, 1))
             stress = graph.sum_per_structure(self.stress_head(x)) / atoms
-            return AtomOutputs(energy, atom_vectors, stress, features=x[0])
+            return outputs._replace(stress=stress)

@@ -1,5 +1,7 @@
 """One round of messages, then products of an atom's features. Features are [components, atoms, channels]."""
 
+from collections.abc import Callable, Sequence
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -7,6 +9,9 @@ from torch.nn import functional
 
 from nnet.geometry.sphere import SphereGrid
 from nnet.networks.atoms.gaunt.edges import EdgeTable
+
+# Stands in for `Messages._summed`, and also takes the weight of the radial layer.
+FusedSums = Callable[[Tensor, Tensor, Tensor, EdgeTable], Tensor]
 
 
 class DegreeLinear(nn.Module):
@@ -19,7 +24,10 @@ class DegreeLinear(nn.Module):
         self.register_buffer("degrees", degrees, persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.bmm(x, self.weight.index_select(0, self.get_buffer("degrees")))
+        return torch.bmm(x, self.per_component())
+
+    def per_component(self) -> Tensor:
+        return self.weight.index_select(0, self.get_buffer("degrees"))
 
 
 def bounded(x: Tensor) -> Tensor:
@@ -44,16 +52,32 @@ class Messages(nn.Module):
         nn.init.normal_(self.radial.weight, std=radial_channels**-0.5)
         self.mix = DegreeLinear(l_max, edge_channels, channels)
 
-    def forward(self, x: Tensor, edges: EdgeTable) -> Tensor:
-        target, source = self.ends(x if self.first else bounded(x)).transpose(0, 1).chunk(2, dim=2)
+    def forward(self, x: Tensor, edges: EdgeTable, fused: FusedSums | None = None) -> Tensor:
+        target, source = self._ends(x if self.first else bounded(x), edges)
+        sums = (
+            self._summed(target, source, edges) if fused is None else fused(target, source, self.radial.weight, edges)
+        )
+        return self.mix(sums)
+
+    def _summed(self, target: Tensor, source: Tensor, edges: EdgeTable) -> Tensor:
+        """Return [components, targets, edge channels]. simulation/engine/messages.cpp computes the same."""
         if self.first:  # there are only scalars yet, which are the same in every direction
             source = source[:, 0].index_select(0, edges.source)
         else:
             target = torch.bmm(edges.harmonics, target)
-            source = torch.bmm(edges.by_source, source).flatten(0, 1).index_select(0, edges.place_by_source)
+            source = edges.to_targets(torch.bmm(edges.by_source, source).flatten(0, 1))
         radial = self.radial(edges.radial)
         messages = (target + 1) * source.view_as(radial) * radial
-        return self.mix(torch.bmm(edges.weighted, messages).transpose(0, 1))
+        return torch.bmm(edges.weighted, messages).transpose(0, 1)
+
+    def _ends(self, x: Tensor, edges: EdgeTable) -> Sequence[Tensor]:
+        """Return what atoms show as targets and as sources, [atoms, components, edge channels]."""
+        if edges.place_by_target is None:
+            return self.ends(x).transpose(0, 1).chunk(2, dim=2)
+        halves = self.ends.per_component().chunk(2, dim=2)
+        return [
+            torch.bmm(rows, half).transpose(0, 1) for rows, half in zip((edges.targets_of(x), x), halves, strict=True)
+        ]
 
 
 class Products(nn.Module):
@@ -93,6 +117,6 @@ class Block(nn.Module):
         self.messages = messages
         self.products = products
 
-    def forward(self, x: Tensor, edges: EdgeTable) -> Tensor:
-        received = self.messages(x, edges)
-        return self.products(_padded(x, len(received)) + received)
+    def forward(self, x: Tensor, edges: EdgeTable, fused: FusedSums | None = None) -> Tensor:
+        received = self.messages(x, edges, fused)
+        return self.products(_padded(edges.targets_of(x), len(received)) + received)

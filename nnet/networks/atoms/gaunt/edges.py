@@ -1,7 +1,7 @@
 """Each atom's edges as a row of a table, so that sums over them are matrix products."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +19,41 @@ class EdgeTable(NamedTuple):
     place_by_source: Tensor  # [targets * width]: where each edge is in that table
     source: Tensor  # [targets * width]
     radial: Tensor  # [targets, width, radial channels]
+    # Only from `of_rows`, where the targets are the first of the sources: the inverse of `place_by_source`.
+    place_by_target: Tensor | None = None
+
+    def targets_of(self, x: Tensor) -> Tensor:
+        """Keep the targets' features, of the sources' [components, atoms, channels]."""
+        return x if self.place_by_target is None else x.narrow(1, 0, self.harmonics.shape[0])
+
+    def to_targets(self, values: Tensor) -> Tensor:
+        """Move a value per edge from the table by source to that by target."""
+        if self.place_by_target is None:
+            return values.index_select(0, self.place_by_source)
+        return _Reorder.apply(values, 0, self.place_by_source, self.place_by_target)
+
+
+class EdgeRows(NamedTuple):
+    """The layout of an `EdgeTable`, made ahead on the host. Padding has the place -1, and lies beyond the cutoff."""
+
+    vectors: Tensor  # [3, targets, width]
+    source: Tensor  # [targets, width]
+    place_by_source: Tensor  # [targets, width]
+    place_by_target: Tensor  # [sources, their width]
+
+
+class _Reorder(torch.autograd.Function):
+    """A permutation, whose gradient is a gather and not a scatter. The values of padding must not count."""
+
+    @staticmethod
+    def forward(context: Any, values: Tensor, axis: int, order: Tensor, inverse: Tensor) -> Tensor:
+        context.axis = axis
+        context.save_for_backward(inverse)
+        return values.index_select(axis, order)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return gradient.index_select(context.axis, *context.saved_tensors), None, None, None
 
 
 class EdgeEncoder(nn.Module):
@@ -59,6 +94,43 @@ class EdgeEncoder(nn.Module):
             source=empty.index_copy(0, slot, graph.source),
             radial=radial.unflatten(0, size),
         )
+
+    def of_rows(self, rows: EdgeRows, mean_degree: Tensor) -> EdgeTable:
+        """Return what `forward` does, for simulations, where some atoms may be sources alone.
+
+        Edges are the last axis here, so that a compiler's loops over them use whole vector registers.
+        """
+        vectors = rows.vectors.flatten(1)
+        lengths = vectors.square().sum(dim=0).sqrt()
+        directions = vectors / lengths
+        scaled_lengths = lengths / self.cutoff
+        frequencies = math.pi * torch.arange(1, self.radial.in_features + 1, device=lengths.device, dtype=lengths.dtype)
+        basis = torch.cos(frequencies[:, None] * torch.exp(-2 * scaled_lengths))
+        radial = nn.functional.silu(self.radial(basis.T))
+        harmonics = self._harmonic_columns(torch.ones_like(lengths), directions)
+        weighted = harmonics * (envelope(scaled_lengths) * mean_degree.rsqrt())
+
+        place_by_source = rows.place_by_source.flatten().clamp(min=0)
+        place_by_target = rows.place_by_target.flatten().clamp(min=0)
+        filled = (rows.place_by_target.flatten() >= 0).to(lengths.dtype)
+        by_source = self._harmonic_columns(filled, _Reorder.apply(directions, 1, place_by_target, place_by_source))
+        return EdgeTable(
+            harmonics=harmonics.T.unflatten(0, rows.source.shape),
+            weighted=weighted.T.unflatten(0, rows.source.shape).mT,
+            by_source=by_source.T.unflatten(0, rows.place_by_target.shape),
+            place_by_source=place_by_source,
+            source=rows.source.flatten(),
+            radial=radial.unflatten(0, rows.source.shape),
+            place_by_target=place_by_target,
+        )
+
+    def _harmonic_columns(self, filled: Tensor, directions: Tensor) -> Tensor:
+        """Map unit vectors [3, edges] to [components, edges], which are zero where `filled` is."""
+        degrees = [filled[None], directions * (math.sqrt(3) * filled)]
+        for degree in range(2, self.l_max + 1):
+            product = (degrees[-1][:, None] * degrees[1]).flatten(0, 1)
+            degrees.append(self.get_buffer(f"recursion_{degree}").to(product.dtype).T @ product)
+        return torch.cat(degrees)
 
     def _harmonics(self, directions: Tensor) -> Tensor:
         """Map unit vectors [edges, 3] to [edges, components], each with a mean square of 1 over the sphere."""

@@ -102,14 +102,17 @@ class GauntNet(AtomisticNetwork):
         x = conditioned(self.embedding(graph.atomic_numbers), graph)[None]
         for block in self.blocks:
             x = block(x, edges)
+        return self._read_out(x, graph)
+
+    def _read_out(self, x: Tensor, graph: AtomGraph) -> AtomOutputs:
         with full_precision(x):
             x = x.to(graph.vectors.dtype)
             bonded = 1 - graph.solitude(self.cutoff)
             # Bounding the last features bounds each atom's energy.
             scalars = 4 * bounded(x[:1] / 4)
-            energies = self.energy_head(scalars).flatten() * bonded
+            energies = (self.energy_head(scalars).flatten() * bonded).double()
             atom_vectors = None if self.force_head is None else (self.force_head(x[1:4])[..., 0] * bonded).T
-            return AtomOutputs(graph.sum_per_structure(energies.double()), atom_vectors, features=scalars[0])
+            return AtomOutputs(graph.sum_per_structure(energies), atom_vectors, features=scalars[0], energies=energies)
 
     def hot_blocks(self) -> list[nn.Module]:
         return list(self.blocks)

@@ -164,9 +164,10 @@ class PyGAdapter(AtomisticNetwork):
                 f"{graph.atoms} atoms in all. Return one number per structure or per atom, as [n] or [n, 1]."
             )
         energy = energy.reshape(-1).double()
+        energies = energy if len(energy) == graph.atoms and self.extensive else None
         if len(energy) != graph.structures:
             energy = graph.sum_per_structure(energy) / (1 if self.extensive else graph.sizes())
-        return AtomOutputs(energy, forces, fields=fields)
+        return AtomOutputs(energy, forces, fields=fields, energies=energies)
 
     def hot_blocks(self) -> list[nn.Module]:
         schnet: SchNet = self.module

@@ -79,7 +79,8 @@ class SchNet(InvariantNetwork):
         for block in self.blocks:
             x = block(x, basis, envelope, graph.source, graph.target)
         with full_precision(x):
-            return AtomOutputs(graph.sum_per_structure(self.energy_head(x).flatten().double()), features=x)
+            energies = self.energy_head(x).flatten().double()
+            return AtomOutputs(graph.sum_per_structure(energies), features=x, energies=energies)
 
     def hot_blocks(self) -> list[nn.Module]:
         return list(self.blocks)

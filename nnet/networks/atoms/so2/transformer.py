@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from nnet.errors import UserError
 from nnet.geometry.graph import AtomGraph
-from nnet.networks.atoms.base import ELEMENTS, AtomisticNetwork, conditioned
+from nnet.networks.atoms.base import ELEMENTS, AtomisticNetwork, AtomOutputs, conditioned
 from nnet.networks.atoms.so2.attention import Attention
 from nnet.networks.atoms.so2.edges import EdgeGeometry, Edges
 from nnet.networks.atoms.so2.layers import DegreeLinear, Radial, Table, add_to_scalars
@@ -133,8 +133,10 @@ class Transformer(AtomisticNetwork):
             x = block(x, edges, block_kept)
         return x
 
-    def total_energy(self, atom_energies: Tensor, graph: AtomGraph) -> Tensor:
-        return graph.sum_per_structure(atom_energies.flatten().double()) * self.atom_share()
+    def outputs(self, atom_energies: Tensor, atom_vectors: Tensor | None, x: Tensor, graph: AtomGraph) -> AtomOutputs:
+        energies = atom_energies.flatten().double()
+        energy = graph.sum_per_structure(energies) * self.atom_share()
+        return AtomOutputs(energy, atom_vectors, features=x[0], energies=energies * self.atom_share())
 
     def atom_share(self) -> Tensor:
         return 1 / self.mean_atoms

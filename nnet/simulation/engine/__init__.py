@@ -1,0 +1,1 @@
+"""A trained potential made fast: what the calculator, LAMMPS and TorchSim all call."""

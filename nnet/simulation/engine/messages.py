@@ -1,0 +1,115 @@
+"""messages.cpp as an operator, which compiled spans call on a CPU in place of `Messages._summed`."""
+
+import ctypes
+import os
+import platform
+import subprocess
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nnet.networks.atoms.gaunt.edges import EdgeRows, EdgeTable
+
+SOURCE = Path(__file__).with_suffix(".cpp")
+Sizes = tuple[torch.dtype, int, int, int]  # the type, and the numbers of harmonics, radial channels and edge channels
+
+_libraries: dict[Sizes, ctypes.CDLL] = {}
+
+
+def build(path: Path, sizes: Sizes) -> None:
+    dtype, harmonics, radial, channels = sizes
+    command = [os.environ.get("CXX", "g++"), str(SOURCE), "-o", str(path), "-std=c++17", "-shared", "-fPIC", "-fopenmp"]
+    command += ["-O3", "-march=native", "-ffp-contract=fast"]
+    command += ["-mprefer-vector-width=512"] if platform.machine() == "x86_64" else []
+    command += [f"-DREAL={'double' if dtype == torch.float64 else 'float'}"]
+    command += [f"-DM={harmonics}", f"-DR={radial}", f"-DC={channels}"]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    if result.returncode:
+        raise RuntimeError(f"{command[0]} failed: {result.stderr}")
+
+
+def load(path: Path, sizes: Sizes) -> None:
+    _libraries[sizes] = ctypes.CDLL(str(path))
+
+
+def _struct(*fields: Tensor | int) -> Any:
+    """All fields of the two structs take 64 bits."""
+    return (ctypes.c_int64 * len(fields))(*(each if isinstance(each, int) else each.data_ptr() for each in fields))
+
+
+def _prepared(*tensors: Tensor) -> tuple[ctypes.CDLL, Any]:
+    harmonics, _, weight, _, at_source, source, _ = tensors
+    inputs = _struct(*tensors, *source.shape, *at_source.shape[:2], torch.get_num_threads())
+    return _libraries[weight.dtype, harmonics.shape[1], weight.shape[0], weight.shape[1]], inputs
+
+
+def _new_sums(harmonics: Tensor, radial: Tensor, weight: Tensor, at_target: Tensor, *_: Tensor) -> Tensor:
+    return weight.new_empty(harmonics.shape[1], *at_target.shape[1:])
+
+
+def _new_gradients(
+    harmonics: Tensor, radial: Tensor, _: Tensor, at_target: Tensor, at_source: Tensor, *__: Tensor
+) -> Any:
+    by_source = at_source.shape[1], at_source.shape[0], at_source.shape[2]
+    return tuple(radial.new_empty(shape) for shape in (harmonics.shape, radial.shape, at_target.shape, by_source))
+
+
+def _forward(*given: Tensor) -> Tensor:
+    tensors = [each.contiguous() for each in given]
+    library, inputs = _prepared(*tensors)
+    sums = _new_sums(*tensors)
+    library.forward(inputs, ctypes.c_void_p(sums.data_ptr()))
+    return sums
+
+
+def _backward(*given: Tensor) -> Any:
+    *tensors, place_by_target, by_sums = (each.contiguous() for each in given)
+    library, inputs = _prepared(*tensors)
+    gradients = _new_gradients(*tensors)
+    _, radial, weight, at_target, *_ = tensors
+    transposed = weight.T.contiguous()
+    room = radial.new_empty(len(radial) if len(at_target) > 1 else 0, weight.shape[1])
+    library.backward(inputs, _struct(by_sums, transposed, place_by_target, *gradients, room, place_by_target.shape[1]))
+    return gradients
+
+
+# `torch.library.custom_op` would add a tenth of a millisecond to each call.
+_INPUTS = ", ".join(
+    f"Tensor {name}" for name in ["harmonics", "radial", "weight", "at_target", "at_source", "source", "place"]
+)
+torch.library.define("nnet::messages", f"({_INPUTS}) -> Tensor")
+_GRADIENTS = "(Tensor, Tensor, Tensor, Tensor)"
+torch.library.define(
+    "nnet::messages_backward",
+    f"({_INPUTS}, Tensor place_by_target, Tensor by_sums) -> {_GRADIENTS}",
+)
+torch.library.impl("nnet::messages", "cpu", _forward)
+torch.library.impl("nnet::messages_backward", "cpu", _backward)
+torch.library.register_fake("nnet::messages", _new_sums)
+torch.library.register_fake("nnet::messages_backward", _new_gradients)
+
+
+class _Sums(torch.autograd.Function):
+    """It has no gradient by the weight, nor by the atoms' features in the first block."""
+
+    @staticmethod
+    def forward(context: Any, *tensors: Tensor) -> Tensor:
+        context.save_for_backward(*tensors)
+        return torch.ops.nnet.messages(*tensors[:-1])
+
+    @staticmethod
+    def backward(context: Any, by_sums: Tensor) -> tuple[Tensor | None, ...]:
+        by_harmonics, by_radial, by_target, by_source = torch.ops.nnet.messages_backward(
+            *context.saved_tensors, by_sums
+        )
+        return by_harmonics, by_radial, None, by_target, by_source.transpose(0, 1), None, None, None
+
+
+def fused_sums(rows: EdgeRows, target: Tensor, source: Tensor, weight: Tensor, edges: EdgeTable) -> Tensor:
+    """Given `rows`, this is a block's `FusedSums`."""
+    harmonics = edges.harmonics.flatten(0, 1).contiguous()
+    radial = (edges.radial * edges.weighted[:, 0, :, None]).flatten(0, 1)
+    ends = target.transpose(0, 1), source.contiguous()
+    return _Sums.apply(harmonics, radial, weight.T, *ends, rows.source, rows.place_by_source, rows.place_by_target)

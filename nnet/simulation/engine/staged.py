@@ -1,0 +1,108 @@
+"""GauntNet's energies and their gradient: whole if that fits the memory budget, and otherwise block by block in pieces.
+
+In pieces, each block runs once for its output, and again for its gradient. Only the atoms' features are kept between.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nnet.models.atoms.force_field import ForceField
+from nnet.simulation.engine.compiling import Policy, Spans
+from nnet.simulation.engine.ghosts import with_ghosts, without_ghosts
+from nnet.simulation.engine.pieces import Piece, cut_into_pieces
+from nnet.simulation.engine.rows import SMALLEST, Edges, lay_out
+from nnet.simulation.engine.span import Blocks, Span, Tensors
+
+# The numbers that an eager pass holds at its peak, as measured.
+PER_EDGE_CHANNEL = 7
+PER_ATOM_CHANNEL = 12  # and component
+
+
+class AtomTerms(NamedTuple):
+    energies: np.ndarray  # [targets], float64, in eV
+    gradient: np.ndarray  # [edges, 3], float64: of the total energy by each edge's vector
+    features: Tensor | None  # [targets, feature_size]
+
+
+def _padded(values: Tensor, axis: int = 0) -> Tensor:
+    """Add the rows of zeros that `lay_out` adds for fewer than two atoms."""
+    if values.shape[axis] >= SMALLEST:
+        return values
+    shape = [SMALLEST - size if place == axis else size for place, size in enumerate(values.shape)]
+    return torch.cat([values, values.new_zeros(shape)], dim=axis)
+
+
+def _by_edge(outputs: Tensors, slot: np.ndarray) -> np.ndarray:
+    return outputs["by_vectors"].numpy(force=True).reshape(3, -1).take(slot, axis=1).astype(np.float64).T
+
+
+class Staged:
+    def __init__(self, model: ForceField, policy: Policy, memory_budget: float) -> None:
+        self._spans = Spans(Blocks(model), policy)
+        self._bytes = memory_budget * 1e9
+        self._sizes = model.network.architecture_spec()["arguments"]
+        self._like = next(model.parameters())
+
+    def terms(self, edges: Edges, per_atom: Mapping[str, Tensor], positions: Callable[[], np.ndarray]) -> AtomTerms:
+        """`per_atom` has the sources' inputs to `Blocks`, and `positions` returns the targets'."""
+        blocks = self._sizes["blocks"]
+        width = int(np.bincount(edges.target).max(initial=0))
+        of_edges = PER_EDGE_CHANNEL * width * self._sizes["edge_channels"]
+        of_atom = PER_ATOM_CHANNEL * (self._sizes["max_degree"] + 1) ** 2 * self._sizes["channels"]
+        atoms_per_block = max(int(self._bytes / self._like.element_size() / (of_edges + of_atom)), 1)
+        if edges.targets * blocks > atoms_per_block:
+            return self._in_pieces(edges, per_atom, cut_into_pieces(edges, positions(), atoms_per_block))
+        outputs, slot = self._run(Span(0, blocks, True), edges, {name: _padded(x) for name, x in per_atom.items()})
+        energies, features = (outputs[name][: edges.targets] for name in ("energies", "features"))
+        return AtomTerms(energies.numpy(force=True), _by_edge(outputs, slot), features)
+
+    def _run(self, span: Span, edges: Edges, inputs: Mapping[str, Tensor]) -> tuple[Tensors, np.ndarray]:
+        rows, slot = lay_out(edges, self._sizes["cutoff"], self._like)
+        return self._spans.run(span, {**rows._asdict(), **inputs}), slot
+
+    def _in_pieces(self, edges: Edges, per_atom: Mapping[str, Tensor], pieces: list[Piece]) -> AtomTerms:
+        last = self._sizes["blocks"] - 1
+        indices = [torch.from_numpy(piece.atoms).to(self._like.device) for piece in pieces]
+        shape = (self._sizes["max_degree"] + 1) ** 2, edges.targets, self._sizes["channels"]
+
+        def run(
+            span: Span, piece: Piece, atoms: Tensor, x: Tensor | None, by_y: Tensor | None = None
+        ) -> tuple[Tensors, np.ndarray]:
+            inputs = {name: _padded(values[atoms]) for name, values in per_atom.items()}
+            if x is not None:
+                inputs["x"] = _padded(x.index_select(1, atoms), axis=1)
+            if by_y is not None:
+                inputs["by_y"] = _padded(by_y.index_select(1, atoms[: piece.edges.targets]), axis=1)
+            return self._run(span, piece.edges, inputs)
+
+        before: list[Tensor | None] = [None]  # the sources' features before each block
+        for block in range(last):
+            y = self._like.new_empty(shape)
+            for piece, atoms in zip(pieces, indices, strict=True):
+                outputs, _ = run(Span(block, block + 1, False), piece, atoms, before[-1])
+                y.index_copy_(1, atoms[: piece.edges.targets], outputs["y"][:, : piece.edges.targets])
+            before.append(with_ghosts(y, edges.sources))
+            del y
+
+        terms = AtomTerms(np.empty(edges.targets), np.zeros((len(edges.source), 3)), self._like.new_empty(shape[1:]))
+        assert terms.features is not None
+        by_y = None
+        for block in range(last, -1, -1):
+            x = before.pop()
+            by_x = None if x is None else torch.zeros_like(x)
+            for piece, atoms in zip(pieces, indices, strict=True):
+                outputs, slot = run(Span(block, block + 1, True), piece, atoms, x, by_y)
+                terms.gradient[piece.edge_numbers] += _by_edge(outputs, slot)
+                if by_x is not None:
+                    by_x.index_add_(1, atoms, outputs["by_x"][:, : len(atoms)])
+                if block == last:
+                    own = piece.edges.targets
+                    terms.energies[piece.atoms[:own]] = outputs["energies"][:own].numpy(force=True)
+                    terms.features[atoms[:own]] = outputs["features"][:own]
+            x = by_y = None  # frees them before the next is made
+            by_y = None if by_x is None else without_ghosts(by_x, edges.targets)
+        return terms
