@@ -22,7 +22,7 @@ from timing import restart_on_one_thread
 ROOT = Path(__file__).parents[1].resolve()
 CUTOFF = 5.0
 SECONDS = 1.0  # of calls in a turn, but at least one call
-MACE_ATOMS = 600  # beyond this, MACE takes gigabytes
+MACE_ATOMS = 300  # beyond this, MACE takes gigabytes
 
 
 def structure(name: str) -> ase.Atoms:
@@ -146,11 +146,10 @@ def plot(times: dict[str, dict[str, float]], path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("structures", nargs="*", default=["ethanol", "water", "Si1", "Si2", "Si3", "Si4", "Si8"])
+    parser.add_argument("structures", nargs="*", default=["ethanol", "Si1", "Si2", "Si3", "water", "Si4", "Si8"])
     parser.add_argument("--sizes", nargs="+", choices=("small", "medium"), default=("small", "medium"))
     parser.add_argument("--against", type=Path, help="the folder of another checkout")
     parser.add_argument("--mace", help="a Python that has mace-torch")
-    parser.add_argument("--mace_compile", default="", help="MACE's compile_mode, such as default")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--plot", type=Path, default=Path("dynamics.png"))
     parser.add_argument("--serve", nargs=2, help=argparse.SUPPRESS)
@@ -164,7 +163,8 @@ def main() -> None:
     if arguments.against:
         contenders[f"{arguments.against.name} small"] = Contender("small", "", arguments.against.resolve())
     if arguments.mace:
-        contenders["MACE, 64 channels"] = Contender("mace", arguments.mace_compile, python=arguments.mace)
+        contenders["MACE eager"] = Contender("mace", "", python=arguments.mace)
+        contenders["MACE compiled"] = Contender("mace", "default", python=arguments.mace)
     times: dict[str, dict[str, float]] = {label: {} for label in contenders}
     rows = [["ms per call", "atoms", *contenders]]
     for name in arguments.structures:

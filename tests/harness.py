@@ -62,6 +62,7 @@ class Result:
 def _main(words, cwd, environment, streams):
     os.setsid()
     os.chdir(cwd)
+    os.environ.clear()  # the fork server has the variables of whichever test started it
     os.environ.update(environment)
     for descriptor, path in zip((1, 2), streams, strict=True):
         os.dup2(os.open(path, os.O_WRONLY), descriptor)

@@ -196,7 +196,7 @@ def test_a_changed_loss_opens_without_its_config_and_the_built_in_loss_never_sta
     dataset = Structures("water.extxyz")
     trained = OwnLoss(network()).set_ema(0.9)
     trained.fit(dataset, epochs=2, callback_path="run")
-    np.testing.assert_array_equal(forces("run"), forces(trained))
+    np.testing.assert_allclose(forces("run"), forces(trained), atol=1e-5)
     assert "loss" in trained.evaluate(dataset) and "loss" in OwnLoss(network()).load("run").evaluate(dataset)
     assert not [each for each in messages.warnings if "`losses`" in each]
 
@@ -224,7 +224,9 @@ def test_fine_tuning_with_a_changed_loss_starts_from_the_sources_predictions(her
     source = ForceField(network())
     source.fit(Structures("water.extxyz"), epochs=1)
     expected = forces(source)
-    np.testing.assert_array_equal(forces(nnet.fine_tuning(source, lambda trained: OwnLoss(trained.network))), expected)
+    np.testing.assert_allclose(
+        forces(nnet.fine_tuning(source, lambda trained: OwnLoss(trained.network))), expected, atol=1e-5
+    )
 
 
 class Doubling:

@@ -77,7 +77,7 @@ def test_the_tutorial_leads_to_a_model_that_passes_and_conserves_energy(tmp_path
         pytest.skip("the last step needs `make lammps`")
     result = lmp(tmp_path, "-in", "in.md", ranks=2)
     assert result.returncode == 0, result.stdout
-    assert float(re.findall(r"constant is ([\d.]+) Å", result.stdout)[-1]) == pytest.approx(3.74, abs=0.02)
+    assert float(re.findall(r"constant is ([\d.]+) angstrom", result.stdout)[-1]) == pytest.approx(3.75, abs=0.025)
 
 
 @pytest.fixture

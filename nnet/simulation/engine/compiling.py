@@ -1,8 +1,9 @@
 """When a simulation compiles."""
 
 import logging
+import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -56,13 +57,22 @@ class Spans:
     def __init__(self, blocks: Blocks, policy: Policy) -> None:
         self.blocks = blocks
         self.policy = policy
-        self._paths: dict[Span, Path] = {}
+        self._files: dict[Span, tuple[Path, bool]] = {}  # with whether it was there at first, so as to look only once
         self._kernels: dict[Span, Kernel] = {}
 
+    def is_compiled(self, span: Span, inputs: Iterable[str]) -> bool:
+        """Whether `run` would take compiled code for inputs of these names."""
+        if self.policy.choice == "off":
+            return False
+        if span not in self._files:
+            path = path_of(self.blocks, span, inputs)
+            self._files[span] = path, os.path.exists(path)
+        return self._files[span][1] or self.policy.is_due
+
     def run(self, span: Span, inputs: Mapping[str, Tensor]) -> Tensors:
-        if span not in self._kernels and self.policy.choice != "off":
+        if span not in self._kernels and self.is_compiled(span, inputs):
             try:
-                self._find_kernel(span, inputs)
+                self._make_kernel(span, inputs)
             except Exception as error:
                 self.policy.give_up(first_line(getattr(error, "inner_exception", error)))
         if span in self._kernels:
@@ -70,14 +80,10 @@ class Spans:
         with self.policy.timing():
             return self.blocks(span, inputs)
 
-    def _find_kernel(self, span: Span, inputs: Mapping[str, Tensor]) -> None:
-        if span in self._paths and not self.policy.is_due:
-            return
-        path = self._paths[span] = path_of(self.blocks, span, inputs)
+    def _make_kernel(self, span: Span, inputs: Mapping[str, Tensor]) -> None:
+        path, _ = self._files[span]
         if not path.exists():
-            if not self.policy.is_due:
-                return
-            log.info("Compiling the potential (%s). This takes a minute or two, once.", self.policy.reason)
+            log.info("Compiling the potential (%s). Each kernel takes about a minute, once.", self.policy.reason)
             compile_kernel(path, self.blocks, span, inputs)
         elif not self._kernels:
             log.info("Using the compiled potential in %s.", path.parent)

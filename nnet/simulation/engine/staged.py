@@ -11,14 +11,17 @@ import torch
 from torch import Tensor
 
 from nnet.models.atoms.force_field import ForceField
+from nnet.networks.atoms.gaunt.edges import EdgeRows
 from nnet.simulation.engine.compiling import Policy, Spans
 from nnet.simulation.engine.ghosts import with_ghosts, without_ghosts
 from nnet.simulation.engine.pieces import Piece, cut_into_pieces
 from nnet.simulation.engine.rows import SMALLEST, Edges, lay_out
 from nnet.simulation.engine.span import Blocks, Span, Tensors
+from nnet.subprocesses import keep_freed_memory
 
-# The numbers that an eager pass holds at its peak, as measured.
+# The numbers that a pass holds for each block, as measured. What is outside the blocks takes about as much as one more.
 PER_EDGE_CHANNEL = 7
+PER_FUSED_EDGE = 100  # in place of that, with messages.cpp
 PER_ATOM_CHANNEL = 12  # and component
 
 
@@ -46,19 +49,25 @@ class Staged:
         self._bytes = memory_budget * 1e9
         self._sizes = model.network.architecture_spec()["arguments"]
         self._like = next(model.parameters())
+        keep_freed_memory()
 
     def terms(self, edges: Edges, per_atom: Mapping[str, Tensor], positions: Callable[[], np.ndarray]) -> AtomTerms:
         """`per_atom` has the sources' inputs to `Blocks`, and `positions` returns the targets'."""
-        blocks = self._sizes["blocks"]
+        whole = Span(0, self._sizes["blocks"], True)
         width = int(np.bincount(edges.target).max(initial=0))
-        of_edges = PER_EDGE_CHANNEL * width * self._sizes["edge_channels"]
-        of_atom = PER_ATOM_CHANNEL * (self._sizes["max_degree"] + 1) ** 2 * self._sizes["channels"]
-        atoms_per_block = max(int(self._bytes / self._like.element_size() / (of_edges + of_atom)), 1)
-        if edges.targets * blocks > atoms_per_block:
-            return self._in_pieces(edges, per_atom, cut_into_pieces(edges, positions(), atoms_per_block))
-        outputs, slot = self._run(Span(0, blocks, True), edges, {name: _padded(x) for name, x in per_atom.items()})
+        is_compiled = self._spans.is_compiled(whole, [*EdgeRows._fields, *per_atom])
+        if edges.targets > self._atoms_that_fit(whole.stop, width, is_compiled):
+            largest = self._atoms_that_fit(1, width, self._spans.policy.is_due)
+            return self._in_pieces(edges, per_atom, cut_into_pieces(edges, positions(), largest))
+        outputs, slot = self._run(whole, edges, {name: _padded(x) for name, x in per_atom.items()})
         energies, features = (outputs[name][: edges.targets] for name in ("energies", "features"))
         return AtomTerms(energies.numpy(force=True), _by_edge(outputs, slot), features)
+
+    def _atoms_that_fit(self, blocks: int, width: int, is_compiled: bool) -> int:
+        sizes = self._sizes
+        per_edge = PER_FUSED_EDGE if is_compiled and self._like.is_cpu else PER_EDGE_CHANNEL * sizes["edge_channels"]
+        per_atom = per_edge * width + PER_ATOM_CHANNEL * (sizes["max_degree"] + 1) ** 2 * sizes["channels"]
+        return max(int(self._bytes / ((blocks + 1) * per_atom * self._like.element_size())), 1)
 
     def _run(self, span: Span, edges: Edges, inputs: Mapping[str, Tensor]) -> tuple[Tensors, np.ndarray]:
         rows, slot = lay_out(edges, self._sizes["cutoff"], self._like)
