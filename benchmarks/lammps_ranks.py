@@ -46,8 +46,12 @@ def run(folder: Path, script: str, ranks: int) -> float:
     (folder / "in.test").write_text(START + script)
     launcher = [str(PROGRAMS / "mpirun"), "--allow-run-as-root", "--oversubscribe", "-np", str(ranks)]
     environment = os.environ | {"PATH": f"{PROGRAMS}{os.pathsep}{os.environ['PATH']}"}
-    output = subprocess.check_output([*launcher, "lmp", "-in", "in.test"], cwd=folder, env=environment, text=True)
-    seconds, steps = re.findall(r"Loop time of (\S+) on \d+ procs for (\d+) steps", output)[-1]
+    result = subprocess.run(
+        [*launcher, "lmp", "-in", "in.test"], cwd=folder, env=environment, text=True, capture_output=True
+    )
+    if result.returncode:
+        raise SystemExit(result.stdout + result.stderr)
+    seconds, steps = re.findall(r"Loop time of (\S+) on \d+ procs for (\d+) steps", result.stdout)[-1]
     return float(seconds) / int(steps)
 
 

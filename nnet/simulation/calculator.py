@@ -79,7 +79,7 @@ class Calculator(calculator.Calculator):
         head: The head to use, of a model with several. The default is `atoms.info["head"]`.
         compile: "auto" uses compiled code from the cache at once, and otherwise compiles when the calls so far have
             taken 90 s. "on" and "off" never switch, so a run repeats bit for bit.
-        memory_budget: The GB that a GauntNet's pass may take, 1.5 by default. A larger system is worked in pieces.
+        memory_budget: The GB that a GauntNet's pass may take, 1 by default. A larger system is worked in pieces.
 
     Example:
         ```python

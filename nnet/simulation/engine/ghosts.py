@@ -33,6 +33,10 @@ def exchanging(ghosts: Ghosts | None) -> Iterator[None]:
         _current[0] = None
 
 
+def has_ghosts() -> bool:
+    return _current[0] is not None
+
+
 def _extend(x: Tensor, sources: int) -> Tensor:
     if (ghosts := _current[0]) is None:
         return x.clone(memory_format=torch.contiguous_format)

@@ -131,6 +131,8 @@ def _compile(package: Path, blocks: Blocks, span: Span, inputs: Mapping[str, Ten
     }
     with torch_adjusted(strict=True), plain_sums(device), torch.autograd.set_multithreading_enabled(False):
         graph = make_fx(run, tracing_mode="symbolic")(*symbolic(examples, axes))
+        if sizes:
+            messages.use_own_products(graph)
         dynamic = [{n: torch.export.Dim.DYNAMIC for n, axis in enumerate(each) if axis} for each in axes]
         program = torch.export.export(graph, tuple(examples), dynamic_shapes=dynamic)
         options["aot_inductor.metadata"] = {OUTPUTS: json.dumps(names)}

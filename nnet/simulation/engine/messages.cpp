@@ -55,7 +55,7 @@ struct Matrix {
 
 // `Rows` rows of a matrix product, with the sums in registers.
 template <int Rows, int Columns, bool Add>
-static inline void some_rows(Matrix a, int64_t depth, const real* b, real* out) {
+static inline void some_rows(Matrix a, int64_t depth, const real* b, real* out, int64_t out_row = Columns) {
     constexpr int lanes = std::gcd(Columns, LANES), vectors = std::gcd(Columns / lanes, ACCUMULATORS / Rows);
     typedef real vector __attribute__((vector_size(lanes * sizeof(real)), aligned(sizeof(real))));
     for (int first = 0; first < Columns; first += vectors * lanes) {
@@ -70,7 +70,7 @@ static inline void some_rows(Matrix a, int64_t depth, const real* b, real* out) 
 #pragma GCC unroll 16
         for (int i = 0; i < Rows * vectors; ++i) {
             const int row = i / vectors, v = i % vectors;
-            vector* place = (vector*)(out + row * Columns + first + v * lanes);
+            vector* place = (vector*)(out + row * out_row + first + v * lanes);
             *place = Add ? *place + sums[row][v] : sums[row][v];
         }
     }
@@ -78,10 +78,10 @@ static inline void some_rows(Matrix a, int64_t depth, const real* b, real* out) 
 
 // out [rows, Columns] = a [rows, depth] . b [depth, Columns], or with `Add`, += that.
 template <int Columns, bool Add = false, int Rows = (Columns > LANES ? 4 : 8)>
-static inline void multiply(Matrix a, int64_t rows, int64_t depth, const real* b, real* out) {
-    for (; rows >= Rows; rows -= Rows, a.values += Rows * a.row, out += Rows * Columns)
-        some_rows<Rows, Columns, Add>(a, depth, b, out);
-    if constexpr (Rows > 1) multiply<Columns, Add, Rows / 2>(a, rows, depth, b, out);
+static inline void multiply(Matrix a, int64_t rows, int64_t depth, const real* b, real* out, int64_t out_row = Columns) {
+    for (; rows >= Rows; rows -= Rows, a.values += Rows * a.row, out += Rows * out_row)
+        some_rows<Rows, Columns, Add>(a, depth, b, out, out_row);
+    if constexpr (Rows > 1) multiply<Columns, Add, Rows / 2>(a, rows, depth, b, out, out_row);
 }
 
 // Between one atom's [rows, C] and an array of [rows, atoms, C].
@@ -208,5 +208,41 @@ extern "C" void backward(const Inputs& in, const Gradients& out) {
     {
         backward_at_targets(in, out);
         if (in.components > 1) backward_at_sources(in, out);
+    }
+}
+
+// A batch of matrix products, with any strides, into a contiguous array.
+struct Product {
+    Matrix a, b;
+    int64_t a_batch, b_batch, batches, rows, depth, columns, threads;
+    real* out;
+};
+
+// Some rows and `count` columns of the product, in panels as wide as fit.
+template <int Columns>
+static inline void panels(const Product& p, Matrix a, int64_t rows, const real* b, int64_t count, real* panel, real* out) {
+    for (; count >= Columns; count -= Columns, b += Columns * p.b.column, out += Columns) {
+        for (int64_t k = 0; k < p.depth; ++k)
+            for (int c = 0; c < Columns; ++c) panel[k * Columns + c] = b[k * p.b.row + c * p.b.column];
+        multiply<Columns>(a, rows, p.depth, panel, out, p.columns);
+    }
+    if constexpr (Columns > 1) panels<Columns / 2>(p, a, rows, b, count, panel, out);
+}
+
+// The atoms' own matrix products are thin. torch's BLAS runs them at half this speed on AMD's processors.
+extern "C" void product(const Product& p) {
+    constexpr int64_t ROWS = 512, COLUMNS = 512;
+#pragma omp parallel num_threads(p.threads)
+    {
+        Room panel(p.depth * 4 * LANES);
+#pragma omp for collapse(3) schedule(static)
+        for (int64_t batch = 0; batch < p.batches; ++batch)
+            for (int64_t row = 0; row < p.rows; row += ROWS)
+                for (int64_t column = 0; column < p.columns; column += COLUMNS) {
+                    const Matrix a{p.a.values + batch * p.a_batch + row * p.a.row, p.a.row, p.a.column};
+                    const real* b = p.b.values + batch * p.b_batch + column * p.b.column;
+                    real* out = p.out + (batch * p.rows + row) * p.columns + column;
+                    panels<4 * LANES>(p, a, std::min(ROWS, p.rows - row), b, std::min(COLUMNS, p.columns - column), panel, out);
+                }
     }
 }

@@ -1,4 +1,4 @@
-"""messages.cpp as an operator, which compiled spans call on a CPU in place of `Messages._summed`."""
+"""messages.cpp as operators, which compiled spans call on a CPU in place of `Messages._summed` and of `bmm`."""
 
 import ctypes
 import os
@@ -8,14 +8,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from nnet.networks.atoms.gaunt.edges import EdgeRows, EdgeTable
 
 SOURCE = Path(__file__).with_suffix(".cpp")
+FEWEST_COMPONENTS = 9
 Sizes = tuple[torch.dtype, int, int, int]  # the type, and the numbers of harmonics, radial channels and edge channels
 
 _libraries: dict[Sizes, ctypes.CDLL] = {}
+_of_type: dict[torch.dtype, ctypes.CDLL] = {}
 
 
 def build(path: Path, sizes: Sizes) -> None:
@@ -31,11 +33,11 @@ def build(path: Path, sizes: Sizes) -> None:
 
 
 def load(path: Path, sizes: Sizes) -> None:
-    _libraries[sizes] = ctypes.CDLL(str(path))
+    _libraries[sizes] = _of_type[sizes[0]] = ctypes.CDLL(str(path))
 
 
 def _struct(*fields: Tensor | int) -> Any:
-    """All fields of the two structs take 64 bits."""
+    """All fields of its structs take 64 bits."""
     return (ctypes.c_int64 * len(fields))(*(each if isinstance(each, int) else each.data_ptr() for each in fields))
 
 
@@ -75,6 +77,28 @@ def _backward(*given: Tensor) -> Any:
     return gradients
 
 
+def _new_product(a: Tensor, b: Tensor) -> Tensor:
+    return a.new_empty(*a.shape[:-1], b.shape[-1])
+
+
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    out = _new_product(a, b)
+    batches = (a.stride(0), b.stride(0), len(a)) if a.ndim == 3 else (0, 0, 1)
+    sizes = *a.shape[-2:], b.shape[-1], torch.get_num_threads()
+    _of_type[a.dtype].product(_struct(a, *a.stride()[-2:], b, *b.stride()[-2:], *batches, *sizes, out))
+    return out
+
+
+def use_own_products(graph: fx.GraphModule) -> None:
+    """Replace a traced graph's larger matrix products: those by component, and those to and from the sphere's grid."""
+    for node in graph.graph.nodes:
+        if node.target in (torch.ops.aten.bmm.default, torch.ops.aten.mm.default):
+            size = node.meta["val"].shape[0]
+            if isinstance(size, int) and size >= FEWEST_COMPONENTS:
+                node.target = torch.ops.nnet.product.default
+    graph.recompile()
+
+
 # `torch.library.custom_op` would add a tenth of a millisecond to each call.
 _INPUTS = ", ".join(
     f"Tensor {name}" for name in ["harmonics", "radial", "weight", "at_target", "at_source", "source", "place"]
@@ -85,6 +109,9 @@ torch.library.define(
     "nnet::messages_backward",
     f"({_INPUTS}, Tensor place_by_target, Tensor by_sums) -> {_GRADIENTS}",
 )
+torch.library.define("nnet::product", "(Tensor a, Tensor b) -> Tensor", tags=torch.Tag.flexible_layout)
+torch.library.impl("nnet::product", "cpu", _product)
+torch.library.register_fake("nnet::product", _new_product)
 torch.library.impl("nnet::messages", "cpu", _forward)
 torch.library.impl("nnet::messages_backward", "cpu", _backward)
 torch.library.register_fake("nnet::messages", _new_sums)

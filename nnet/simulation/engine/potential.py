@@ -34,7 +34,7 @@ from nnet.training.protocol import device_of
 
 log = logging.getLogger(__name__)
 
-MEMORY_BUDGET = 1.5  # GB
+MEMORY_BUDGET = 1.0  # GB
 SAME_SUM = 1e-3  # of the forces' or the energies' scale: far above rounding, and far below a missing term
 
 VOIGT = (0, 0), (1, 1), (2, 2), (1, 2), (0, 2), (0, 1)

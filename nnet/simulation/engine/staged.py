@@ -13,7 +13,7 @@ from torch import Tensor
 from nnet.models.atoms.force_field import ForceField
 from nnet.networks.atoms.gaunt.edges import EdgeRows
 from nnet.simulation.engine.compiling import Policy, Spans
-from nnet.simulation.engine.ghosts import with_ghosts, without_ghosts
+from nnet.simulation.engine.ghosts import has_ghosts, with_ghosts, without_ghosts
 from nnet.simulation.engine.pieces import Piece, cut_into_pieces
 from nnet.simulation.engine.rows import SMALLEST, Edges, lay_out
 from nnet.simulation.engine.span import Blocks, Span, Tensors
@@ -94,7 +94,7 @@ class Staged:
             for piece, atoms in zip(pieces, indices, strict=True):
                 outputs, _ = run(Span(block, block + 1, False), piece, atoms, before[-1])
                 y.index_copy_(1, atoms[: piece.edges.targets], outputs["y"][:, : piece.edges.targets])
-            before.append(with_ghosts(y, edges.sources))
+            before.append(with_ghosts(y, edges.sources) if has_ghosts() else y)
             del y
 
         terms = AtomTerms(np.empty(edges.targets), np.zeros((len(edges.source), 3)), self._like.new_empty(shape[1:]))
@@ -113,5 +113,5 @@ class Staged:
                     terms.energies[piece.atoms[:own]] = outputs["energies"][:own].numpy(force=True)
                     terms.features[atoms[:own]] = outputs["features"][:own]
             x = by_y = None  # frees them before the next is made
-            by_y = None if by_x is None else without_ghosts(by_x, edges.targets)
+            by_y = without_ghosts(by_x, edges.targets) if by_x is not None and has_ghosts() else by_x
         return terms

@@ -39,9 +39,9 @@ if "$$(is_available(fix,python/invoke)&&is_available(pair,mliap)) == 0" then &
 python nnet_attach input 1 SELF format p here """
 def nnet_attach(handle):
     import importlib.util, sys
-    if not importlib.util.find_spec("nnet") and sys.version_info[:2] == $version:
+    if sys.version_info[:2] == $version:
         sys.path += $search_path
-    if not importlib.util.find_spec("nnet"):
+    if not (importlib.util.find_spec("nnet") and importlib.util.find_spec("torch")):
         raise ImportError("The Python of this LAMMPS lacks nnet. Install it: " + sys.prefix + "/bin/pip install nnet")
     from nnet.simulation.lammps.start import start
     start(handle, $defaults)
