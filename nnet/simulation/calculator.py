@@ -103,13 +103,13 @@ class Calculator(calculator.Calculator):
         show_logs()
         self._committee = Committee.open(path, config, device, dtype, compile, memory_budget, "a calculator")
         self._models = self._committee.models
-        self._per_atom = False  # once it is asked for, each call gives it
+        self._per_atom = False  # once asked for, they come with each call, if that takes no second pass
         self._to_check_tags = [model for model in self._models if model.normaliser.tagged]
         self._head = self._committee.checked_head(head)
         self._inputs = list(dict.fromkeys(name for model in self._models for name in model.extra_inputs))
         self._reads_head = self._head is None and any(model.head_names for model in self._models)
-        is_staged = all(each.is_staged for each in self._committee.members)
-        self._needs_only_geometry = is_staged and not (self._inputs or self._reads_head)
+        self._is_staged = all(each.is_staged for each in self._committee.members)
+        self._needs_only_geometry = self._is_staged and not (self._inputs or self._reads_head)
         targets = self._committee.targets
         self._unknown_to_ase = {name for name, layout in targets.items() if not is_ase_output(name, layout)}
         outputs = ["energy", "forces", "stress", *PER_ATOM, *targets]
@@ -143,7 +143,7 @@ class Calculator(calculator.Calculator):
             warn_of_no_tags(self._to_check_tags[0].normaliser, sample.origin)
             self._to_check_tags = []
         asked = {name.removesuffix(SPREAD) for name in properties}
-        self._per_atom |= not asked.isdisjoint(PER_ATOM)
+        self._per_atom = (self._per_atom and self._is_staged) or not asked.isdisjoint(PER_ATOM)
         (row,) = self._committee.predict([sample], self._per_atom)
         others = {name: row.pop(name) for name in self._unknown_to_ase if name in row}
         self.results = _Results(row | {"free_energy": row["energy"]}, others)

@@ -1,5 +1,7 @@
 """The calculator's own route through a GauntNet, per-atom values, compiling, and committees."""
 
+import pickle
+
 import ase.build
 import ase.io
 import numpy as np
@@ -63,7 +65,7 @@ def test_heads_inputs_and_targets_take_the_same_route(memory_budget):
 
 @pytest.mark.parametrize("name", [name for name in BUILDERS if not name.startswith("CGCNN")])
 def test_per_atom_energies_and_stresses_add_up_and_follow_their_atoms(name):
-    calculator = nnet.Calculator(force_field(BUILDERS[name], "gradient"))
+    calculator = pickle.loads(pickle.dumps(nnet.Calculator(force_field(BUILDERS[name], "gradient"))))
     (atoms,) = rattled_crystals(1, symbols="Cu3Au")
     energies, stresses = (calculator.get_property(each, atoms) for each in ("energies", "stresses"))
     assert energies.sum() == pytest.approx(calculator.get_potential_energy(atoms), abs=1e-10)
@@ -132,11 +134,32 @@ def test_auto_compiles_once_for_every_size_and_all_weights(monkeypatch, tmp_path
     with torch.profiler.profile() as profile:
         nnet.Calculator(other).get_forces(rattled_crystals(1)[0])
     assert "aten::silu" not in {event.name for event in profile.events()}
-    assert_as_predicted(nnet.Calculator(other), other, of_every_shape())
+    assert_as_predicted(calculator := nnet.Calculator(other), other, of_every_shape())
+    assert_as_predicted(pickle.loads(pickle.dumps(calculator)), other, of_every_shape())
 
     kernel.write_bytes(b"damaged")
     with pytest.raises(nnet.UserError, match=kernel.name):
         nnet.Calculator(other, compile="on").get_forces(rattled_crystals(1)[0])
+
+
+@pytest.mark.slow
+def test_compiled_pieces_on_two_threads_give_the_eager_forces_in_float32():
+    model = gaunt(2).float()
+    atoms = rattled_crystals(1)[0].repeat(3)
+    torch.set_num_threads(2)
+    try:
+        forces = nnet.Calculator(model, compile="on", memory_budget=1e-3).get_forces(atoms)
+    finally:
+        torch.set_num_threads(1)
+    np.testing.assert_allclose(forces, model.predict(atoms)[0]["forces"], atol=2e-5)
+
+
+@pytest.mark.slow
+def test_another_network_compiles_its_blocks_and_can_still_be_copied():
+    model = force_field(BUILDERS["SchNet-capped"], "gradient")
+    assert_as_predicted(calculator := nnet.Calculator(model, compile="on"), model, rattled_crystals(2))
+    assert_as_predicted(pickle.loads(pickle.dumps(calculator)), model, rattled_crystals(1))
+    torch.compiler.reset()
 
 
 def test_a_sweeps_folder_is_a_committee_in_the_calculator_and_in_prediction(cli, tmp_path):

@@ -130,6 +130,18 @@ def test_npt_on_two_ranks_follows_one_as_atoms_change_owners(export, tmp_path):
 
 
 @with_lammps
+def test_minimising_and_including_again_after_a_restart(export, tmp_path):
+    export(model := trained()).succeeded()
+    script = reading(tmp_path, alloy()) + FLOAT64 + INCLUDE + "minimize 0 0 3 20\nwrite_restart state\n"
+    script += "write_data end.data nocoeff\nclear\nread_restart state\n" + INCLUDE + INCLUDE + REPORT
+    result = run_script(tmp_path, script, ranks=2)
+    assert result.returncode == 0, result.stdout
+    end = ase.io.read(tmp_path / "end.data", format="lammps-data")
+    energies = [nnet.Calculator(model, dtype="float64").get_potential_energy(atoms) for atoms in (end, alloy())]
+    assert reported(tmp_path, end)["energy"] == pytest.approx(energies[0], abs=1e-8) and energies[0] < energies[1]
+
+
+@with_lammps
 def test_labels_or_a_variable_name_the_elements_and_any_folder_name_will_do(export, tmp_path):
     folder = 'it\'s """$x # é'
     export(model := trained(), folder).succeeded()
@@ -145,7 +157,7 @@ def test_labels_or_a_variable_name_the_elements_and_any_folder_name_will_do(expo
     [
         ("units metal", "units real", 2, "Write 'units metal'"),
         ("include", "mass 1 28.085\ninclude", 1, "the atom types include Si, and the model knows only Cu, Au"),
-        ("include", "mass 1 2.0\ninclude", 1, "type 1 has the mass 2, which does not tell its element"),
+        ("include", "mass 1 1.0\ninclude", 1, "type 1 has the mass 1, which does not tell its element"),
         ("include", "variable nnet_elements string Cu\ninclude", 1, "names 1 elements, for 2 atom types"),
         ("include", "variable nnet_compil string on\ninclude", 1, "nnet_compile"),
         ("read_data", "#", 1, "there is no box yet"),
@@ -172,3 +184,14 @@ def test_models_that_lammps_cannot_run_are_refused_at_export(export, tmp_path):
     export(direct).refused("forces=gradient")
     export(nnet.models.ForceField(NETWORKS["CGCNN"]["capped"]())).refused("needs an energy per atom")
     assert not (tmp_path / "run/results/export").exists()
+
+
+def test_a_term_outside_the_network_is_refused(cli, tmp_path):
+    (tmp_path / "own.py").write_text(
+        "import nnet\n"
+        "class WithTerm(nnet.models.ForceField):\n"
+        "    def forward(self, batch):\n"
+        "        return super().forward(batch)\n"
+        "model = WithTerm(nnet.networks.GauntNet())\n"
+    )
+    cli("-c", "own.py", "--mode", "export").refused("WithTerm has a `forward`")

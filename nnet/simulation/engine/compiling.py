@@ -60,6 +60,10 @@ class Spans:
         self._files: dict[Span, tuple[Path, bool]] = {}  # with whether it was there at first, so as to look only once
         self._kernels: dict[Span, Kernel] = {}
 
+    def __getstate__(self) -> dict[str, object]:
+        """A copy, which may go to another machine, finds its kernels again."""
+        return vars(self) | {"_files": {}, "_kernels": {}}
+
     def is_compiled(self, span: Span, inputs: Iterable[str]) -> bool:
         """Whether `run` would take compiled code for inputs of these names."""
         if self.policy.choice == "off":

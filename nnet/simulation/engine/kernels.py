@@ -5,11 +5,10 @@ backward pass, and AOTInductor compiles the record. Loading the result takes mil
 """
 
 import hashlib
-import inspect
 import json
 import platform
-import sys
 import tempfile
+import threading
 import warnings
 from collections.abc import Iterable, Mapping
 from itertools import chain
@@ -19,9 +18,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import nnet
 from nnet.files import atomic_write, cache_entry, cache_folder
-from nnet.geometry.graph import AtomGraph
-from nnet.simulation.engine import ghosts, messages, rows
+from nnet.simulation.engine import messages
 from nnet.simulation.engine.span import Blocks, Span, Tensors
 from nnet.training.compile.blocks import plain_sums, torch_adjusted
 
@@ -39,6 +38,18 @@ AXES: dict[str, tuple[str | None, ...]] = {
     "by_y": (None, "targets", None),
 }
 OUTPUTS = "nnet.outputs"  # their names, in the file's metadata
+# The code that kernels are made from. It is read now, since its files may change while this process lives.
+_TRACED = [
+    "simulation/engine/*.*",
+    "networks/atoms/gaunt/*.py",
+    "networks/atoms/base.py",
+    "networks/precision.py",
+    "models/atoms/*.py",
+    "geometry/graph.py",
+]
+_FILES = [path for pattern in _TRACED for path in sorted(Path(__file__).parents[2].glob(pattern))]
+_CODE = nnet.__version__, hashlib.sha256(b"".join(map(Path.read_bytes, _FILES))).hexdigest()
+_compiling = threading.Lock()  # tracing changes torch's global state, and a file's lock keeps out only other processes
 
 
 def weights_of(blocks: Blocks) -> Tensors:
@@ -56,12 +67,18 @@ def path_of(blocks: Blocks, span: Span, inputs: Iterable[str]) -> Path:
         machine = instructions, torch.get_num_threads() > 1
     layout = [(name, each.shape, each.dtype) for name, each in weights.items()]
     network = blocks.model.network.architecture_spec()["arguments"]
-    parts = span, list(inputs), layout, network, machine, platform.machine(), platform.libc_ver(), torch.__version__
+    parts = (
+        span,
+        list(inputs),
+        layout,
+        network,
+        machine,
+        platform.machine(),
+        platform.libc_ver(),
+        torch.__version__,
+        _CODE,
+    )
     key = hashlib.sha256(repr(parts).encode())
-    classes = {type(each) for each in blocks.modules()} | {AtomGraph}
-    for source in sorted({inspect.getfile(each) for each in (*classes, rows, ghosts, messages, sys.modules[__name__])}):
-        key.update(Path(source).read_bytes())
-    key.update(messages.SOURCE.read_bytes())
     return cache_folder() / "kernels" / f"{key.hexdigest()[:32]}.pt2"
 
 
@@ -78,7 +95,8 @@ class Kernel:
         self._weights = [each.contiguous() for each in weights_of(blocks).values()]
         if sizes := _fused_sizes(blocks):
             messages.load(path.with_suffix(".so"), sizes)
-        self._loader = torch._inductor.aoti_load_package(str(path), run_single_threaded=True).loader
+        # `aoti_load_package` would first try the compiler, for seconds. One runner, on the current device.
+        self._loader = torch._C._aoti.AOTIModelPackageLoader(str(path), "model", True, 1, -1)
         self._outputs = json.loads(self._loader.get_metadata()[OUTPUTS])
 
     def __call__(self, inputs: Mapping[str, Tensor]) -> Tensors:
@@ -88,7 +106,12 @@ class Kernel:
 
 def compile_kernel(path: Path, blocks: Blocks, span: Span, inputs: Mapping[str, Tensor]) -> None:
     """Write the file, unless another process does."""
-    with cache_entry(path) as is_missing, tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings():
+    with (
+        _compiling,
+        cache_entry(path) as is_missing,
+        tempfile.TemporaryDirectory() as scratch,
+        warnings.catch_warnings(),
+    ):
         warnings.simplefilter("ignore")  # torch's, about its own use of its own classes
         if is_missing:
             package = Path(scratch, path.name)

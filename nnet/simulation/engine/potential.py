@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from numbers import Real
 from typing import Any
@@ -27,7 +27,7 @@ from nnet.simulation.engine.ghosts import Ghosts, exchanging
 from nnet.simulation.engine.rows import Edges
 from nnet.simulation.engine.staged import AtomTerms, Staged
 from nnet.training.collate import to_device
-from nnet.training.compile.blocks import compiled_methods, missing_compiler, torch_adjusted
+from nnet.training.compile.blocks import compiled_methods, missing_compiler, replaced, torch_adjusted
 from nnet.training.compile.whole_step import has_hooks
 from nnet.training.data.micro_batches import MicroBatchBudget
 from nnet.training.protocol import device_of
@@ -52,7 +52,7 @@ class Potential:
     def __init__(self, model: ForceField, compile: str = "auto", memory_budget: float | None = None) -> None:
         self.model = model.requires_grad_(False)
         self._policy = Policy(compile)
-        self._is_compiled = False  # its blocks, on the route of training
+        self._compiled_blocks: list[tuple[Any, str, Callable[..., Any]]] = []  # on the route of training
         self._device = device_of(model)
         self._shift = float(model.normaliser.energy_shift)
         self._is_conditioned = bool(model.extra_inputs) or len(model.head_names) > 1
@@ -63,6 +63,9 @@ class Potential:
         if memory_budget is not None and not is_staged:
             raise UserError("only a GauntNet with gradient forces can be worked in pieces. Leave out memory_budget.")
         self._staged = Staged(model, self._policy, memory_budget or MEMORY_BUDGET) if is_staged else None
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_compiled_blocks": []}
 
     @property
     def is_staged(self) -> bool:
@@ -106,15 +109,17 @@ class Potential:
 
     @contextmanager
     def _as_in_training(self) -> Iterator[None]:
-        if self._policy.is_due and not self._is_compiled:
+        strict = self._policy.choice == "on"
+        if self._policy.is_due and not self._compiled_blocks:
             if obstacle := missing_compiler(self._device):
                 self._policy.give_up(obstacle)
             else:
                 log.info("Compiling the potential's blocks (%s). This takes minutes.", self._policy.reason)
-                for owner, name, method in compiled_methods(self.model, strict=self._policy.choice == "on"):
-                    setattr(owner, name, method)
-                self._is_compiled = True
-        with torch_adjusted(self._policy.choice == "on") if self._is_compiled else self._policy.timing():
+                self._compiled_blocks = compiled_methods(self.model, strict)
+        with ExitStack() as stack:
+            stack.enter_context(torch_adjusted(strict) if self._compiled_blocks else self._policy.timing())
+            for owner, name, method in self._compiled_blocks:
+                stack.enter_context(replaced(owner, name, method))
             yield
 
     def plain_terms(self, graph: AtomGraph) -> AtomTerms:
@@ -136,12 +141,13 @@ class Potential:
         with torch.inference_mode(False):
             graph = make_batch([self.model._with_inputs(structure)]).graph
         try:
-            (parts,) = self._rows([structure], self.plain_terms(graph), per_atom=True)
+            terms = self.plain_terms(graph)
         except NoAtomEnergies:
             return {}
+        (parts,) = self._rows([structure], terms, per_atom=True)
         if abs(parts["energy"] - row["energy"]) > SAME_SUM * float(self.model.normaliser.energy_scale):
             return {}
-        scale = max(np.abs(row["forces"]).max(), 1e-3)
+        scale = max(np.abs(row["forces"]).max(), np.abs(terms.gradient).max(initial=1e-3))
         from_edges = (
             self.model.forces == "gradient" and np.abs(parts["forces"] - row["forces"]).max() < SAME_SUM * scale
         )

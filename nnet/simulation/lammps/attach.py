@@ -158,7 +158,7 @@ def _by_mass(lmp: Any, atom_type: int, cure: str) -> int:
     masses = lmp.extract_atom("mass")
     mass = masses[atom_type] if masses else 0.0
     matches = np.flatnonzero(np.abs(atomic_masses[1:] - mass) < SAME_MASS) + 1
-    if len(matches) != 1:
+    if len(matches) != 1 or mass == 1:  # scripts that move nothing often give every type the mass 1
         fault = f"the mass {mass:g}, which does not tell its element" if mass else "no mass yet"
         raise UserError(f"atom type {atom_type} has {fault}. {cure}")
     return int(matches[0])

@@ -58,6 +58,12 @@ def require_for_lammps(model: Model) -> ForceField:
             "this model's forces are direct, so they do not conserve energy, and dynamics in LAMMPS would heat up. "
             "Train or fine-tune it with forces=gradient. For relaxations, use --mode relaxation."
         )
+    has_own_forward = getattr(force_field.forward, "__func__", None) is not ForceField.forward
+    if has_own_forward or force_field._forward_hooks or force_field._forward_pre_hooks:
+        raise UserError(
+            f"{type(model).__name__} has a `forward` or a hook of its own, which LAMMPS would not call. "
+            "Move that term into the network's per-atom energies, or use nnet.Calculator."
+        )
     return force_field
 
 

@@ -79,6 +79,8 @@ class Pair:
             # LAMMPS makes no array of length 0.
             empty = np.zeros(0, dtype=np.int64)
             ids = self._lmp.numpy.extract_atom("id", nelem=data.ntotal).astype(np.int64) if data.ntotal else empty
+            if not ids.all():
+                raise UserError("the atoms have no IDs, by which nnet finds images. Remove 'atom_modify id no'.")
             numbers = self._numbers[data.elems] if data.ntotal else empty
             target, source = (data.pair_i, data.pair_j) if data.npairs else (empty, empty)
             vectors = data.rij if data.npairs else np.zeros((0, 3))
