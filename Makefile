@@ -45,7 +45,7 @@ lint: setup ## check style, types, the direction of imports, and that docs/api.m
 docs: setup ## write docs/api.md from the docstrings
 	$(BIN)/python docs/generate_api.py > docs/api.md
 
-benchmark: setup ## measure speed and memory; the last five need NNET_TEST_DATA
+benchmark: setup lammps ## measure speed and memory; the last five need NNET_TEST_DATA
 	$(BIN)/python benchmarks/loop.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/large_dataset.py
@@ -53,6 +53,7 @@ benchmark: setup ## measure speed and memory; the last five need NNET_TEST_DATA
 	$(BIN)/python benchmarks/streaming.py
 	$(BIN)/python benchmarks/relaxation.py
 	$(BIN)/python benchmarks/dynamics.py
+	$(BIN)/python benchmarks/lammps_ranks.py
 	$(BIN)/python benchmarks/reading.py
 	$(BIN)/python benchmarks/equiformer_step.py
 	$(BIN)/python benchmarks/potential_step.py
