@@ -63,6 +63,7 @@ def test_the_tutorial_leads_to_a_model_that_passes_and_conserves_energy(tmp_path
                 exec(code, names)
     assert len(names["energies"]) == 101 and np.ptp(names["energies"]) < 1e-4
     found = verdicts(tmp_path / "callbacks/custom/potential")
+    assert "no isolated atom of Cu, Au" in (tmp_path / "callbacks/custom/potential/results/report.html").read_text()
     assert len(found) == 9 and set(found.values()) == {"pass"}, found
 
     relaxed = []

@@ -35,3 +35,11 @@ def test_a_curve_that_ends_in_nan_has_not_levelled_off():
     assert errors.curves(records, 250, 250).verdict == "pass"
     records[-1]["forces_mae"] = None
     assert errors.curves(records, 250, 250).verdict == "fail"
+
+
+def test_a_poor_stress_alone_calls_for_caution():
+    frames = compared_frames()
+    for frame in frames:
+        frame.stress[1] *= 1.5
+    section = errors.parity(frames)
+    assert section.verdict == "caution" and "GPa" in section.finding

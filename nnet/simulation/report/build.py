@@ -9,6 +9,7 @@ from typing import Any
 
 import ase
 import numpy as np
+import torch
 from ase.stress import voigt_6_to_full_3x3_stress
 from torch_geometric.data import Data
 
@@ -72,6 +73,12 @@ def write_report(
         samples += own
         frames += _compare(model, name, own)
         lines.append(f"{name}: {len(indices):,} of {source.size:,} frames from {describe(dataset)}")
+    if unanchored := _without_isolated_atom(model):
+        lines.append(
+            f"Training had no isolated atom of {batch.symbols(unanchored)}, so cohesive and atomisation energies with "
+            "them mean nothing. Add a frame with each atom alone if you need those."
+        )
+        log.info(lines[-1])
     sections = [
         training,
         errors.parity(frames),
@@ -89,6 +96,14 @@ def write_report(
     write_json(folder / "report.json", {**about, "verdict": html.overall(sections), "checks": checks})
     log.info("\n%s\n", "\n".join(f"{each.verdict:8} {each.title}: {each.finding}" for each in sections))
     log.info("Wrote %s", folder / "report.html")
+
+
+def _without_isolated_atom(model: ForceField) -> list[int]:
+    """List the trained elements whose isolated atom is known to have no energy of its own in some head."""
+    if model.limits is None:
+        return []
+    is_unset = (torch.atleast_2d(model.limits.lone_offsets) == 0).any(dim=0)
+    return (model.normaliser.seen & is_unset).nonzero().flatten().tolist()
 
 
 def _compare(model: ForceField, dataset: str, samples: Sequence[Data], batch_size: int = 4) -> Iterator[ComparedFrame]:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from ase.data import chemical_symbols
+from ase.units import GPa
 
 from nnet.simulation.report.html import SEVERITY, Section, Verdict, grade, panels
 
@@ -13,6 +14,8 @@ GOOD_FORCES = 0.15  # of the mean absolute force
 POOR_FORCES = 0.3  # of the mean absolute force
 GOOD_ENERGY = 0.01  # eV per atom
 GOOD_RELATIVE_ENERGY = 0.1  # of the error of the per-element references alone
+GOOD_STRESS = 0.003  # eV/Å³, about half a GPa
+GOOD_RELATIVE_STRESS = 0.15  # of the mean absolute stress
 GOOD_EXTRA = 0.2  # of the error of an extra target's trivial guess
 POOR_EXTRA = 0.8
 STILL_FALLING = 0.25  # a validation error that changes by more than this fraction has not levelled off
@@ -158,6 +161,11 @@ def parity(frames: Sequence[ComparedFrame]) -> Section:
         sentences.append(f"Energies are off by {_milli(_mae(energy))} meV per atom.")
         is_good = _mae(energy) < GOOD_ENERGY or _relative_mae(energy) < GOOD_RELATIVE_ENERGY
         verdicts.append("pass" if is_good else "caution")
+    if "stress" in pairs:
+        stress = pairs["stress"]
+        sentences.append(f"Stress is off by {_milli(_mae(stress))} meV/Å³, or {_mae(stress) / GPa:.2g} GPa.")
+        is_good = _mae(stress) < GOOD_STRESS or _relative_mae(stress) < GOOD_RELATIVE_STRESS
+        verdicts.append("pass" if is_good else "caution")
     verdict: Verdict = max(verdicts, key=SEVERITY.index, default="pass")
     if not all(map(_is_finite, frames)):
         verdict = "fail"
@@ -165,8 +173,9 @@ def parity(frames: Sequence[ComparedFrame]) -> Section:
     elif verdict != "pass":
         sentences.append("Train longer, at a larger size, or on more frames.")
     rule = (
-        f"Passes with forces within {GOOD_FORCES:.0%} (fails beyond {POOR_FORCES:.0%}), and energies within "
-        f"{1000 * GOOD_ENERGY:.0f} meV per atom or {GOOD_RELATIVE_ENERGY:.0%}. The trivial guess is zero forces, zero "
+        f"Passes with forces within {GOOD_FORCES:.0%} (fails beyond {POOR_FORCES:.0%}), energies within "
+        f"{1000 * GOOD_ENERGY:.0f} meV per atom or {GOOD_RELATIVE_ENERGY:.0%}, and stress within "
+        f"{1000 * GOOD_STRESS:.0f} meV/Å³ or {GOOD_RELATIVE_STRESS:.0%}. The trivial guess is zero forces, zero "
         "stress and an energy per element."
     )
     return Section("parity", "Accuracy", verdict, " ".join(sentences), rule, figure, rows)
