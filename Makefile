@@ -33,7 +33,7 @@ test-all: setup lammps ## run the tests, also the slow ones
 	$(BIN)/python -m pytest -n 2 --dist worksteal
 
 kernels: setup ## compare every compiled network with the eager one; slow
-	$(BIN)/python -m pytest -n 2 --all-kernels -k test_compiled_losses tests/networks
+	$(BIN)/python -m pytest -n 2 --all-kernels -k "test_compiled_losses or test_compiled_pieces" tests/networks tests/simulation
 
 lint: setup ## check style, types, the direction of imports, and that docs/api.md is current
 	$(BIN)/ruff check .

@@ -143,7 +143,9 @@ def test_auto_compiles_once_for_every_size_and_all_weights(monkeypatch, tmp_path
 
 
 @pytest.mark.slow
-def test_compiled_pieces_on_two_threads_give_the_eager_forces_in_float32():
+def test_compiled_pieces_on_two_threads_give_the_eager_forces_in_float32(request):
+    if not request.config.getoption("--all-kernels"):
+        pytest.skip("three kernels take minutes; `make kernels` runs this")
     model = gaunt(2).float()
     atoms = rattled_crystals(1)[0].repeat(3)
     torch.set_num_threads(2)

@@ -133,7 +133,7 @@ def test_npt_on_two_ranks_follows_one_as_atoms_change_owners(export, tmp_path):
 def test_minimising_and_including_again_after_a_restart(export, tmp_path):
     export(model := trained()).succeeded()
     script = reading(tmp_path, alloy()) + FLOAT64 + INCLUDE + "minimize 0 0 3 20\nwrite_restart state\n"
-    script += "write_data end.data nocoeff\nclear\nread_restart state\n" + INCLUDE + INCLUDE + REPORT
+    script += "write_data end.data nocoeff\nclear\nread_restart state\nreset_timestep 0\n" + INCLUDE + INCLUDE + REPORT
     result = run_script(tmp_path, script, ranks=2)
     assert result.returncode == 0, result.stdout
     end = ase.io.read(tmp_path / "end.data", format="lammps-data")
