@@ -16,13 +16,14 @@ class CommitteeWriter(AtomWriter):
     def __init__(self, models: Sequence[ForceField], runner: InferenceRunner) -> None:
         super().__init__(models[0], runner)
         self.models = models
+        self.targets = shared_targets(models)
 
     def rows(self, samples: list[Structure]) -> list[dict[str, Any]]:
         predictions = [
             model.predict_structures(for_network(samples, self.model.network, model.network), self.budget)
             for model in self.models
         ]
-        rows = [combined(each, shared_targets(self.models)) for each in zip(*predictions, strict=True)]
+        rows = [combined(each, self.targets) for each in zip(*predictions, strict=True)]
         for row in rows:
             if "forces_std" in row:  # the largest deviation of an atom's force, by which active learning ranks frames
                 row["max_force_std"] = np.linalg.norm(row["forces_std"], axis=1).max()

@@ -1,10 +1,9 @@
 """`--mode export`: a trained potential for LAMMPS."""
 
-from nnet.cli.modes.restore import checkpoint_to_use, trained_weights
+from nnet.cli.modes.restore import checkpoint_to_use, config_if_needed, trained_weights
 from nnet.cli.resolve import ResolvedCommand
 from nnet.experiments.config import Config
 from nnet.models.importing import architecture_of
-from nnet.models.registry import missing_class
 from nnet.safe_load import read_weights_file
 from nnet.simulation.lammps.export import export, require_for_lammps
 from nnet.training.checkpointing.run_folder import RunFolder, checkpoint_in
@@ -22,5 +21,4 @@ def run(command: ResolvedCommand, config: Config) -> None:
     with trained_weights(command, config, path):
         if DistributedContext.current().is_main:
             checkpoint = None if architecture_of(read_weights_file(path)) else path
-            own_code = config.path if missing_class(model.architecture_spec()) else None
-            export(model, checkpoint, own_code, RunFolder(command.folder).results / "export")
+            export(model, checkpoint, config_if_needed(config), RunFolder(command.folder).results / "export")

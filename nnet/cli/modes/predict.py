@@ -7,14 +7,14 @@ from typing import Any
 
 from nnet.architecture import task_of
 from nnet.cli.modes.inputs import no_input, open_input
-from nnet.cli.modes.restore import committee_of, inference_runner
+from nnet.cli.modes.restore import committee_of, config_if_needed, inference_runner
 from nnet.cli.resolve import ResolvedCommand
 from nnet.errors import UserError
 from nnet.experiments.config import Config
 from nnet.experiments.loading import load
 from nnet.inference.prediction import PredictionWriter, write_predictions
 from nnet.inference.runner import InferenceRunner
-from nnet.models.registry import missing_class, writer_class
+from nnet.models.registry import writer_class
 from nnet.training.protocol import Dataset, device_of
 
 log = logging.getLogger(__name__)
@@ -41,7 +41,7 @@ def _committee_writer(members: Sequence[Path], config: Config, runner: Inference
     from nnet.simulation.committee_writer import CommitteeWriter
 
     log.info("Predicting with a committee of %d runs.", len(members))
-    own_code = config.path if missing_class(config.model.architecture_spec()) else None
+    own_code = config_if_needed(config)
     models: list[Any] = [config.model, *(load(path, own_code).to(device_of(config.model)) for path in members[1:])]
     return CommitteeWriter(models, runner)
 

@@ -13,6 +13,7 @@ from nnet.errors import UserError
 from nnet.experiments.config import Config
 from nnet.inference.runner import InferenceRunner
 from nnet.models.importing import architecture_of
+from nnet.models.registry import missing_class
 from nnet.safe_load import read_weights_file
 from nnet.training.callbacks.loggers import text_log
 from nnet.training.checkpointing.checkpoints import read_checkpoint, restore_weights
@@ -33,6 +34,11 @@ def committee_of(command: ResolvedCommand) -> list[Path]:
     if command.mode != "prediction" or command.model_override or "checkpoint" in command.flags:
         return []
     return list(map(checkpoint_in, sweep_folders(command.folder)))
+
+
+def config_if_needed(config: Config) -> Path | None:
+    """Return the config's path if a checkpoint of its model cannot be opened without it."""
+    return config.path if missing_class(config.model.architecture_spec()) else None
 
 
 def checkpoint_to_use(command: ResolvedCommand) -> Path:

@@ -12,6 +12,7 @@ from torch import Tensor
 from nnet.errors import UserError, first_line, one_of
 from nnet.simulation.engine.kernels import Kernel, compile_kernel, path_of
 from nnet.simulation.engine.span import Blocks, Span, Tensors
+from nnet.training.compile.blocks import cause_of
 
 log = logging.getLogger(__name__)
 
@@ -78,7 +79,7 @@ class Spans:
             try:
                 self._make_kernel(span, inputs)
             except Exception as error:
-                self.policy.give_up(first_line(getattr(error, "inner_exception", error)))
+                self.policy.give_up(cause_of(error))
         if span in self._kernels:
             return self._kernels[span](inputs)
         with self.policy.timing():

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from numbers import Real
 from typing import Any
@@ -27,7 +27,7 @@ from nnet.simulation.engine.ghosts import Ghosts, exchanging
 from nnet.simulation.engine.rows import Edges
 from nnet.simulation.engine.staged import AtomTerms, Staged
 from nnet.training.collate import to_device
-from nnet.training.compile.blocks import compiled_methods, missing_compiler, replaced, torch_adjusted
+from nnet.training.compile.blocks import Replacement, compiled_methods, installed, missing_compiler
 from nnet.training.compile.whole_step import has_hooks
 from nnet.training.data.micro_batches import MicroBatchBudget
 from nnet.training.protocol import device_of
@@ -52,7 +52,7 @@ class Potential:
     def __init__(self, model: ForceField, compile: str = "auto", memory_budget: float | None = None) -> None:
         self.model = model.requires_grad_(False)
         self._policy = Policy(compile)
-        self._compiled_blocks: list[tuple[Any, str, Callable[..., Any]]] = []  # on the route of training
+        self._compiled_blocks: list[Replacement] = []  # on the route of training
         self._device = device_of(model)
         self._shift = float(model.normaliser.energy_shift)
         self._is_conditioned = bool(model.extra_inputs) or len(model.head_names) > 1
@@ -116,10 +116,7 @@ class Potential:
             else:
                 log.info("Compiling the potential's blocks (%s). This takes minutes.", self._policy.reason)
                 self._compiled_blocks = compiled_methods(self.model, strict)
-        with ExitStack() as stack:
-            stack.enter_context(torch_adjusted(strict) if self._compiled_blocks else self._policy.timing())
-            for owner, name, method in self._compiled_blocks:
-                stack.enter_context(replaced(owner, name, method))
+        with installed(self._compiled_blocks, strict) if self._compiled_blocks else self._policy.timing():
             yield
 
     def plain_terms(self, graph: AtomGraph) -> AtomTerms:

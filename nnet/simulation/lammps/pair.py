@@ -85,15 +85,15 @@ class Pair:
             target, source = (data.pair_i, data.pair_j) if data.npairs else (empty, empty)
             vectors = data.rij if data.npairs else np.zeros((0, 3))
             owned = data.nlocal
-            pairs = _Pairs(ids[:owned], numbers[:owned], target.astype(np.int64), ids[source], vectors)
+            target = target.astype(np.int64)
             squares = np.einsum("ij,ij->i", vectors, vectors)
             if squares.min(initial=np.inf) <= SAME_POINT**2:
                 first, second = ids[target[squares.argmin()]], ids[source[squares.argmin()]]
                 raise UserError(f"the atoms {first} and {second} are at one point. Correct the structure.")
             if self._potential.is_staged:
-                energies, gradient = self._divided(pairs, source, ids, numbers)
+                energies, gradient = self._divided(owned, ids, numbers, target, source, vectors)
             else:
-                energies, gradient = self._pooled(pairs)
+                energies, gradient = self._pooled(_Pairs(ids[:owned], numbers[:owned], target, ids[source], vectors))
             energies = energies + self._shift / max(self._lmp.extract_global("natoms"), 1)
             data.energy = energies.sum()
             if owned:
@@ -110,23 +110,29 @@ class Pair:
         return replace(graph, fields=self._fields, head=self._head)
 
     def _divided(
-        self, pairs: _Pairs, source: np.ndarray, ids: np.ndarray, numbers: np.ndarray
+        self,
+        owned: int,
+        ids: np.ndarray,
+        numbers: np.ndarray,
+        target: np.ndarray,
+        source: np.ndarray,
+        vectors: np.ndarray,
     ) -> tuple[np.ndarray, np.ndarray]:
         """Compute the owned atoms. `source` is places in `ids` and `numbers`, which have LAMMPS's ghosts too."""
         used = np.flatnonzero(np.bincount(source, minlength=len(ids)))
         halo = None
-        sources = pairs.ids
+        sources = ids[:owned]
         if self._communicator is not None:
-            halo = Halo(self._communicator, pairs.ids, np.setdiff1d(ids[used], pairs.ids))
-            sources = np.concatenate([pairs.ids, halo.ids])
+            halo = Halo(self._communicator, sources, np.setdiff1d(ids[used], sources))
+            sources = np.concatenate([sources, halo.ids])
         place = np.zeros(len(ids), dtype=np.int64)
         place[used] = _places(sources, ids[used])
-        source_numbers = np.concatenate([pairs.numbers, np.zeros(len(sources) - len(pairs.ids), dtype=np.int64)])
+        source_numbers = np.concatenate([numbers[:owned], np.zeros(len(sources) - owned, dtype=np.int64)])
         source_numbers[place[used]] = numbers[used]
-        order = np.argsort(pairs.target, kind="stable") if (np.diff(pairs.target) < 0).any() else slice(None)
-        edges = Neighbours(place[source][order], pairs.target[order], pairs.vectors[order], column=source[:0])
-        terms = self._potential.terms(self._graph(source_numbers, edges), lambda: self._positions(len(pairs.ids)), halo)
-        gradient = np.empty_like(pairs.vectors)
+        order = np.argsort(target, kind="stable") if (np.diff(target) < 0).any() else slice(None)
+        edges = Neighbours(place[source][order], target[order], vectors[order], column=source[:0])
+        terms = self._potential.terms(self._graph(source_numbers, edges), lambda: self._positions(owned), halo)
+        gradient = np.empty_like(vectors)
         gradient[order] = terms.gradient
         return terms.energies, gradient
 

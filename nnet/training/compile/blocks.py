@@ -26,6 +26,13 @@ INDUCTOR_OPTIONS: dict[str, Any] = {
     "pattern_matcher": False,  # its patterns are for other networks, and take a tenth of the time to compile
 }
 
+Replacement = tuple[Any, str, Callable[..., Any]]  # an object, the name of its method, and the compiled method
+
+
+def cause_of(error: Exception) -> str:
+    """Say in a line why compiling failed. torch wraps a backend's error in its own."""
+    return first_line(getattr(error, "inner_exception", error))
+
 
 def should_compile(
     choice: str, model: TrainableModel, planned_steps: int, earlier: bool | None = None, is_whole: bool = False
@@ -63,7 +70,7 @@ def missing_compiler(device: torch.device) -> str | None:
         with torch_adjusted(strict=False):
             torch.compile(lambda x: x.sin() + 1, backend=_Backend(device, twice=False))(torch.zeros(16, device=device))
     except Exception as error:
-        return f"torch.compile does not work here ({first_line(getattr(error, 'inner_exception', error))})"
+        return f"torch.compile does not work here ({cause_of(error)})"
     return None
 
 
@@ -76,14 +83,20 @@ def compiled(model: TrainableModel, enabled: bool = True, strict: bool = True) -
     if not enabled:
         yield
         return
+    with installed(compiled_methods(model, strict), strict):
+        yield
+
+
+@contextmanager
+def installed(methods: Sequence[Replacement], strict: bool) -> Iterator[None]:
+    """Put the results of `compiled_methods` in place for a while."""
     with torch_adjusted(strict), ExitStack() as stack:
-        for owner, name, method in compiled_methods(model, strict):
+        for owner, name, method in methods:
             stack.enter_context(replaced(owner, name, method))
         yield
 
 
-def compiled_methods(model: TrainableModel, strict: bool) -> list[tuple[Any, str, Callable[..., Any]]]:
-    """Return each owner and name of a method to replace, with its replacement, to be called under `torch_adjusted`."""
+def compiled_methods(model: TrainableModel, strict: bool) -> list[Replacement]:
     targets: list[tuple[Any, str]] = [(block, "forward") for block in model.hot_blocks()] or [(model, "losses")]
     compiler = _Compiler(model, strict)
     return [(owner, name, compiler.wrap(getattr(owner, name))) for owner, name in targets]
@@ -169,7 +182,7 @@ class _Compiler:
             except TorchDynamoException as error:
                 if self.strict:
                     raise
-                reason = first_line(getattr(error, "inner_exception", error))
+                reason = cause_of(error)
             result = method(*given, **named)  # if the fault is the block's own, this raises it plainly
             works[model.training] = False
             if not self.has_failed:

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from nnet.errors import UserError, first_line
-from nnet.training.compile.blocks import INDUCTOR_OPTIONS, plain_sums, torch_adjusted
+from nnet.errors import UserError
+from nnet.training.compile.blocks import INDUCTOR_OPTIONS, cause_of, plain_sums, torch_adjusted
 from nnet.training.optim.amp import autocast
 from nnet.training.protocol import SAMPLES, FlatBatch, TrainableModel, device_of
 
@@ -63,7 +63,7 @@ class WholeStep:
             except UserError:
                 raise
             except Exception as error:
-                self._give_up(f"compiling failed ({first_line(getattr(error, 'inner_exception', error))})")
+                self._give_up(f"compiling failed ({cause_of(error)})")
                 return None
         program = self._programs[key]
         if not program.holds_for({axis: len(each) for each, axis in zip(flat.tensors, flat.axes, strict=True) if axis}):
