@@ -44,7 +44,12 @@ class Block(nn.Module):
         self.after_edges = Stage(self._after_edges)
 
     def forward(self, x: Features, graph: AtomGraph, edges: Edges, couplings: dict[str, Tensor]) -> Features:
-        sums = self.attention.over_edges(*self.before_edges(x), edges, couplings)
+        attention = self.attention
+        if attention._forward_hooks or attention._forward_pre_hooks or type(attention) is not Attention:
+            # A user's code must see it called whole, and not in the stages that compile best.
+            attended = attention(self.attention_norm(x), edges, couplings)
+            return self._after_attention(x, attended, self._kept(graph), self._kept(graph))
+        sums = attention.over_edges(*self.before_edges(x), edges, couplings)
         return self.after_edges(x, sums, self._kept(graph), self._kept(graph))
 
     def _before_edges(self, x: Features) -> tuple[Features, Features]:
@@ -52,8 +57,13 @@ class Block(nn.Module):
         return self.attention.from_source(x), self.attention.from_target(x)
 
     def _after_edges(self, x: Features, sums: Features, first: Tensor | None, second: Tensor | None) -> Features:
+        return self._after_attention(x, self.attention.project(sums), first, second)
+
+    def _after_attention(
+        self, x: Features, attended: Features, first: Tensor | None, second: Tensor | None
+    ) -> Features:
         """`first` and `second` weigh the two branches."""
-        x = add(x, _weighted(self.attention.project(sums), first))
+        x = add(x, _weighted(attended, first))
         with full_precision(x[SCALAR]):
             shortcut = self.shortcut(x)
         return add(shortcut, _weighted(self.feed_forward(self.feed_forward_norm(x)), second))
