@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from nnet.lazy import lazy_exports
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if TYPE_CHECKING:
     from nnet import datasets, models, networks, testing
@@ -20,13 +20,14 @@ if TYPE_CHECKING:
     from nnet.simulation.torch_sim import TorchSimModel
     from nnet.training.callback import Callback
     from nnet.training.data.mixture import Mixture
-    from nnet.training.optim.optimizers import SGD, AdamW, Muon
-    from nnet.training.optim.schedules import Plateau, WarmupCosine, WarmupExponential, WarmupSteps
+    from nnet.training.optim.optimizers import SGD, SOAP, AdamW, Muon
+    from nnet.training.optim.schedules import Plateau, WarmupCosine, WarmupExponential, WarmupLinear, WarmupSteps
 else:
     __getattr__, __dir__ = lazy_exports(__name__, __file__)
 
 __all__ = [
     "SGD",
+    "SOAP",
     "AdamW",
     "Calculator",
     "Callback",
@@ -39,6 +40,7 @@ __all__ = [
     "UserError",
     "WarmupCosine",
     "WarmupExponential",
+    "WarmupLinear",
     "WarmupSteps",
     "datasets",
     "fine_tuning",

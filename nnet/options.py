@@ -34,6 +34,7 @@ class EarlierRun:
     split: Mapping[str, Any] | None = None  # the training set's `stored_split`
     training_size: int | None = None  # in samples
     of_first_release: bool = False  # whether nnet 0.1.0 began it
+    options: Mapping[str, Any] | None = None  # the value of each option that its config had
 
 
 @dataclass
@@ -82,7 +83,7 @@ def only_help() -> bool:
     return options is not None and options.only_help
 
 
-def option(name: str, default: Any, help: str = "", choices: Sequence[Any] | None = None) -> Any:
+def option(name: str, default: Any, help: str = "", choices: Sequence[Any] | None = None, *, before: Any = None) -> Any:
     """Make `name=value` a command-line argument, and return its value.
 
     `python main.py -c CONFIG --help` lists a config's options. A run stores the typed ones, and later commands in its
@@ -94,6 +95,8 @@ def option(name: str, default: Any, help: str = "", choices: Sequence[Any] | Non
             a typed value is text.
         help: The option's line in `--help`.
         choices: The values that are allowed besides the default.
+        before: The value for a run that began before the config had this option. With it, any run that is continued
+            or scored keeps the value that it began with, so the default can change without changing that run.
 
     Returns:
         The typed value, or the default.
@@ -108,6 +111,8 @@ def option(name: str, default: Any, help: str = "", choices: Sequence[Any] | Non
     options = _current.get()
     if options is None:  # the config was imported as an ordinary module
         return default
+    if before is not None and options.earlier.options is not None:
+        default = options.earlier.options.get(name, before)
     value = _parse(name, options.typed[name], default) if options.typed.get(name) else default
     if choices is not None and value not in choices and value != default:
         raise UserError(f"{name}={value} is not allowed. Choose from {', '.join(map(str, choices))}.")

@@ -18,6 +18,7 @@ SO2 = dict.fromkeys(("channels", "attention_channels", "logit_channels", "feed_f
 SO2 |= {"blocks": 2, "max_degree": 2, "max_order": 1, "heads": 2, "value_channels": 3, "basis_size": 8, "cutoff": 4.0}
 SO2 |= {"force_head": True, "attention_dropout": 0.2}
 GAUNT = {"channels": 6, "edge_channels": 5, "product_channels": 4, "radial_channels": 7, "cutoff": 4.0}
+GAUNT_V2 = {"channels": 6, "edge_channels": 5, "filter_channels": 3, "product_channels": 4, "cutoff": 4.0}
 DISTANCES = {"channels": 6, "blocks": 2, "basis_size": 8, "cutoff": 4.0, "max_neighbors": 9}
 
 # By class: tiny instances, with a force head where the class offers one. The first of each is also compiled.
@@ -34,6 +35,7 @@ NETWORKS = {
         "with_head": lambda: nnet.networks.GauntNet(**GAUNT, blocks=2, max_degree=2, force_head=True),
         "degree_three": lambda: nnet.networks.GauntNet(**GAUNT, blocks=3, max_degree=3),
     },
+    "GauntNetV2": {"with_head": lambda: nnet.networks.GauntNetV2(**GAUNT_V2, blocks=2, force_head=True)},
     "SchNet": {"capped": lambda: nnet.networks.SchNet(**DISTANCES, filters=5)},
     "CGCNN": {"capped": lambda: nnet.networks.CGCNN(**DISTANCES, head_channels=5)},
 }

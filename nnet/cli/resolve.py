@@ -16,7 +16,7 @@ from nnet.cli.modes import MODES
 from nnet.errors import UserError, whole_number
 from nnet.experiments.config import Config, find_config, run_config
 from nnet.experiments.loading import load
-from nnet.experiments.stored_options import earlier_run_of, remembered_options
+from nnet.experiments.stored_options import earlier_run_of, option_values, remembered_options
 from nnet.files import glob_once
 from nnet.models.importing import architecture_of, open_any
 from nnet.models.registry import missing_class
@@ -128,18 +128,23 @@ def _continues(command: Command) -> bool:
 def _with_stored_run(command: Command, resolved: ResolvedCommand) -> ResolvedCommand:
     """Add the options and flags of the run in the folder, under the typed ones."""
     folder = RunFolder(resolved.folder)
+    values = None
     if resolved.model_override:  # only the data come from the folder's run, and only for scoring
         record: Mapping[str, Any] = folder.read_record() if command.mode in _SCORING else {}
         flags = {}
         with_defaults = False
     else:
         record = _earlier_run(folder, command) if _continues(command) else {}
+        if _is_for_another_model(folder, command):  # still, they must find the network that they were made for
+            values = option_values(record)
+            record = {}
         flags = _remembered_flags(record, command.mode)
         with_defaults = MODES[command.mode].uses_weights
     options = remembered_options(record, with_defaults) | command.options
     if command.mode in _SCORING and command.options.keys() & _DATA_OPTIONS:
         options = _without_absent_data(options, record, command)
-    return replace(resolved, flags=flags | command.flags, options=options, earlier=earlier_run_of(record))
+    earlier = earlier_run_of(record) if record else EarlierRun(options=values)
+    return replace(resolved, flags=flags | command.flags, options=options, earlier=earlier)
 
 
 def _without_absent_data(options: dict[str, str], record: Mapping[str, Any], command: Command) -> dict[str, str]:
@@ -230,18 +235,26 @@ def _run_folder(config: Path, choices: Mapping[str, Any], continues: bool) -> Pa
     return dated[-1] if continues and dated else folder / datetime.now().strftime(DATE_FORMAT)
 
 
-def _earlier_run(folder: RunFolder, command: Command) -> Mapping[str, Any]:
-    """Return the checkpoint that the command will open, or else the folder's `run.json`."""
+def _checkpoint_to_open(folder: RunFolder, command: Command) -> Path | None:
     name = command.flags.get("checkpoint")
     if command.mode == "training":
-        path = folder.to_resume(name, command.flags.get("load_last", False))
-    else:
-        path = folder.to_score(name)
+        return folder.to_resume(name, command.flags.get("load_last", False))
+    return folder.to_score(name)
+
+
+def _earlier_run(folder: RunFolder, command: Command) -> Mapping[str, Any]:
+    """Return the checkpoint that the command will open, or else the folder's `run.json`."""
+    path = _checkpoint_to_open(folder, command)
     if path is None and command.mode == "prediction" and (runs := sweep_folders(folder.path)):
         path = checkpoint_in(runs[0])  # a committee reads the data as its first member does
-    if name is not None and command.flags.get("no_strict") and path == folder.find(name):
-        return {}  # these weights are meant for another model
     return read_checkpoint(path) if path else folder.read_record()
+
+
+def _is_for_another_model(folder: RunFolder, command: Command) -> bool:
+    name = command.flags.get("checkpoint")
+    if name is None or not command.flags.get("no_strict"):
+        return False
+    return _checkpoint_to_open(folder, command) == folder.find(name)
 
 
 def _absolute_paths(options: Options) -> dict[str, str]:

@@ -11,7 +11,12 @@ def earlier_run_of(record: Mapping[str, Any]) -> EarlierRun:
     split = record.get("remembered", {}).get("split") or None
     training_size = record["training"]["data"]["size"] if record.get("training") else None
     of_first_release = bool(record) and record.get("remembered", {}).get("of_first_release", True)
-    return EarlierRun(record.get("architecture"), split, training_size, of_first_release)
+    return EarlierRun(record.get("architecture"), split, training_size, of_first_release, option_values(record))
+
+
+def option_values(record: Mapping[str, Any]) -> Mapping[str, Any] | None:
+    """A file of `model.save` has no options. Only one of the first release is known to be older than any new ones."""
+    return record.get("options") or ({} if record.get("nnet") == "0.1.0" else None)
 
 
 def remembered_options(earlier: Mapping[str, Any], with_defaults: bool) -> dict[str, str]:

@@ -1,7 +1,7 @@
 """`nnet.Model`: the base of every task."""
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -18,6 +18,7 @@ from nnet.training.checkpointing.run_folder import checkpoint_in
 from nnet.training.checks import warn_of_unused_batch_size
 from nnet.training.collate import default_collate, map_tensors, to_device, to_numpy
 from nnet.training.data.mixture import as_training_set, with_heads
+from nnet.training.display import Display
 from nnet.training.distributed.context import DistributedContext, join_processes
 from nnet.training.evaluation import evaluate, evaluating, name_datasets
 from nnet.training.fit import fit
@@ -50,8 +51,8 @@ class Model(HasArchitectureSpec, nn.Module):
     counts over the global batch, so the gradient is the same however processes and micro-batches divide that batch.
 
     Args:
-        optimizer: `nnet.AdamW`, `nnet.Muon` or `nnet.SGD`; or a torch optimiser; or a function that takes the model and
-            returns one. The default is `nnet.AdamW()`.
+        optimizer: `nnet.AdamW`, `nnet.Muon`, `nnet.SOAP` or `nnet.SGD`; or a torch optimiser; or a function that takes
+            the model and returns one. The default is `nnet.AdamW()`.
         schedule: One of nnet's, such as `nnet.WarmupCosine()`; or a torch scheduler; or a function of `optimizer`, or
             of `optimizer` and `total_steps`, that returns one. A torch scheduler steps after each update, and
             `ReduceLROnPlateau` after each validation. By default the rate is constant.
@@ -92,6 +93,7 @@ class Model(HasArchitectureSpec, nn.Module):
     _optimizer_modes: OptimizerModes | None = None  # while such an optimiser trains the model
     _scores_with_losses = True  # whether validation calls a `losses` that a subclass has overridden
     _takes_means = False  # whether `losses` makes its sums from a user's means
+    _root_mean_squares: Collection[str] = ()  # metrics that are summed as squares
 
     main_metric = "loss"
     higher_is_better = False
@@ -271,6 +273,9 @@ class Model(HasArchitectureSpec, nn.Module):
         reporting = [each for each in type(self).__mro__ if issubclass(each, Model) and "metrics" in vars(each)]
         return any(each.losses not in (self._losses_function, Model.losses) for each in reporting)
 
+    def _display(self) -> Display:
+        return Display(self.units)
+
     def _is_traceable(self) -> bool:
         """Whether compiling takes the whole training step in one trace, by way of `_flatten`, and not the blocks."""
         return False
@@ -306,7 +311,7 @@ class Model(HasArchitectureSpec, nn.Module):
                 `saving_period_epoch`, `saving_period_minutes`, `step_log_period`, `num_workers`, `worker_init_fn`,
                 `detect_anomaly`, `callback_path`, `load_last`, `checkpoint`, `no_strict` and `wandb`.
                 `callback_path` is the run folder; without it, nothing is written. `batch_size` serves the datasets
-                that carry none.
+                that carry none. `epochs` may also be a function of the steps in an epoch, or a `timedelta` to fill.
 
         Returns:
             The last metrics of each validation set, by the set's name.

@@ -12,7 +12,8 @@ if TYPE_CHECKING:
     from nnet.networks.atoms.equiformer.network import Equiformer
     from nnet.networks.atoms.equiformer_v2.network import EquiformerV2
     from nnet.networks.atoms.equiformer_v3.network import EquiformerV3
-    from nnet.networks.atoms.gaunt.network import GauntNet
+    from nnet.networks.atoms.gaunt.v1 import GauntNet
+    from nnet.networks.atoms.gaunt.v2 import GauntNetV2
     from nnet.networks.atoms.pyg.network import PyGAdapter
     from nnet.networks.atoms.schnet.network import SchNet
     from nnet.networks.proteins.gearnet.network import GearNet, GearNetIEConv
@@ -31,6 +32,7 @@ __all__ = [
     "EquiformerV2",
     "EquiformerV3",
     "GauntNet",
+    "GauntNetV2",
     "GearNet",
     "GearNetIEConv",
     "NeRF",

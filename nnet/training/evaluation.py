@@ -18,6 +18,7 @@ from nnet.training.compile.blocks import compiled, should_compile
 from nnet.training.data.loaders import EvaluationLoader, Loader
 from nnet.training.data.micro_batches import free_memory, is_out_of_memory
 from nnet.training.data.sources import describe, is_generated
+from nnet.training.display import Display
 from nnet.training.distributed.context import DistributedContext, sum_by_key
 from nnet.training.optim.amp import autocast, warn_of_unsupported
 from nnet.training.optim.modes import evaluation_weights
@@ -79,13 +80,17 @@ def score(
     with evaluating(model), Progress(f"evaluating {name}", batches, "batch") as progress:
         for number in range(batches):
             before_batch()
-            totals = sum_by_key([totals, _sums_of_batch(model, loader, number, precision)])
+            totals = sum_by_key([totals, sums_of_batch(model, loader, number, precision)])
             progress.update()
     loader.pause()
     totals = DistributedContext.current().all_reduce_dict(_on_host(totals))
     samples = int(totals.pop(SAMPLES)[0])
     rows = {key: totals.pop(key) for key in list(totals) if isinstance(totals[key], list)}
-    metrics = means(totals) | {key: float(x) for key, x in (model.metrics_of_rows(rows) if rows else {}).items()}
+    metrics = {
+        key: mean**0.5 if key.removeprefix(BASELINE) in model._root_mean_squares else mean
+        for key, mean in means(totals).items()
+    }
+    metrics |= {key: float(x) for key, x in (model.metrics_of_rows(rows) if rows else {}).items()}
     losses = {key: metrics.pop(key) for key in list(metrics) if key.startswith("loss_")}
     if not model._absent_training_code:
         metrics |= with_total(losses)
@@ -121,7 +126,7 @@ def means_of_parts(results: Mapping[str, EvaluationResult]) -> dict[str, Evaluat
     return averaged
 
 
-def _sums_of_batch(model: TrainableModel, loader: Loader, number: int, precision: str) -> dict[str, Any]:
+def sums_of_batch(model: TrainableModel, loader: Loader, number: int, precision: str) -> dict[str, Any]:
     """Return this process's (sum, count) of each metric, dividing the batch further whenever memory runs out."""
     device = device_of(model)
     while True:
@@ -217,16 +222,17 @@ def evaluate(model: TrainableModel, datasets: Mapping[str, Dataset], settings: S
         return {name: score(model, name, loader, settings.precision) for name, loader in loaders.items()}
 
 
-def scores_table(results: Mapping[str, EvaluationResult], units: Mapping[str, str], baseline: str, weights: str) -> str:
+def scores_table(results: Mapping[str, EvaluationResult], display: Display, baseline: str, weights: str) -> str:
     parts = []
     averaged = {f"mean of the {split} parts": scores for split, scores in means_of_parts(results).items()}
     for name, scores in {**results, **averaged}.items():
         has_baseline = any(key.startswith(BASELINE) for key in scores.metrics)
         rows: list[Sequence[str]] = [["metric", "model", "baseline" if has_baseline else "", ""]]
         for key, value in scores.metrics.items():
-            if not key.startswith((BASELINE, "loss_")):
+            if not key.startswith((BASELINE, "loss_")) and key not in display.hidden:
                 trivial = scores.metrics.get(BASELINE + key)
-                rows.append([key, f"{value:.4g}", "" if trivial is None else f"{trivial:.4g}", units.get(key, "")])
+                beside = "" if trivial is None else display.number(key, trivial)
+                rows.append([key, display.number(key, value), beside, display.unit(key)])
         heading = f"{name}: {scores.samples:,} samples from {scores.source}; {weights}"
         parts += ["", heading, table(rows)]
         if has_baseline:

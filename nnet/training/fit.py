@@ -1,8 +1,10 @@
 """A run from start to end: claim the folder, resume or prepare, check, train, report."""
 
 import logging
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, closing
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +29,7 @@ from nnet.training.data.loaders import EvaluationLoader, Loader, training_loader
 from nnet.training.distributed.context import DistributedContext
 from nnet.training.evaluation import EvaluationResult, absent_code_and_cure, evaluating, scores_table
 from nnet.training.legacy import continues_legacy_run, warn_of_kept, with_legacy_batch_size
+from nnet.training.length import TimePlan
 from nnet.training.loss_check import check_losses, report
 from nnet.training.optim.amp import warn_of_unsupported
 from nnet.training.optim.arguments import name_of
@@ -34,12 +37,15 @@ from nnet.training.optim.ema import EMA
 from nnet.training.optim.optimizers import AdamW
 from nnet.training.optim.schedules import Schedule
 from nnet.training.protocol import Dataset, TrainableModel, device_of
+from nnet.training.rehearsal import rehearse
 from nnet.training.resume import choose_checkpoint, identify_run, resume
 from nnet.training.seeding import repeatable_sums
 from nnet.training.settings import Settings
 from nnet.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
+
+ASSUMED_STEP = timedelta(milliseconds=35)  # only to decide whether a run of a given time repays compiling
 
 
 def fit(
@@ -57,6 +63,7 @@ def fit(
     `top_level` has the `optimizer` and `schedule` that a config names at its top, which replace the model's.
     `test_samples` are preprocessed once the model knows its training set, to see that they can be scored at the end.
     """
+    started = time.monotonic()
     check_arguments(model, validation, settings, callbacks)
     distributed = DistributedContext.current()
     provenance = provenance or Provenance()
@@ -83,9 +90,9 @@ def fit(
         if run.step and run.step >= run.last_step and not run.validating:
             log.info("Nothing to do: %s", _why_stopped(run))
             return {}
-        _prepare(run, loaders)
         if model._is_traceable() and not callbacks:  # nnet's own code alone preprocesses alike each time
             loader.keep_samples()
+        _prepare(run, loaders, started)
         _try_samples(model, test_samples)
         typed_lr = provenance.options.get("lr") if "lr" in provenance.remembered.get("options", ()) else None
         check_optimization(run, bool(loaders), typed_lr)
@@ -163,7 +170,7 @@ def _open_data(
     return loader, loaders
 
 
-def _prepare(run: Trainer, loaders: Mapping[str, EvaluationLoader]) -> None:
+def _prepare(run: Trainer, loaders: Mapping[str, EvaluationLoader], started: float) -> None:
     model = run.model
     settings = run.settings
     if model._absent_training_code:
@@ -172,14 +179,30 @@ def _prepare(run: Trainer, loaders: Mapping[str, EvaluationLoader]) -> None:
     if not run.step:
         model.ema = model.ema and EMA(model.ema.decay)  # loaded weights bring an average past its warm-up
         model.prepare(run.loader.source.dataset)
-        run.build_optimizer()
     for loader in loaders.values():
         model.check(loader.scored)
     # A run of the first release keeps its compiled blocks, whose rounding differs.
     is_whole = can_trace(model) and not (run.legacy or settings.activation_checkpointing or settings.detect_anomaly)
-    run.compiled = should_compile(settings.compile, model, run.position.total_steps, run.compiled, is_whole)
+    budget = settings.epochs if isinstance(settings.epochs, timedelta) and run.time_plan is None else None
+    steps = run.position.total_steps if budget is None else budget // ASSUMED_STEP
+    run.compiled = should_compile(settings.compile, model, steps, run.compiled, is_whole)
     if run.compiled and is_whole:
         run.gradients.whole_step = WholeStep(model, settings.precision, strict=settings.compile == "on")
+    if budget is not None:
+        _plan(run, loaders, budget, started)
+    if not run.step:
+        run.build_optimizer()
+
+
+def _plan(run: Trainer, loaders: Mapping[str, EvaluationLoader], budget: timedelta, started: float) -> None:
+    with _as_in_training(run):
+        pace = rehearse(run, loaders, budget.total_seconds())
+    elapsed = run.distributed.all_gather(time.monotonic() - started)
+    pace = run.distributed.all_gather(pace)[0]
+    plan = TimePlan.filling(budget, max(elapsed), pace, run.loader.sampler.steps_per_pass)
+    run.follow_plan(plan)
+    step = 1000 * (pace.later_step + pace.validation_per_step)
+    log.info("At %.3g ms a step, %s fill %g minutes.", step, _counted(run.position.total_steps, "step"), plan.minutes)
 
 
 def _try_samples(model: TrainableModel, samples: Sequence[Any]) -> None:
@@ -208,16 +231,21 @@ def _loggers(folder: RunFolder, step: int, history: Sequence[dict[str, Any]]) ->
     return [MetricsLogger(folder, history), TensorBoardLogger(folder.path / "logs", step, history)]
 
 
-def _train(run: Trainer, callbacks: Sequence[Callback]) -> None:
+@contextmanager
+def _as_in_training(run: Trainer) -> Iterator[None]:
     model = run.model
     settings = run.settings
     with (
-        Progress("training", run.last_step, "step", done=run.step) as progress,
         repeatable_sums(device_of(model)),
         compiled(model, bool(run.compiled) and run.gradients.whole_step is None, strict=settings.compile == "on"),
         recomputed(model, settings.activation_checkpointing),
         torch.autograd.set_detect_anomaly(settings.detect_anomaly),
     ):
+        yield
+
+
+def _train(run: Trainer, callbacks: Sequence[Callback]) -> None:
+    with Progress("training", run.last_step, "step", done=run.step) as progress, _as_in_training(run):
         run.callbacks = [ConsoleLogger(progress), *callbacks]
         run.run()
 
@@ -266,6 +294,6 @@ def _report(run: Trainer) -> None:
         return
     if run.scores:
         weights = f"{'EMA' if run.model.ema else 'raw'} weights of step {run.step}"
-        log.info(scores_table(run.scores, run.model.units, run.model.baseline, weights))
+        log.info(scores_table(run.scores, run.model._display(), run.model.baseline, weights))
     best = f" Best {run.best['metric']} at step {run.best['step']}." if run.best else ""
     log.info("Finished in %.0f s.%s%s", run.position.seconds, best, f" Run folder: {run.path}" if run.path else "")

@@ -1,6 +1,6 @@
 """How the training loop sees a model and a dataset."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils.data import IterableDataset
 
 from nnet.architecture import ArchitectureSpec
+from nnet.training.display import Display
 
 if TYPE_CHECKING:
     from nnet.training.optim.arguments import AnyOptimizer, AnySchedule
@@ -58,6 +59,7 @@ class TrainableModel(Protocol):
     _optimizer_modes: "OptimizerModes | None"
     _scores_with_losses: bool
     _takes_means: bool
+    _root_mean_squares: Collection[str]
 
     def prepare(self, dataset: Dataset) -> None: ...
     def check(self, dataset: Dataset) -> None: ...
@@ -73,6 +75,7 @@ class TrainableModel(Protocol):
     def pictures(self, dataset: Dataset) -> Mapping[str, np.ndarray]: ...
     def predictions(self, inputs: list[Any]) -> list[dict[str, Any]]: ...
     def hot_blocks(self) -> Sequence[nn.Module]: ...
+    def _display(self) -> Display: ...
     def _is_traceable(self) -> bool: ...
     def _flatten(self, batch: Any) -> FlatBatch: ...
     def _has_own_loss(self) -> bool: ...

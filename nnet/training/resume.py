@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +59,7 @@ def _recipe(run: Trainer) -> dict[str, Any]:
         "shuffle": run.loader.sampler.shuffle,
         "processes": run.distributed.world_size,
         **{name: getattr(run.settings, name) for name in settings_with(Trait.IN_RECIPE)},
+        "epochs": str(run.settings.epochs) if isinstance(run.settings.epochs, timedelta) else run.position.epochs,
         **all_settings(model.architecture_spec()),
     }
 

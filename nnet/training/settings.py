@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from nnet.errors import UserError, one_of, suggestion, whole_number
+from nnet.training.length import Epochs, checked_epochs
 
 COMPILE_CHOICES = ("auto", "on", "off")
 PRECISIONS = {"fp32": "float32", "tf32": "tensorfloat32", "bf16": "bfloat16", "fp16": "float16"}
@@ -38,7 +39,7 @@ def _setting(default: Any, traits: Trait | None = None, minimum: int | None = No
 class Settings:
     """Each field is the flag or config name of the same spelling. docs/reference/command-line.md explains them."""
 
-    epochs: int = _setting(1, IN_CONFIG | IN_RECIPE, minimum=1)
+    epochs: Epochs = field(default=1, metadata={"traits": IN_CONFIG | IN_RECIPE})
     batch_size: int | None = _setting(None, IN_CONFIG, minimum=1)  # for datasets that carry none
     seed: int = _setting(0, IN_RECIPE | REMEMBERED, minimum=0)
     steps_per_epoch: int | None = _setting(None, IN_CONFIG | IN_RECIPE | REMEMBERED, minimum=1)
@@ -73,6 +74,7 @@ class Settings:
             is_left_out = value is None and setting.default is None
             if minimum is not None and not is_left_out:
                 object.__setattr__(self, setting.name, whole_number(setting.name, value, minimum))
+        object.__setattr__(self, "epochs", checked_epochs(self.epochs))
         one_of("compile", self.compile, COMPILE_CHOICES)
         if not (isinstance(self.saving_period_minutes, Real) and self.saving_period_minutes >= 0):
             raise UserError(

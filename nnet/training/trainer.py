@@ -4,6 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Mapping, Sequence
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,8 @@ from nnet.training.data.sources import is_generated
 from nnet.training.distributed.context import DistributedContext, SharedError
 from nnet.training.evaluation import EvaluationResult, with_total
 from nnet.training.legacy import warn_of_kept
+from nnet.training.length import TimePlan, number_of_epochs
+from nnet.training.mean_losses import MeanLosses
 from nnet.training.optim.modes import evaluation_weights
 from nnet.training.optim.plain_state import StateEncoder
 from nnet.training.optimization import Optimization
@@ -48,7 +51,10 @@ class Trainer:
         self.loader = loader
         self.settings = settings
         self.distributed = distributed
-        self.position = Position(settings.steps_per_epoch or loader.sampler.steps_per_pass, settings.epochs)
+        steps_per_epoch = settings.steps_per_epoch or loader.sampler.steps_per_pass
+        self.position = Position(steps_per_epoch, number_of_epochs(settings.epochs, steps_per_epoch))
+        self.time_plan: TimePlan | None = None
+        self.mean_losses = MeanLosses(distributed)
         encoder = StateEncoder()
         self.optimization = Optimization(model, self.position, encoder)
         self.callback_states = CallbackStates(own_callbacks, encoder)
@@ -138,12 +144,17 @@ class Trainer:
             self._skip(gradient.fault)
             return self._labelled({"loss": math.nan, "lr": rates["lr"], "skipped": True})
         self._update(gradient)
+        if self.legacy:  # its lines have the loss of one step
+            self.mean_losses.clear()
+        self.mean_losses.add(gradient.losses)
         if self.step > 1 and not self.position.is_due(self.settings.step_log_period):
             return None
-        losses = self.distributed.all_reduce_dict(
-            {f"loss_{name}": float(loss) for name, loss in gradient.losses.items()}
-        )
+        losses = {f"loss_{name}": loss for name, loss in self.mean_losses.take().items()}
         return self._labelled(with_total(losses) | {**rates, "grad_norm": gradient.norm})
+
+    def follow_plan(self, plan: TimePlan) -> None:
+        self.time_plan = plan
+        self.position.epochs, self.position.steps_per_epoch = plan.epochs_and_steps(self.position.steps_per_epoch)
 
     def build_optimizer(self) -> None:
         self.optimization.build()
@@ -233,11 +244,16 @@ class Trainer:
             "seconds": self.position.seconds,
             "compiled": self.compiled,
             "total_steps": self.position.total_steps,
+            "time_plan": self.time_plan and self.time_plan.state_dict(),
             "finished": self.finished,
             "legacy": self.legacy,
         }
 
     def load_state_dict(self, step: int, state: Mapping[str, Any]) -> None:
+        if isinstance(self.settings.epochs, timedelta):
+            self.follow_plan(TimePlan.resumed(state.get("time_plan"), self.settings.epochs))
+        if "mean_losses" in state:
+            self.mean_losses.load_state_dict(state["mean_losses"])
         self.position.step = step
         self.position.seconds = state["seconds"]
         self.best = state["best"]

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from ase.calculators.calculator import PropertyNotImplementedError
-from force_fields import BUILDERS, GAUNT, force_field, perturbed
+from force_fields import BUILDERS, GAUNT, GAUNT_V2, force_field, perturbed
 from generated_labels import charged_clusters, polar_molecules
 from structures import labelled_slabs, rattled_crystals
 
@@ -17,8 +17,9 @@ import nnet
 POTENTIAL = "-c", "configs/custom/potential.py"
 
 
-def gaunt(blocks=3, **sizes):
-    network = perturbed(nnet.networks.GauntNet(**GAUNT, blocks=blocks, **sizes))
+def gaunt(blocks=3, version=2, **sizes):
+    kind, tiny = (nnet.networks.GauntNetV2, GAUNT_V2) if version == 2 else (nnet.networks.GauntNet, GAUNT)
+    network = perturbed(kind(**tiny, blocks=blocks, **sizes))
     model = nnet.models.ForceField(network, physical_limits=True).double()
     model.limits.lone_offsets.normal_()
     model.normaliser.references.normal_()
@@ -45,9 +46,9 @@ def assert_as_predicted(calculator, model, structures):
 
 
 @pytest.mark.parametrize("memory_budget", [None, 1e-4, 1e-9], ids=["whole", "in pieces", "atom by atom"])
-@pytest.mark.parametrize("blocks", [1, 3])
-def test_the_calculator_gives_what_the_model_predicts(blocks, memory_budget):
-    model = gaunt(blocks)
+@pytest.mark.parametrize(("blocks", "version"), [(1, 2), (3, 2), (3, 1)])
+def test_the_calculator_gives_what_the_model_predicts(blocks, version, memory_budget):
+    model = gaunt(blocks, version)
     assert_as_predicted(nnet.Calculator(model, memory_budget=memory_budget), model, of_every_shape())
 
 

@@ -120,6 +120,8 @@ def test_schedules_warm_up_and_then_decay():
     warmup = {"warmup_epochs": 1, "warmup_factor": 0.2}
     cosine = [0.01 + 0.495 * (1 + math.cos(math.pi * step / 8)) for step in range(2, 8)]
     assert rates(nnet.WarmupCosine(**warmup)) == [0.2, 0.6, *cosine]
+    assert rates(nnet.WarmupLinear(**warmup)) == [0.2, 0.6, *(left / 6 for left in range(6, 0, -1))]
+    assert rates(nnet.WarmupLinear(), epochs=50) == [0.2, 0.6, *(left / 98 for left in range(98, 0, -1))]
     assert rates(nnet.WarmupSteps(milestones=[2, 3.5], **warmup)) == [0.2, 0.6, 1, 1, 0.1, 0.1, 0.1, 0.01]
     assert rates(nnet.WarmupExponential(decay=0.25, **warmup)) == [0.2, 0.6, *(0.5**step for step in range(6))]
 

@@ -38,7 +38,7 @@ def score_and_report(
         subject = f"the weights of {command.model_override}"
     else:
         subject = f"{weights['weights'].replace('ema', 'EMA')} weights of step {weights['step']}"
-    log.info(scores_table(results, model.units, model.baseline, subject))
+    log.info(scores_table(results, model._display(), model.baseline, subject))
     make_folder(command.folder, "Choose another with --callback_path.")
     report = {
         **weights,

@@ -329,6 +329,7 @@ class AtomModel(Model):
         new = [number for number in statistics.elements if not self.normaliser.seen[number]]
         self.normaliser.seen[new] = True
         if new:
+            self.network._start_elements(new)
             log.info("New elements, whose weights are untrained: %s.", symbols(new))
         parts = self._by_head(statistics)
         for part in parts:

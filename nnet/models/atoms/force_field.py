@@ -24,7 +24,14 @@ from nnet.models.atoms.fields.targets import POOLINGS, ExtraTarget, ExtraTargets
 from nnet.models.atoms.fields.values import Layout, head_of
 from nnet.models.atoms.heads import Heads, heads_for, heads_in, names_from, with_rows
 from nnet.models.atoms.losses import ExtraLoss, Loss, LossChoices, errors
-from nnet.models.atoms.metrics import FORCE_UNITS, metrics_by_head, potential_metrics, units_by_head
+from nnet.models.atoms.metrics import (
+    POTENTIAL_UNITS,
+    ROOT_MEAN_SQUARES,
+    metrics_by_head,
+    per_atom_display,
+    potential_metrics,
+    units_by_head,
+)
 from nnet.models.atoms.normaliser import of_atoms, of_head
 from nnet.models.atoms.prediction import Prediction, checked_outputs
 from nnet.models.atoms.priors import PhysicalLimits
@@ -36,6 +43,7 @@ from nnet.networks.atoms.base import AtomisticNetwork, AtomOutputs
 from nnet.networks.precision import full_precision
 from nnet.training.collate import to_device
 from nnet.training.data.sources import describe
+from nnet.training.display import Display
 from nnet.training.evaluation import evaluating
 from nnet.training.protocol import Dataset, FlatBatch, SumAndCount, device_of
 
@@ -64,7 +72,8 @@ class ForceField(AtomModel):
         force_weight: The weight of the force error in the loss.
         stress_weight: The weight of the stress error in the loss. It counts on periodic structures that have a
             stress, and needs gradient forces or a stress head.
-        per_atom: Divide each energy error by the number of atoms, and add the metric `energy_per_atom_mae`.
+        per_atom: Divide each energy error by the number of atoms, and add the metrics `energy_per_atom_mae`,
+            `energy_per_atom_rmse`, `forces_rmse` and `stress_rmse`. The console then shows meV, and no metrics of OC20.
         physical_limits: Add two priors to the energy: the ZBL repulsion of nuclei at short range, and the energy of
             an isolated atom as it loses its neighbours. It needs gradient forces.
         missing: "error" refuses a structure that lacks its energy or forces. "mask" leaves it out of that term.
@@ -99,7 +108,8 @@ class ForceField(AtomModel):
     NAME = "force_field"
     _reads_heads = True
     _changed_defaults: Mapping[str, Any] = {**AtomModel._changed_defaults, "reads_heads": False}
-    units: Mapping[str, str] = {**FORCE_UNITS, "energy_per_atom_mae": "eV", "stress_mae": "eV/Å³"}
+    units: Mapping[str, str] = POTENTIAL_UNITS
+    _root_mean_squares = ROOT_MEAN_SQUARES
     baseline = "zero forces, and a fitted energy per element"
 
     def __init__(
@@ -295,6 +305,9 @@ class ForceField(AtomModel):
             metrics |= metrics_by_head(predicted, batch, self.head_names)
         return metrics | self.target_readouts.metrics(predicted, batch)
 
+    def _display(self) -> Display:
+        return per_atom_display(self.units, self.head_names) if self.per_atom else super()._display()
+
     def prepare(self, dataset: Dataset) -> None:
         self._check_loss()  # a config may have changed that of a loaded model
         super().prepare(dataset)
@@ -355,6 +368,9 @@ class ForceField(AtomModel):
         for part in self._by_head(statistics):
             energy_scale = fit_energies(self.normaliser, part, per_element=True, least_scale=energy_scale)
             take_isolated_atoms(self.normaliser, self.limits, part)
+        if self.network._scaled_per_atom:  # or else large cells would magnify each step's noise
+            energy_scale = max(energy_scale / statistics.mean_atoms, least)
+            self.normaliser.energy_scale.fill_(energy_scale)
         self.normaliser.vector_scale.fill_(force_scale or 1.0)
         self.normaliser.stress_scale.fill_(robust_rms(statistics.stress_sizes) or 1.0)
         scales = f"energy scale {energy_scale:.3g} eV"

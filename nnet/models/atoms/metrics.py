@@ -1,6 +1,6 @@
 """OC20's metrics of forces (S2EF), relaxed energies (IS2RE) and relaxed positions (IS2RS), as sums and counts."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from nnet.geometry.neighbours import nearest_image
 from nnet.models.atoms.batch import AtomBatch
 from nnet.models.atoms.losses import errors
 from nnet.models.atoms.prediction import Prediction
+from nnet.training.display import Display
 from nnet.training.distributed.context import sum_by_key
 from nnet.training.protocol import SumAndCount
 
@@ -26,6 +27,17 @@ FORCE_UNITS: Mapping[str, str] = {
     "forces_z_mae": "eV/Å",
     "forces_magnitude_mae": "eV/Å",
 }
+POTENTIAL_UNITS: Mapping[str, str] = {
+    **FORCE_UNITS,
+    "energy_per_atom_mae": "eV",
+    "stress_mae": "eV/Å³",
+    "energy_per_atom_rmse": "eV",
+    "forces_rmse": "eV/Å",
+    "stress_rmse": "eV/Å³",
+}
+ROOT_MEAN_SQUARES: Collection[str] = ("energy_per_atom_rmse", "forces_rmse", "stress_rmse")
+OF_OC20 = ("forces_x_mae", "forces_y_mae", "forces_z_mae", "forces_cosine", "forces_magnitude_mae", "efwt")
+HEADLINE = ("energy_per_atom_mae", "forces_mae", "forces_rmse", "stress_mae")
 RELAXED_UNITS: Mapping[str, str] = {"energy_mae": "eV", "positions_error": "Å"}
 
 
@@ -55,17 +67,30 @@ def force_metrics(predicted: Tensor, batch: AtomBatch, energy_error: Tensor) -> 
 
 
 def potential_metrics(predicted: Prediction, batch: AtomBatch, per_atom: bool) -> dict[str, SumAndCount]:
+    """`per_atom` adds the energy per atom, and the squares for `ROOT_MEAN_SQUARES`."""
     error = batch.energy_errors(predicted.energy)
     metrics: dict[str, SumAndCount] = {"energy_mae": (error.abs().sum(), batch.has_energy.sum())}
+    if per_atom:
+        error_per_atom = error / batch.graph.sizes()
+        metrics["energy_per_atom_mae"] = error_per_atom.abs().sum(), batch.has_energy.sum()
+        metrics["energy_per_atom_rmse"] = error_per_atom.square().sum(), batch.has_energy.sum()
     if predicted.forces is not None and batch.forces is not None:
         metrics |= force_metrics(predicted.forces, batch, error)
-    if per_atom:
-        metrics["energy_per_atom_mae"] = (error.abs() / batch.graph.sizes()).sum(), batch.has_energy.sum()
+        if per_atom:
+            metrics["forces_rmse"] = masked_mae((predicted.forces - batch.forces).square(), batch.has_forces)
     if batch.stress is not None:
         assert predicted.stress is not None
-        rows = errors("l1", predicted.stress, batch.stress, batch.has_stress)
-        metrics["stress_mae"] = rows.sum(), batch.has_stress.sum()
+        for name, loss in (("stress_mae", "l1"), ("stress_rmse", "mse"))[: 1 + per_atom]:
+            metrics[name] = errors(loss, predicted.stress, batch.stress, batch.has_stress).sum(), batch.has_stress.sum()
     return metrics
+
+
+def per_atom_display(units: Mapping[str, str], heads: Sequence[str]) -> Display:
+    """Show what papers on potentials do: meV per atom and meV/Å, without the metrics of OC20."""
+    usual = {**POTENTIAL_UNITS, **units_by_head(heads)}
+    in_ev = [name for name, unit in usual.items() if units.get(name) == unit]
+    per_atom = {name: "eV/atom" for name in in_ev if "per_atom" in name}
+    return Display({**units, **per_atom}, in_thousandths=in_ev, hidden=OF_OC20, headline=HEADLINE)
 
 
 def metrics_by_head(predicted: Prediction, batch: AtomBatch, names: Sequence[str]) -> dict[str, SumAndCount]:

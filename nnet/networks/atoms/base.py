@@ -128,6 +128,7 @@ class AtomisticNetwork(HasArchitectureSpec, nn.Module):
     embedding_size: int | None = None
     rotation_tolerance = 1e-10
     _is_traceable = False  # whether it is small enough to compile a whole training step as one graph
+    _scaled_per_atom = False  # whether a force field's energy scale is that of an atom, and not of a structure
 
     def architecture_spec(self) -> ArchitectureSpec:
         spec = super().architecture_spec()
@@ -157,6 +158,9 @@ class AtomisticNetwork(HasArchitectureSpec, nn.Module):
             mean_degree: The mean number of neighbours of an atom.
             mean_atoms: The mean number of atoms in a structure.
         """
+
+    def _start_elements(self, numbers: Sequence[int]) -> None:
+        """Prepare a trained network for elements that it has not seen, before it is fine-tuned on them."""
 
     def atom_share(self) -> Tensor | float:
         """Report the factor with which one atom's output enters `energy`.

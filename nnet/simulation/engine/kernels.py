@@ -87,7 +87,12 @@ def _fused_sizes(blocks: Blocks) -> messages.Sizes | None:
     weight = next(blocks.parameters())
     sizes = blocks.model.network.architecture_spec()["arguments"]
     harmonics = (sizes["max_degree"] + 1) ** 2
-    return (weight.dtype, harmonics, sizes["radial_channels"], sizes["edge_channels"]) if weight.is_cpu else None
+    channels = (
+        sizes.get("radial_channels", sizes["basis_size"]),
+        sizes["edge_channels"],
+        sizes.get("filter_channels", 1),
+    )
+    return messages.Sizes(weight.dtype, harmonics, *channels) if weight.is_cpu else None
 
 
 class Kernel:

@@ -1,6 +1,7 @@
 // The sum of a GauntNet block's messages and its gradient, on a CPU. It is `Messages._summed` in one pass over the
 // edges, so no array of edges times channels leaves the first-level cache.
-// messages.py defines REAL, the type; M, the number of harmonics; C, of edge channels; R, of radial channels.
+// messages.py defines REAL, the type; M, the number of harmonics; C, of edge channels; R, of radial channels;
+// F, of filter channels.
 // Atoms have K components: 1 in the first block, where the target's do not depend on the direction, and otherwise M.
 //
 // Per edge, with its harmonics Y:  message = (1 + Y . target) * (Y . source) * (radial . weight), for each channel.
@@ -208,6 +209,81 @@ extern "C" void backward(const Inputs& in, const Gradients& out) {
     {
         backward_at_targets(in, out);
         if (in.components > 1) backward_at_sources(in, out);
+    }
+}
+
+// The sum of `Filter`: a target receives weights[edge, f] * sent[source, m, f].
+struct FilterInputs {
+    const real* sent;                // [sources, M, F]
+    const real* weights;             // [targets * width, F]
+    const int64_t* source;
+    const int64_t* place_by_source;
+    int64_t targets, width, sources, threads;
+};
+
+struct FilterGradients {
+    const real* by_sums;             // [targets, M, F]
+    const int64_t* place_by_target;
+    real* by_sent;
+    real* by_weights;
+    int64_t source_width;
+};
+
+constexpr int FILTER_LANES = std::gcd(F, LANES);
+typedef real Channels __attribute__((vector_size(FILTER_LANES * sizeof(real)), aligned(sizeof(real))));
+
+// out [M, F] = the sum over a row of edges of weights(e) [F] * values(e) [M, F].
+template <typename Weights, typename Values>
+static inline void weighted_sum(int64_t edges, Weights weights, Values values, real* out) {
+    for (int f = 0; f < F; f += FILTER_LANES) {
+        Channels sums[M] = {};
+        for (int64_t e = 0; e < edges; ++e) {
+            const Channels weight = *(const Channels*)(weights(e) + f);
+            const real* own = values(e) + f;
+#pragma GCC unroll 16
+            for (int m = 0; m < M; ++m) sums[m] += weight * *(const Channels*)(own + m * F);
+        }
+        for (int m = 0; m < M; ++m) *(Channels*)(out + m * F + f) = sums[m];
+    }
+}
+
+extern "C" void filter_forward(const FilterInputs& in, real* sums) {
+#pragma omp parallel for schedule(static) num_threads(in.threads)
+    for (int64_t atom = 0; atom < in.targets; ++atom) {
+        const int64_t first = atom * in.width;
+        weighted_sum(
+            count_edges(in.place_by_source + first, in.width),
+            [&](int64_t e) { return in.weights + (first + e) * F; },
+            [&](int64_t e) { return in.sent + in.source[first + e] * M * F; },
+            sums + atom * M * F);
+    }
+}
+
+extern "C" void filter_backward(const FilterInputs& in, const FilterGradients& out) {
+#pragma omp parallel num_threads(in.threads)
+    {
+#pragma omp for schedule(static) nowait
+        for (int64_t atom = 0; atom < in.targets; ++atom) {
+            const int64_t first = atom * in.width, edges = count_edges(in.place_by_source + first, in.width);
+            const real* by_sum = out.by_sums + atom * M * F;
+            for (int64_t e = first; e < first + edges; ++e)
+                for (int f = 0; f < F; f += FILTER_LANES) {
+                    const real* sent = in.sent + in.source[e] * M * F;
+                    Channels sum = {};
+                    for (int m = 0; m < M; ++m) sum += *(const Channels*)(by_sum + m * F + f) * *(const Channels*)(sent + m * F + f);
+                    *(Channels*)(out.by_weights + e * F + f) = sum;
+                }
+            std::fill(out.by_weights + (first + edges) * F, out.by_weights + (first + in.width) * F, real(0));
+        }
+#pragma omp for schedule(static)
+        for (int64_t atom = 0; atom < in.sources; ++atom) {
+            const int64_t* places = out.place_by_target + atom * out.source_width;
+            weighted_sum(
+                count_edges(places, out.source_width),
+                [&](int64_t e) { return in.weights + places[e] * F; },
+                [&](int64_t e) { return out.by_sums + places[e] / in.width * M * F; },
+                out.by_sent + atom * M * F);
+        }
     }
 }
 

@@ -1,39 +1,53 @@
-"""messages.cpp as operators, which compiled spans call on a CPU in place of `Messages._summed` and of `bmm`."""
+"""messages.cpp as operators, which compiled spans call on a CPU for the sums over edges and for `bmm`."""
 
 import ctypes
 import os
 import platform
 import subprocess
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 
+from nnet.networks.atoms.gaunt.block import FusedSums
 from nnet.networks.atoms.gaunt.edges import EdgeRows, EdgeTable
 
 SOURCE = Path(__file__).with_suffix(".cpp")
 FEWEST_COMPONENTS = 9
-Sizes = tuple[torch.dtype, int, int, int]  # the type, and the numbers of harmonics, radial channels and edge channels
 
-_libraries: dict[Sizes, ctypes.CDLL] = {}
+
+class Sizes(NamedTuple):
+    dtype: torch.dtype
+    harmonics: int
+    radial_channels: int
+    edge_channels: int
+    filter_channels: int
+
+
+# The libraries that are loaded, by those of their sizes that an operator depends on.
+_for_messages: dict[tuple[torch.dtype, int, int, int], ctypes.CDLL] = {}
+_for_filter: dict[tuple[torch.dtype, int, int], ctypes.CDLL] = {}
 _of_type: dict[torch.dtype, ctypes.CDLL] = {}
 
 
 def build(path: Path, sizes: Sizes) -> None:
-    dtype, harmonics, radial, channels = sizes
     command = [os.environ.get("CXX", "g++"), str(SOURCE), "-o", str(path), "-std=c++17", "-shared", "-fPIC", "-fopenmp"]
     command += ["-O3", "-march=native", "-ffp-contract=fast"]
     command += ["-mprefer-vector-width=512"] if platform.machine() == "x86_64" else []
-    command += [f"-DREAL={'double' if dtype == torch.float64 else 'float'}"]
-    command += [f"-DM={harmonics}", f"-DR={radial}", f"-DC={channels}"]
+    command += [f"-DREAL={'double' if sizes.dtype == torch.float64 else 'float'}"]
+    command += [f"-DM={sizes.harmonics}", f"-DR={sizes.radial_channels}"]
+    command += [f"-DC={sizes.edge_channels}", f"-DF={sizes.filter_channels}"]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     if result.returncode:
         raise RuntimeError(f"{command[0]} failed: {result.stderr}")
 
 
 def load(path: Path, sizes: Sizes) -> None:
-    _libraries[sizes] = _of_type[sizes[0]] = ctypes.CDLL(str(path))
+    library = _of_type[sizes.dtype] = ctypes.CDLL(str(path))
+    _for_messages[sizes.dtype, sizes.harmonics, sizes.radial_channels, sizes.edge_channels] = library
+    _for_filter[sizes.dtype, sizes.harmonics, sizes.filter_channels] = library
 
 
 def _struct(*fields: Tensor | int) -> Any:
@@ -44,7 +58,7 @@ def _struct(*fields: Tensor | int) -> Any:
 def _prepared(*tensors: Tensor) -> tuple[ctypes.CDLL, Any]:
     harmonics, _, weight, _, at_source, source, _ = tensors
     inputs = _struct(*tensors, *source.shape, *at_source.shape[:2], torch.get_num_threads())
-    return _libraries[weight.dtype, harmonics.shape[1], weight.shape[0], weight.shape[1]], inputs
+    return _for_messages[weight.dtype, harmonics.shape[1], weight.shape[0], weight.shape[1]], inputs
 
 
 def _new_sums(harmonics: Tensor, radial: Tensor, weight: Tensor, at_target: Tensor, *_: Tensor) -> Tensor:
@@ -74,6 +88,36 @@ def _backward(*given: Tensor) -> Any:
     transposed = weight.T.contiguous()
     room = radial.new_empty(len(radial) if len(at_target) > 1 else 0, weight.shape[1])
     library.backward(inputs, _struct(by_sums, transposed, place_by_target, *gradients, room, place_by_target.shape[1]))
+    return gradients
+
+
+def _prepared_filter(*tensors: Tensor) -> tuple[ctypes.CDLL, Any]:
+    sent, _, source, _ = tensors
+    inputs = _struct(*tensors, *source.shape, len(sent), torch.get_num_threads())
+    return _for_filter[sent.dtype, sent.shape[1], sent.shape[2]], inputs
+
+
+def _new_filtered(sent: Tensor, weights: Tensor, *_: Tensor) -> Tensor:
+    return sent.new_empty(weights.shape[0], *sent.shape[1:])
+
+
+def _new_filter_gradients(sent: Tensor, weights: Tensor, *_: Tensor) -> tuple[Tensor, Tensor]:
+    return sent.new_empty(sent.shape), weights.new_empty(weights.shape)
+
+
+def _filter(*given: Tensor) -> Tensor:
+    tensors = [each.contiguous() for each in given]
+    library, inputs = _prepared_filter(*tensors)
+    sums = _new_filtered(*tensors)
+    library.filter_forward(inputs, ctypes.c_void_p(sums.data_ptr()))
+    return sums
+
+
+def _filter_backward(*given: Tensor) -> tuple[Tensor, Tensor]:
+    *tensors, place_by_target, by_sums = (each.contiguous() for each in given)
+    library, inputs = _prepared_filter(*tensors)
+    gradients = _new_filter_gradients(*tensors)
+    library.filter_backward(inputs, _struct(by_sums, place_by_target, *gradients, place_by_target.shape[1]))
     return gradients
 
 
@@ -116,6 +160,26 @@ torch.library.impl("nnet::messages", "cpu", _forward)
 torch.library.impl("nnet::messages_backward", "cpu", _backward)
 torch.library.register_fake("nnet::messages", _new_sums)
 torch.library.register_fake("nnet::messages_backward", _new_gradients)
+_FILTER_INPUTS = "Tensor sent, Tensor weights, Tensor source, Tensor place"
+torch.library.define("nnet::filter", f"({_FILTER_INPUTS}) -> Tensor")
+torch.library.define(
+    "nnet::filter_backward", f"({_FILTER_INPUTS}, Tensor place_by_target, Tensor by_sums) -> (Tensor, Tensor)"
+)
+torch.library.impl("nnet::filter", "cpu", _filter)
+torch.library.impl("nnet::filter_backward", "cpu", _filter_backward)
+torch.library.register_fake("nnet::filter", _new_filtered)
+torch.library.register_fake("nnet::filter_backward", _new_filter_gradients)
+
+
+class _Filtered(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, *tensors: Tensor) -> Tensor:
+        context.save_for_backward(*tensors)
+        return torch.ops.nnet.filter(*tensors[:-1])
+
+    @staticmethod
+    def backward(context: Any, by_sums: Tensor) -> tuple[Tensor | None, ...]:
+        return *torch.ops.nnet.filter_backward(*context.saved_tensors, by_sums), None, None, None
 
 
 class _Sums(torch.autograd.Function):
@@ -134,8 +198,15 @@ class _Sums(torch.autograd.Function):
         return by_harmonics, by_radial, None, by_target, by_source.transpose(0, 1), None, None, None
 
 
-def fused_sums(rows: EdgeRows, target: Tensor, source: Tensor, weight: Tensor, edges: EdgeTable) -> Tensor:
-    """Given `rows`, this is a block's `FusedSums`."""
+def fused_sums(rows: EdgeRows) -> FusedSums:
+    return FusedSums(partial(_fused_messages, rows), partial(_fused_filter, rows))
+
+
+def _fused_filter(rows: EdgeRows, sent: Tensor, weights: Tensor) -> Tensor:
+    return _Filtered.apply(sent.contiguous(), weights, rows.source, rows.place_by_source, rows.place_by_target)
+
+
+def _fused_messages(rows: EdgeRows, target: Tensor, source: Tensor, weight: Tensor, edges: EdgeTable) -> Tensor:
     harmonics = edges.harmonics.flatten(0, 1).contiguous()
     radial = (edges.radial * edges.weighted[:, 0, :, None]).flatten(0, 1)
     ends = target.transpose(0, 1), source.contiguous()

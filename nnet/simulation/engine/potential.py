@@ -21,7 +21,8 @@ from nnet.models.atoms.checks import refuse_unseen_elements
 from nnet.models.atoms.force_field import ForceField
 from nnet.models.atoms.prediction import checked_outputs
 from nnet.networks.atoms.base import AtomOutputs
-from nnet.networks.atoms.gaunt.network import GauntNet
+from nnet.networks.atoms.gaunt.v1 import GauntNet
+from nnet.networks.atoms.gaunt.v2 import GauntNetV2
 from nnet.simulation.engine.compiling import Policy
 from nnet.simulation.engine.ghosts import Ghosts, exchanging
 from nnet.simulation.engine.rows import Edges
@@ -56,7 +57,7 @@ class Potential:
         self._device = device_of(model)
         self._shift = float(model.normaliser.energy_shift)
         self._is_conditioned = bool(model.extra_inputs) or len(model.head_names) > 1
-        is_stock = type(model.network) is GauntNet and not (model._has_own_modules() or has_hooks(model))
+        is_stock = type(model.network) in (GauntNet, GauntNetV2) and not (model._has_own_modules() or has_hooks(model))
         is_staged = is_stock and model.forces == "gradient"
         if memory_budget is not None and not (isinstance(memory_budget, Real) and 0 < memory_budget < math.inf):
             raise UserError(f"memory_budget is {memory_budget!r}. Give a positive number of GB.")

@@ -1,15 +1,14 @@
 """Consecutive blocks of a GauntNet force field, with their gradient, as a function of plain tensors."""
 
 from collections.abc import Mapping
-from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from nnet.models.atoms.force_field import ForceField
+from nnet.networks.atoms.gaunt.base import GauntBase
 from nnet.networks.atoms.gaunt.edges import EdgeRows
-from nnet.networks.atoms.gaunt.network import GauntNet
 from nnet.simulation.engine.ghosts import with_ghosts
 from nnet.simulation.engine.messages import fused_sums
 from nnet.simulation.engine.rows import RowGraph
@@ -55,14 +54,14 @@ class Blocks(nn.Module):
 
     def _run(self, span: Span, inputs: Mapping[str, Tensor], fused: bool) -> Tensors:
         network = self.model.network
-        assert isinstance(network, GauntNet)
+        assert isinstance(network, GauntBase)
         rows = EdgeRows(*(inputs[name] for name in EdgeRows._fields))
         edges = network.edges.of_rows(rows, network.mean_degree)
         numbers = inputs["numbers"]
         x = inputs["x"] if span.start else (network.embedding(numbers) + inputs.get("conditioning", 0))[None]
         for number in range(span.start, span.stop):
             x = x if number == span.start else with_ghosts(x, numbers.shape[0])
-            x = network.blocks[number](x, edges, partial(fused_sums, rows) if fused else None)
+            x = network.blocks[number](x, edges, fused_sums(rows) if fused else None)
         if span.stop < len(network.blocks):
             return {"y": x}
         graph = RowGraph.of(rows, numbers, inputs.get("head"))

@@ -23,6 +23,8 @@ from nnet.subprocesses import keep_freed_memory
 PER_EDGE_CHANNEL = 7
 PER_FUSED_EDGE = 100  # in place of that, with messages.cpp
 PER_ATOM_CHANNEL = 12  # and component
+PER_SECOND_PRODUCT = 6  # likewise
+PER_FILTERED_NUMBER = 2
 
 
 class AtomTerms(NamedTuple):
@@ -65,8 +67,14 @@ class Staged:
 
     def _atoms_that_fit(self, blocks: int, width: int, is_compiled: bool) -> int:
         sizes = self._sizes
-        per_edge = PER_FUSED_EDGE if is_compiled and self._like.is_cpu else PER_EDGE_CHANNEL * sizes["edge_channels"]
-        per_atom = per_edge * width + PER_ATOM_CHANNEL * (sizes["max_degree"] + 1) ** 2 * sizes["channels"]
+        components = (sizes["max_degree"] + 1) ** 2
+        filtered = sizes.get("filter_channels", 0)  # only GauntNetV2 has a filter, and a second product
+        if is_compiled and self._like.is_cpu:
+            per_edge = PER_FUSED_EDGE + PER_FILTERED_NUMBER * filtered
+        else:
+            per_edge = PER_EDGE_CHANNEL * sizes["edge_channels"] + PER_FILTERED_NUMBER * components * filtered
+        per_channel = PER_ATOM_CHANNEL + (PER_SECOND_PRODUCT if filtered else 0)
+        per_atom = per_edge * width + per_channel * components * sizes["channels"]
         return max(int(self._bytes / ((blocks + 1) * per_atom * self._like.element_size())), 1)
 
     def _run(self, span: Span, edges: Edges, inputs: Mapping[str, Tensor]) -> tuple[Tensors, np.ndarray]:

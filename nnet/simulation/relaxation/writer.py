@@ -18,6 +18,7 @@ from nnet.models.atoms.output_atoms import as_text, to_atoms
 from nnet.simulation.relaxation.relax import RelaxationSettings, relaxed
 from nnet.training.data.micro_batches import MicroBatchBudget
 from nnet.training.data.sources import describe, is_generated
+from nnet.training.display import Display
 from nnet.training.distributed.context import sum_by_key
 from nnet.training.evaluation import EvaluationResult, evaluating, means, means_of_parts, scores_table
 from nnet.training.optim.amp import autocast
@@ -68,7 +69,8 @@ def _report(results: InferenceResults, runner: InferenceRunner, about: dict[str,
         scores_by_set[name] = EvaluationResult(
             int(totals["converged"][1]), means(totals), describe(dataset), is_generated(dataset)
         )
-    log.info(scores_table(scores_by_set, RELAXED_UNITS, "the initial positions", f"fmax {about['fmax']:g} eV/Å"))
+    subject = f"fmax {about['fmax']:g} eV/Å"
+    log.info(scores_table(scores_by_set, Display(RELAXED_UNITS), "the initial positions", subject))
     if unconverged and about["fmax"]:
         log.warning("%d structures did not converge. relaxation.json lists them.", len(unconverged))
     report = about | {"datasets": {name: scores.as_dict() for name, scores in scores_by_set.items()}}

@@ -71,18 +71,19 @@ class CheckpointCallback(Callback):
         if not torch.nn.utils.get_total_norm(run.model.parameters(), math.inf).isfinite():
             raise run.diverged(f"the weights are not finite at step {run.step}.")
         run.distributed.synchronize_(run.model.buffers())
+        mean_losses = run.mean_losses.gathered()
         if run.is_main:
-            self._write(run, periodic, best)
+            self._write(run, {**run.state_dict(), "mean_losses": mean_losses}, periodic, best)
         if periodic:
             self._note_saved(run)
 
-    def _write(self, run: Trainer, periodic: bool, best: bool) -> None:
+    def _write(self, run: Trainer, state: Mapping[str, Any], periodic: bool, best: bool) -> None:
         checkpoint = checkpoint_of(run.model) | {
             "step": run.step,
             "epoch": run.epoch,
             "options": self.provenance.options,
             "remembered": self.provenance.remembered,
-            "training": {**run.state_dict(), **self.identity},
+            "training": {**state, **self.identity},
         }
         sync(self.folder.metrics)  # no resume logs these steps again
         if best:  # first: a resume from the other file would never write this one

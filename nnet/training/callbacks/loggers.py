@@ -77,10 +77,7 @@ class ConsoleLogger(Callback):
         if record["split"] == "train" and "loss" in record:
             self.progress.status = f"loss {record['loss']:.4g}{note}"
             return
-        first_with_units = [name for name in record if name in run.model.units][:2]
-        shown = dict.fromkeys([*first_with_units, run.model.main_metric, "loss"])
-        values = ", ".join(f"{name} {record[name]:.4g}" for name in shown if name in record)
-        if values:
+        if values := run.model._display().line(record, run.model.main_metric):
             log.info("epoch %d, step %d, %s%s: %s", run.epoch, run.step, record["split"], note, values)
 
     def on_end(self, run: Trainer) -> None:

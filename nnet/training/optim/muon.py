@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nnet.training.optim.matrices import MatricesAndAdamW
+
 NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)  # Jordan et al.'s quintic, which takes singular values to about 1
 ITERATIONS = 5
 ADAMW_RMS = 0.2  # of a typical AdamW update; matching it lets one learning rate serve both (Liu et al. 2025)
@@ -27,26 +29,11 @@ def orthogonalise(matrices: Tensor) -> Tensor:
     return x
 
 
-class MuonWithAdamW(torch.optim.AdamW):
-    """Steps the groups marked `orthogonal` with Muon, and the others with AdamW."""
-
-    @torch.no_grad()
-    def step(self, closure: None = None) -> None:  # type: ignore[override]
-        groups = self.param_groups
-        self.param_groups = [group for group in groups if not group.get("orthogonal")]
-        try:
-            super().step()
-        finally:
-            self.param_groups = groups
-        for group in groups:
-            if group.get("orthogonal") and group["params"]:
-                self._step_matrices(group)
-
+class MuonWithAdamW(MatricesAndAdamW):
     def _step_matrices(self, group: dict[str, Any]) -> None:
         by_shape: dict[torch.Size, list[Tensor]] = defaultdict(list)
         for parameter in group["params"]:
             if not self.state[parameter]:
-                # AdamW's `load_state_dict` expects a step in every state.
                 self.state[parameter].update(momentum=torch.zeros_like(parameter), step=torch.zeros(()))
             by_shape[parameter.shape[-2:]].append(parameter)
         momentum = group["betas"][0]

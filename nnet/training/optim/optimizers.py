@@ -9,6 +9,7 @@ from torch import nn
 
 from nnet.errors import UserError
 from nnet.training.optim.muon import MuonWithAdamW
+from nnet.training.optim.soap import MAX_SIDE, SoapWithAdamW
 
 Groups = list[dict[str, Any]]
 
@@ -111,10 +112,42 @@ class Muon(AdamW):
     betas: tuple[float, float] = (0.9, 0.99)
 
     def _groups(self, parameters: list[nn.Parameter]) -> Groups:
-        real = [p for p in parameters if p.is_floating_point()]
-        matrices = dict.fromkeys(p for p in real if p.ndim in (2, 3) and min(p.shape[-2:]) >= 8)
-        orthogonal = {"params": list(matrices), "weight_decay": self.weight_decay, "orthogonal": True}
-        return [orthogonal, *super()._groups([p for p in parameters if p not in matrices])]
+        return _with_matrices(self, parameters, [each for each in parameters if _is_matrix(each)])
 
     def _create(self, groups: Groups, fused: bool) -> torch.optim.Optimizer:
         return MuonWithAdamW(groups, lr=self.lr, betas=self.betas, eps=self.eps, fused=fused)
+
+
+@dataclass(frozen=True)
+class SOAP(AdamW):
+    """SOAP (Vyas et al. 2024) for matrices with 8 to 1,024 rows and columns, and AdamW for the other parameters.
+
+    SOAP is Adam along the principal axes of each matrix's gradients. It needs fewer steps and fewer labels than Muon
+    on potentials. For a matrix of m x n it keeps 2 (m² + n²) numbers more than AdamW does.
+
+    Args:
+        lr: The peak learning rate, which the schedule multiplies.
+        weight_decay: The decoupled weight decay. Biases, norm gains and other vectors or scalars do not decay.
+        betas: The decay rates of the first and second moments. The second is also that of the covariances.
+        eps: Added to the denominator of the update.
+    """
+
+    betas: tuple[float, float] = (0.95, 0.98)
+
+    def _groups(self, parameters: list[nn.Parameter]) -> Groups:
+        matrices = [each for each in parameters if _is_matrix(each) and max(each.shape[-2:]) <= MAX_SIDE]
+        return _with_matrices(self, parameters, matrices)
+
+    def _create(self, groups: Groups, fused: bool) -> torch.optim.Optimizer:
+        return SoapWithAdamW(groups, lr=self.lr, betas=self.betas, eps=self.eps, fused=fused)
+
+
+def _is_matrix(parameter: nn.Parameter) -> bool:
+    """A stack of matrices counts too."""
+    return parameter.is_floating_point() and parameter.ndim in (2, 3) and min(parameter.shape[-2:]) >= 8
+
+
+def _with_matrices(optimizer: AdamW, parameters: list[nn.Parameter], matrices: list[nn.Parameter]) -> Groups:
+    chosen = set(matrices)
+    others = AdamW._groups(optimizer, [each for each in parameters if each not in chosen])
+    return [{"params": matrices, "weight_decay": optimizer.weight_decay, "matrices": True}, *others]

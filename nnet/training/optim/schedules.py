@@ -59,6 +59,22 @@ class WarmupCosine(Schedule):
 
 
 @dataclass(kw_only=True)
+class WarmupLinear(Schedule):
+    """A linear warm-up, then a linear decay to zero. It takes its shape from the run, whatever that one's length.
+
+    Args:
+        warmup_epochs: The length of the linear warm-up, in epochs. With 0 it is a fiftieth of the run.
+        warmup_factor: The share of the peak learning rate at which the warm-up starts.
+    """
+
+    def factor(self, position: Position) -> float:
+        warmup = self.warmup_epochs * position.steps_per_epoch or position.total_steps / 50
+        if position.step < warmup:
+            return self.warmup_factor + (1 - self.warmup_factor) * position.step / warmup
+        return max(position.total_steps - position.step, 0) / max(position.total_steps - warmup, 1)
+
+
+@dataclass(kw_only=True)
 class WarmupSteps(Schedule):
     """A linear warm-up, then a learning rate that drops at fixed epochs, like torch's `MultiStepLR`.
 

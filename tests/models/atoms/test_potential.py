@@ -34,7 +34,7 @@ def saved(path, structures):
 def default_potential(tmp_path):
     """The config's model with no option set, prepared on crystals that have energies, forces and stresses."""
     model = load_model(POTENTIAL[1])
-    assert isinstance(model.network, nnet.networks.GauntNet) and model.forces == "gradient"
+    assert isinstance(model.network, nnet.networks.GauntNetV2) and model.forces == "gradient"
     model.prepare(saved(tmp_path / "crystals.xyz", rattled_crystals(6, symbols="CuPtOH")))
     return model
 

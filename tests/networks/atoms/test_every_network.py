@@ -96,7 +96,8 @@ def test_a_lone_atom_has_a_finite_energy_no_force_and_finite_gradients(model):
     sum(model.losses(model.collate([model.preprocess(sample)], None)).values()).backward()
     gradients = torch.cat([parameter.grad.flatten() for parameter in model.parameters() if parameter.grad is not None])
     assert gradients.isfinite().all()
-    assert gradients.any() != isinstance(model.network, nnet.networks.GauntNet)  # whose lone atoms have no energy
+    # A GauntNet's lone atoms have no energy.
+    assert gradients.any() != isinstance(model.network, nnet.networks.GauntNet | nnet.networks.GauntNetV2)
 
 
 def test_forces_and_stress_match_finite_differences_also_along_the_axes_and_a_molecule_has_no_stress(build):
@@ -134,3 +135,12 @@ def test_traced_training_on_gradient_forces_is_the_eager_one_for_batches_of_any_
 def test_a_step_never_waits_to_read_a_value_except_once_for_its_loss_and_gradient_norm(model):
     samples = [to_sample(frame_from_atoms(atoms, LabelKeys()), "a slab") for atoms in labelled_slabs(2)]
     assert reads_of_a_training_step(model, samples) == [("tolist", (2,))]
+
+
+def test_a_hook_on_an_equiformer_blocks_attention_is_called_and_changes_nothing():
+    model = force_field(BUILDERS["Equiformer-degree_two"], "direct")
+    slabs, calls = labelled_slabs(1), []
+    before = model.predict(slabs)
+    model.network.blocks[0].attention.register_forward_hook(lambda *_: calls.append(1))
+    np.testing.assert_equal(model.predict(slabs), before)
+    assert calls == [1]

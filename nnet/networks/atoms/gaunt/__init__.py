@@ -1,1 +1,1 @@
-"""GauntNet: a smooth many-body potential whose edges carry only scalars."""
+"""GauntNet: smooth many-body potentials with cheap edges."""

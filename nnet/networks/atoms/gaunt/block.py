@@ -1,6 +1,7 @@
 """One round of messages, then products of an atom's features. Features are [components, atoms, channels]."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,8 +11,12 @@ from torch.nn import functional
 from nnet.geometry.sphere import SphereGrid
 from nnet.networks.atoms.gaunt.edges import EdgeTable
 
-# Stands in for `Messages._summed`, and also takes the weight of the radial layer.
-FusedSums = Callable[[Tensor, Tensor, Tensor, EdgeTable], Tensor]
+
+class FusedSums(NamedTuple):
+    """Stand-ins for the sums over edges."""
+
+    messages: Callable[[Tensor, Tensor, Tensor, EdgeTable], Tensor]  # also takes the weight of the radial layer
+    filter: Callable[[Tensor, Tensor], Tensor]
 
 
 class DegreeLinear(nn.Module):
@@ -30,9 +35,10 @@ class DegreeLinear(nn.Module):
         return self.weight.index_select(0, self.get_buffer("degrees"))
 
 
-def bounded(x: Tensor) -> Tensor:
-    """Leave small features as they are, and cap large ones, so that no product runs away when atoms crowd."""
-    return x * (x.square().mean(dim=(0, 2), keepdim=True) + 1).rsqrt()
+def bounded(x: Tensor, limit: float = 1.0) -> Tensor:
+    """Leave small features as they are, and cap their RMS, so that no product runs away when atoms crowd."""
+    mean_square = x.square().mean(dim=(0, 2), keepdim=True)
+    return x * ((mean_square if limit == 1 else mean_square / limit**2) + 1).rsqrt()
 
 
 def _padded(x: Tensor, components: int) -> Tensor:
@@ -40,24 +46,61 @@ def _padded(x: Tensor, components: int) -> Tensor:
     return x if len(x) == components else functional.pad(x, (0, 0, 0, 0, 0, components - len(x)))
 
 
+def _radial_layer(radial_channels: int, channels: int, gain: float) -> nn.Linear:
+    layer = nn.Linear(radial_channels, channels, bias=False)
+    nn.init.normal_(layer.weight, std=gain * radial_channels**-0.5)
+    return layer
+
+
+class Filter(nn.Module):
+    """Sums the sources' features, each times a function of the distance. They keep their directions across the edge."""
+
+    def __init__(self, l_max: int, channels: int, filter_channels: int, radial_channels: int, gain: float) -> None:
+        super().__init__()
+        self.sent = DegreeLinear(l_max, channels, filter_channels)
+        self.radial = _radial_layer(radial_channels, filter_channels, gain)
+        self.mix = DegreeLinear(l_max, filter_channels, channels)
+
+    def forward(self, x: Tensor, edges: EdgeTable, fused: FusedSums | None = None) -> Tensor:
+        sent = self.sent(x).transpose(0, 1)
+        weights = self.radial(edges.radial) * edges.weighted[:, 0, :, None]
+        if fused is None:  # simulation/engine/messages.cpp computes the same
+            sums = (sent.index_select(0, edges.source).unflatten(0, weights.shape[:2]) * weights[:, :, None]).sum(dim=1)
+        else:
+            sums = fused.filter(sent, weights)
+        return self.mix(sums.transpose(0, 1))
+
+
 class Messages(nn.Module):
     """An edge reads both its atoms' features in its own direction, and sends their product along that direction."""
 
-    def __init__(self, l_max: int, channels: int, edge_channels: int, radial_channels: int, first: bool) -> None:
+    def __init__(
+        self,
+        l_max: int,
+        channels: int,
+        edge_channels: int,
+        radial_channels: int,
+        first: bool,
+        limit: float = 1.0,
+        radial_gain: float = 1.0,
+    ) -> None:
         super().__init__()
+        self.limit = limit
         self.first = first
         input_l_max = 0 if first else l_max
         self.ends = DegreeLinear(input_l_max, channels, 2 * edge_channels, gain=1 / (input_l_max + 1))
-        self.radial = nn.Linear(radial_channels, edge_channels, bias=False)
-        nn.init.normal_(self.radial.weight, std=radial_channels**-0.5)
+        self.radial = _radial_layer(radial_channels, edge_channels, radial_gain)
         self.mix = DegreeLinear(l_max, edge_channels, channels)
+        self.filter: Filter | None = None
 
     def forward(self, x: Tensor, edges: EdgeTable, fused: FusedSums | None = None) -> Tensor:
-        target, source = self._ends(x if self.first else bounded(x), edges)
-        sums = (
-            self._summed(target, source, edges) if fused is None else fused(target, source, self.radial.weight, edges)
-        )
-        return self.mix(sums)
+        x = x if self.first else bounded(x, self.limit)
+        target, source = self._ends(x, edges)
+        if fused is None:
+            received = self.mix(self._summed(target, source, edges))
+        else:
+            received = self.mix(fused.messages(target, source, self.radial.weight, edges))
+        return received if self.filter is None else received + self.filter(x, edges, fused)
 
     def _summed(self, target: Tensor, source: Tensor, edges: EdgeTable) -> Tensor:
         """Return [components, targets, edge channels]. simulation/engine/messages.cpp computes the same."""
@@ -81,17 +124,31 @@ class Messages(nn.Module):
 
 
 class Products(nn.Module):
-    """Multiplies pairs of an atom's features as functions on the sphere: a Gaunt product (Luo et al. 2024)."""
+    """Multiplies pairs of an atom's features as functions on the sphere: a Gaunt product (Luo et al. 2024).
 
-    def __init__(self, l_max: int, channels: int, product_channels: int, scalars_only: bool) -> None:
+    If `gated`, a small network on the scalars scales each product, and adds to the scalars.
+    """
+
+    def __init__(
+        self,
+        l_max: int,
+        channels: int,
+        product_channels: int,
+        scalars_only: bool,
+        limit: float = 1.0,
+        gated: bool = True,
+    ) -> None:
         super().__init__()
+        self.limit = limit
         self.scalars_only = scalars_only
         self.degrees = l_max + 1
         self.widths = [product_channels, channels]
         self.factors = DegreeLinear(l_max, channels, 2 * product_channels)
-        self.scalars = nn.Sequential(
-            nn.Linear(channels, 2 * channels), nn.SiLU(), nn.Linear(2 * channels, product_channels + channels)
-        )
+        self.scalars: nn.Module | None = None
+        if gated:
+            self.scalars = nn.Sequential(
+                nn.Linear(channels, 2 * channels), nn.SiLU(), nn.Linear(2 * channels, product_channels + channels)
+            )
         self.mix = DegreeLinear(0 if scalars_only else l_max, product_channels, channels, gain=0.5)
         grid = SphereGrid.exact(3 * l_max, 3 * l_max)
         components = [(degree, order) for degree in range(self.degrees) for order in range(-degree, degree + 1)]
@@ -101,18 +158,24 @@ class Products(nn.Module):
         self.register_buffer("from_grid", torch.tensor(from_grid), persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        normalised = bounded(x)
+        normalised = bounded(x, self.limit)
         a, b = self.factors(normalised).chunk(2, dim=2)
+        if self.scalars is None:
+            if self.scalars_only:
+                return x[:1] + self.mix((a * b).sum(dim=0, keepdim=True) / self.degrees)
+            return x + self.mix(self._product(a, b))
         gate, scalars = self.scalars(normalised[:1]).split(self.widths, dim=2)
         if self.scalars_only:
             return x[:1] + scalars + self.mix((a * b).sum(dim=0, keepdim=True) * ((1 + gate) / self.degrees))
+        return x + self.mix(self._product(a, b) * (1 + gate)) + _padded(scalars, len(x))
+
+    def _product(self, a: Tensor, b: Tensor) -> Tensor:
         to_grid, from_grid = (self.get_buffer(name).to(a.dtype) for name in ("to_grid", "from_grid"))
-        product = from_grid @ ((to_grid @ a.flatten(1)) * (to_grid @ b.flatten(1)))
-        return x + self.mix(product.view_as(a) * (1 + gate)) + _padded(scalars, len(x))
+        return (from_grid @ ((to_grid @ a.flatten(1)) * (to_grid @ b.flatten(1)))).view_as(a)
 
 
 class Block(nn.Module):
-    def __init__(self, messages: Messages, products: Products) -> None:
+    def __init__(self, messages: Messages, products: nn.Module) -> None:
         super().__init__()
         self.messages = messages
         self.products = products

@@ -57,12 +57,23 @@ class _Reorder(torch.autograd.Function):
 
 
 class EdgeEncoder(nn.Module):
-    def __init__(self, cutoff: float, l_max: int, basis_size: int, radial_channels: int) -> None:
+    """The radial basis is cos(n π exp(-steepness r / cutoff)), which resolves bonds more finely than the far field.
+
+    A learned layer of `radial_channels` follows. With None, the cosines are only damped, by 1 / n.
+    """
+
+    def __init__(
+        self, cutoff: float, l_max: int, basis_size: int, radial_channels: int | None, steepness: float = 2.0
+    ) -> None:
         super().__init__()
         self.cutoff = cutoff
         self.l_max = l_max
-        self.radial = nn.Linear(basis_size, radial_channels)
-        nn.init.normal_(self.radial.weight, std=2 * basis_size**-0.5)
+        self.basis_size = basis_size
+        self.steepness = steepness
+        self.radial_channels = radial_channels or basis_size
+        self.radial = None if radial_channels is None else nn.Linear(basis_size, radial_channels)
+        if self.radial is not None:
+            nn.init.normal_(self.radial.weight, std=2 * basis_size**-0.5)
         for degree in range(2, l_max + 1):
             # Y_l is the highest part of Y_(l-1) times Y_1. On the polar axis each is √(2l + 1) at m = 0.
             product = coupling(degree - 1, 1, degree)
@@ -78,9 +89,7 @@ class EdgeEncoder(nn.Module):
         lengths = edge_vectors.square().sum(dim=1, keepdim=True).sqrt()
         harmonics = self._harmonics(edge_vectors / lengths)
         scaled_lengths = lengths / self.cutoff
-        # Cosines of exp(-2 r / cutoff) resolve bonds more finely than the far field.
-        frequencies = math.pi * torch.arange(1, self.radial.in_features + 1, device=slot.device, dtype=lengths.dtype)
-        radial = nn.functional.silu(self.radial(torch.cos(torch.exp(-2 * scaled_lengths) * frequencies)))
+        radial = self._radial(torch.cos(torch.exp(-self.steepness * scaled_lengths) * self._frequencies(lengths)))
 
         # Without a neighbour limit an atom is the source of as many edges as it is the target of. So in the order of
         # their sources, the edges fill the same slots.
@@ -104,9 +113,9 @@ class EdgeEncoder(nn.Module):
         lengths = vectors.square().sum(dim=0).sqrt()
         directions = vectors / lengths
         scaled_lengths = lengths / self.cutoff
-        frequencies = math.pi * torch.arange(1, self.radial.in_features + 1, device=lengths.device, dtype=lengths.dtype)
-        basis = torch.cos(frequencies[:, None] * torch.exp(-2 * scaled_lengths))
-        radial = nn.functional.silu(self.radial(basis.T))
+        radial = self._radial(
+            torch.cos(self._frequencies(lengths)[:, None] * torch.exp(-self.steepness * scaled_lengths)).T
+        )
         harmonics = self._harmonic_columns(torch.ones_like(lengths), directions)
         weighted = harmonics * (envelope(scaled_lengths) * mean_degree.rsqrt())
 
@@ -123,6 +132,16 @@ class EdgeEncoder(nn.Module):
             radial=radial.unflatten(0, rows.source.shape),
             place_by_target=place_by_target,
         )
+
+    def _frequencies(self, like: Tensor) -> Tensor:
+        return math.pi * torch.arange(1, self.basis_size + 1, device=like.device, dtype=like.dtype)
+
+    def _radial(self, cosines: Tensor) -> Tensor:
+        """Map [edges, basis size] to [edges, radial channels]."""
+        if self.radial is not None:
+            return nn.functional.silu(self.radial(cosines))
+        mean_square = sum(n**-2 for n in range(1, self.basis_size + 1)) / self.basis_size
+        return cosines * (math.pi / mean_square**0.5 / self._frequencies(cosines))
 
     def _harmonic_columns(self, filled: Tensor, directions: Tensor) -> Tensor:
         """Map unit vectors [3, edges] to [components, edges], which are zero where `filled` is."""

@@ -1,20 +1,14 @@
-"""A sum of atomic energies, each a smooth function of all neighbours within the cutoff."""
+"""GauntNet as nnet 0.1.0 had it."""
 
-from numbers import Integral
+from torch import nn
 
-import torch
-from torch import Tensor, nn
-
-from nnet.errors import UserError
-from nnet.geometry.graph import AtomGraph
-from nnet.networks.atoms.base import ELEMENTS, AtomisticNetwork, AtomOutputs, conditioned
-from nnet.networks.atoms.gaunt.block import Block, Messages, Products, bounded
+from nnet.networks.atoms.gaunt.base import GauntBase
+from nnet.networks.atoms.gaunt.block import Block, Messages, Products
 from nnet.networks.atoms.gaunt.edges import EdgeEncoder
-from nnet.networks.precision import full_precision
 
 
-class GauntNet(AtomisticNetwork):
-    """nnet's own interatomic potential: a smooth many-body network whose edges carry only scalars.
+class GauntNet(GauntBase):
+    """A smooth many-body network whose edges carry only scalars. For a potential, `GauntNetV2` is more accurate.
 
     In each block, an edge reads the features of its two atoms along its own direction, and their product is summed
     into the target's spherical harmonics. Each atom then multiplies pairs of its features as functions on the sphere
@@ -44,8 +38,6 @@ class GauntNet(AtomisticNetwork):
     """
 
     NAME = "gaunt"
-    _is_traceable = True
-    mean_degree: Tensor
 
     def __init__(
         self,
@@ -60,7 +52,6 @@ class GauntNet(AtomisticNetwork):
         cutoff: float = 5.0,
         force_head: bool = False,
     ) -> None:
-        super().__init__()
         sizes = {
             "blocks": blocks,
             "channels": channels,
@@ -70,18 +61,7 @@ class GauntNet(AtomisticNetwork):
             "radial_channels": radial_channels,
             "basis_size": basis_size,
         }
-        for name, size in sizes.items():
-            if not isinstance(size, Integral) or size < 1:
-                raise UserError(f"{name} is {size!r}. Give a positive whole number.")
-        if not isinstance(cutoff, int | float) or cutoff <= 0:
-            raise UserError(f"cutoff must be a positive length in Å, not {cutoff!r}.")
-        self.cutoff = float(cutoff)
-        self.has_force_head = bool(force_head)
-        self.feature_size = self.embedding_size = channels
-        self._spec_arguments = {name: int(size) for name, size in sizes.items()}
-        self._spec_arguments |= {"cutoff": self.cutoff, "force_head": self.has_force_head}
-        self.register_buffer("mean_degree", torch.tensor(1.0))
-        self.embedding = nn.Embedding(ELEMENTS, channels)
+        super().__init__(sizes, cutoff, force_head)
         self.edges = EdgeEncoder(self.cutoff, max_degree, basis_size, radial_channels)
         self.blocks = nn.ModuleList(
             Block(
@@ -90,29 +70,4 @@ class GauntNet(AtomisticNetwork):
             )
             for number in range(blocks)
         )
-        self.energy_head = nn.Sequential(nn.Linear(channels, channels), nn.SiLU(), nn.Linear(channels, 1))
-        self.force_head = nn.Linear(channels, 1, bias=False) if force_head else None
-
-    def calibrate(self, mean_degree: float, mean_atoms: float) -> None:
-        self.mean_degree.fill_(max(mean_degree, 1.0))
-
-    def forward(self, graph: AtomGraph) -> AtomOutputs:
-        with full_precision(graph.vectors):
-            edges = self.edges(graph, self.mean_degree)
-        x = conditioned(self.embedding(graph.atomic_numbers), graph)[None]
-        for block in self.blocks:
-            x = block(x, edges)
-        return self._read_out(x, graph)
-
-    def _read_out(self, x: Tensor, graph: AtomGraph) -> AtomOutputs:
-        with full_precision(x):
-            x = x.to(graph.vectors.dtype)
-            bonded = 1 - graph.solitude(self.cutoff)
-            # Bounding the last features bounds each atom's energy.
-            scalars = 4 * bounded(x[:1] / 4)
-            energies = (self.energy_head(scalars).flatten() * bonded).double()
-            atom_vectors = None if self.force_head is None else (self.force_head(x[1:4])[..., 0] * bonded).T
-            return AtomOutputs(graph.sum_per_structure(energies), atom_vectors, features=scalars[0], energies=energies)
-
-    def hot_blocks(self) -> list[nn.Module]:
-        return list(self.blocks)
+        self._add_heads(channels)
