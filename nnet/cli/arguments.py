@@ -114,7 +114,11 @@ def build_parser() -> argparse.ArgumentParser:
         help="the furthest an atom moves in a relaxation step, in Å (default 0.04)",
     )
     add("--trajectories", **switch, help="also write every step of each relaxation")
-    add("--md_steps", **number, help="the steps of molecular dynamics in the report (default 1000; 0 skips them)")
+    add(
+        "--md_steps",
+        **number,
+        help="the steps of dynamics in the report (default 20000, or five minutes; 0 skips them)",
+    )
 
     add = parser.add_argument_group("memory").add_argument
     add("--precision", metavar="{fp32,tf32,bf16,fp16}", help="the precision of matrix products (default fp32)")

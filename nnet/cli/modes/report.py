@@ -9,7 +9,7 @@ from nnet.errors import whole_number
 from nnet.experiments.config import Config
 from nnet.models.atoms.force_field import require_force_field
 from nnet.safe_load import read_weights_file
-from nnet.simulation.report.build import MD_STEPS, write_report
+from nnet.simulation.report.build import write_report
 from nnet.simulation.report.errors import curves
 from nnet.training.checkpointing.run_folder import RunFolder
 from nnet.training.distributed.context import DistributedContext
@@ -21,7 +21,7 @@ def check(command: ResolvedCommand, config: Config) -> None:
 
 def run(command: ResolvedCommand, config: Config) -> None:
     model = require_force_field(config.model, "--mode report")
-    md_steps = whole_number("--md_steps", command.flags.get("md_steps", MD_STEPS), 0)
+    md_steps = whole_number("--md_steps", command.flags["md_steps"], 0) if "md_steps" in command.flags else None
     datasets = sets_to_score(command, config)
     with trained_weights(command, config) as weights:
         if DistributedContext.current().is_main:

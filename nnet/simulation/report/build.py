@@ -1,6 +1,7 @@
 """`--mode report`: whether a potential can be trusted, as one page."""
 
 import logging
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import combinations_with_replacement
@@ -37,7 +38,8 @@ log = logging.getLogger(__name__)
 MAX_FRAMES = 2000  # of each set
 MAX_PAIRS = 12  # of elements, for dimer curves
 MAX_PROBED_FRAMES = 5  # for the checks of rotations and gradients
-MD_STEPS = 1000
+MD_STEPS = 20_000
+MD_SECONDS = 300.0  # after which a run of the default length stops
 MAX_MD_ATOMS = 200
 
 
@@ -47,7 +49,7 @@ def write_report(
     training: Section,
     about: Mapping[str, Any],
     folder: Path,
-    md_steps: int,
+    md_steps: int | None,
 ) -> None:
     """Write `report.html` and `report.json` into `folder`, and log the verdicts.
 
@@ -57,7 +59,7 @@ def write_report(
         training: The section on the training curves.
         about: What identifies the weights, with at least `checkpoint` and `step`. The JSON repeats it.
         folder: Where the files go.
-        md_steps: The length of the molecular dynamics run. With 0 it is skipped.
+        md_steps: The length of the molecular dynamics run. With 0 it is skipped, and with None it has the default.
     """
     lines = [f"{about['checkpoint']}, step {about['step']:,}"]
     samples: list[Data] = []
@@ -148,7 +150,7 @@ def _compare_frame(model: ForceField, dataset: str, sample: Data, predicted: Map
     )
 
 
-def _probe(model: ForceField, samples: Sequence[Data], md_steps: int) -> Iterator[Section]:
+def _probe(model: ForceField, samples: Sequence[Data], md_steps: int | None) -> Iterator[Section]:
     """Run the physical checks, which need no labels."""
     pairs = Counter(
         pair
@@ -171,14 +173,15 @@ def _probe(model: ForceField, samples: Sequence[Data], md_steps: int) -> Iterato
     structures = [to_atoms(each, {}, model) for each in movable[:: ceil_div(len(movable), MAX_PROBED_FRAMES)]]
     yield physics.rotation(precise, structures, dtype)
     yield physics.gradient(precise, structures, dtype)
-    if not md_steps:
+    if md_steps == 0:
         yield Section("dynamics", "Energy drift", "skipped", "--md_steps is 0.")
         return
     # A frame of typical size, with the smallest forces, is the likeliest to stay within what the model has seen.
     typical = np.median([len(each.pos) for each in movable])
     start = min((each for each in movable if len(each.pos) >= typical), key=_mean_force)
+    steps, seconds = (MD_STEPS, MD_SECONDS) if md_steps is None else (md_steps, math.inf)
     as_used = Calculator(model, device=device_of(model), compile="off")
-    yield physics.dynamics(as_used, to_atoms(start, {}, model), origin_of(start), md_steps)
+    yield physics.dynamics(as_used, to_atoms(start, {}, model), origin_of(start), steps, seconds)
 
 
 def _most_precise(model: ForceField, trial: ase.Atoms) -> tuple[Calculator, str]:

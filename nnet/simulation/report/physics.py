@@ -1,5 +1,6 @@
 """The sections of a report that need no labels."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -81,9 +82,9 @@ def gradient(calculator: Calculator, structures: Sequence[ase.Atoms], dtype: str
     return Section("gradient", "Forces against energy", "pass" if passed else "fail", finding, rule, figure)
 
 
-def dynamics(calculator: Calculator, atoms: ase.Atoms, origin: str, steps: int) -> Section:
+def dynamics(calculator: Calculator, atoms: ase.Atoms, origin: str, steps: int, seconds: float = math.inf) -> Section:
     """Check that molecular dynamics conserves the total energy."""
-    run = probes.run_nve(calculator, atoms, steps, probes.time_step(atoms))
+    run = probes.run_nve(calculator, atoms, steps, probes.time_step(atoms), seconds=seconds)
     figure, (energy, temperature) = panels(2)
     energy.plot(run.times, 1000 * run.energies, linewidth=0.8)
     energy.set(xlabel="time, ps", ylabel="total energy, meV per atom")
@@ -97,6 +98,8 @@ def dynamics(calculator: Calculator, atoms: ase.Atoms, origin: str, steps: int) 
         finding = f"The total energy drifts by {1000 * drift:.2g} meV per atom in {run.times[-1]:.3g} ps."
     if verdict != "pass":
         finding += " Do not trust dynamics with this model."
+    elif len(run.times) <= steps:
+        finding += f" It stopped after {seconds / 60:g} minutes; --md_steps {steps} runs it to the end."
     rule = (
         f"Passes below {1000 * GOOD_DRIFT:.0f} meV per atom. Constant energy, "
         f"in steps of {probes.time_step(atoms)} fs, with velocities for 300 K, from {origin}."

@@ -1,5 +1,7 @@
 """Experiments that show whether a potential behaves like one, whatever its errors on data."""
 
+import math
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -94,8 +96,19 @@ def time_step(atoms: ase.Atoms) -> float:
     return 0.5 if atoms.get_masses().min() < 5 else 1.0
 
 
-def run_nve(calculator: Calculator, start: ase.Atoms, steps: int, step: float, temperature: float = 300.0) -> Dynamics:
-    """Run dynamics at constant energy, in steps of `step` fs, from random velocities at `temperature` K."""
+def run_nve(
+    calculator: Calculator,
+    start: ase.Atoms,
+    steps: int,
+    step: float,
+    temperature: float = 300.0,
+    seconds: float = math.inf,
+) -> Dynamics:
+    """Run dynamics at constant energy, in steps of `step` fs, from random velocities at `temperature` K.
+
+    It ends early after `seconds`.
+    """
+    deadline = time.monotonic() + seconds
     atoms = start.copy()
     masses = start.get_masses()[:, None]
     momenta = np.random.default_rng(0).standard_normal((len(atoms), 3)) * np.sqrt(masses)
@@ -110,7 +123,7 @@ def run_nve(calculator: Calculator, start: ase.Atoms, steps: int, step: float, t
                 rows.append((atoms.get_total_energy() / len(atoms), atoms.get_temperature()))
                 progress.update(1 if len(rows) > 1 else 0)  # the first row is the start, not a step
                 blew_up = not abs(rows[-1][0] - rows[0][0]) < BLOWN_UP  # written so that NaN counts too
-                if blew_up:
+                if blew_up or time.monotonic() > deadline:
                     break
         except UserError:  # two atoms met, or one left for infinity
             blew_up = True
