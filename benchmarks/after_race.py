@@ -60,8 +60,8 @@ def fine_tuning(folder: Path) -> None:
     rows = [["50 frames", "forces, meV/Å", "energy, meV"]]
     for name, words in {"scratch": [], "fine-tuned": [f"pretrained={folder}/rmd17_ethanol/nnet_small/run"]}.items():
         command = [sys.executable, str(Path(__file__).parents[1] / "main.py"), "-c", "configs/custom/potential.py"]
-        command += [f"train={own}/train.xyz", f"val={own}/val.xyz", "size=small", "epochs=100", *words]
-        command += ["--cpu", "--eval_period_epoch", "0", "--callback_path", str(own / name)]
+        command += [f"train={own}/train.xyz", f"val={own}/val.xyz", "size=small", *words]
+        command += ["--cpu", "--callback_path", str(own / name)]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
         last = json.loads((own / name / "metrics.jsonl").read_text().splitlines()[-1])
         rows.append([name, *(f"{1000 * last[key]:.1f}" for key in ("forces_mae", "energy_mae"))])

@@ -46,17 +46,15 @@ def structure(name: str) -> ase.Atoms:
 
 
 def nnet_model(size: str) -> Any:
-    import nnet
+    from functions import load_model
 
-    sizes = {"small": (2, 32, 64, 32), "medium": (3, 64, 128, 64)}  # as in configs/custom/potential.py
-    arguments: Any = dict(zip(("blocks", "channels", "edge_channels", "product_channels"), sizes[size], strict=True))
-    network = nnet.networks.GauntNet(**arguments, max_degree=3, cutoff=CUTOFF)
-    network.calibrate(mean_degree=30, mean_atoms=64)
-    return nnet.models.ForceField(network, physical_limits=True)
+    model: Any = load_model("configs/custom/potential.py", size=size)
+    model.network.calibrate(mean_degree=30, mean_atoms=64)
+    return model
 
 
-def mace_calculator(compile_mode: str) -> Any:
-    """MACE at 64x0e+64x1o, with the other defaults of its training program."""
+def mace_calculator(compile_mode: str, irreps: str = "64x0e+64x1o", max_ell: str = "3") -> Any:
+    """MACE, with the other defaults of its training program."""
     from importlib import import_module
 
     modules, o3, torch = (import_module(name) for name in ("mace.modules", "e3nn.o3", "torch"))
@@ -66,12 +64,12 @@ def mace_calculator(compile_mode: str) -> Any:
         r_max=CUTOFF,
         num_bessel=8,
         num_polynomial_cutoff=5,
-        max_ell=3,
+        max_ell=int(max_ell),
         interaction_cls=modules.interaction_classes["RealAgnosticResidualInteractionBlock"],
         interaction_cls_first=modules.interaction_classes["RealAgnosticInteractionBlock"],
         num_interactions=2,
         num_elements=4,
-        hidden_irreps=o3.Irreps("64x0e+64x1o"),
+        hidden_irreps=o3.Irreps(irreps),
         MLP_irreps=o3.Irreps("16x0e"),
         atomic_energies=np.zeros(4),
         avg_num_neighbors=30,
@@ -84,11 +82,14 @@ def mace_calculator(compile_mode: str) -> Any:
 
 
 def serve(kind: str, setting: str) -> None:
-    """Answer each structure's name with the seconds of a call, and the peak memory so far."""
+    """Answer each structure's name with the seconds of a call, and the peak memory so far.
+
+    `kind` is a size of ours, or "mace", which its irreps and `max_ell` may follow.
+    """
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
-    if kind == "mace":
-        calculator = mace_calculator(setting)
+    if kind.startswith("mace"):
+        calculator = mace_calculator(setting, *kind.split()[1:])
     else:
         import nnet
 
@@ -113,7 +114,7 @@ def serve(kind: str, setting: str) -> None:
 
 class Contender:
     def __init__(self, kind: str, setting: str, checkout: Path = ROOT, python: str = sys.executable) -> None:
-        self.is_mace = kind == "mace"
+        self.is_mace = kind.startswith("mace")
         environment = os.environ if self.is_mace else os.environ | {"PYTHONPATH": str(checkout)}
         command = [python, __file__, "--serve", kind, setting]
         self._process = subprocess.Popen(

@@ -35,13 +35,14 @@ CASES = {
 PERIOD = 10  # steps between two readings of the clock
 
 
-def run(checkout: Path, size: str, data: Path, folder: Path, choice: str) -> tuple[float, float]:
+def run(checkout: Path, size: str, data: Path, folder: Path, choice: str, recipe: str | None) -> tuple[float, float]:
     """Return the seconds of the first step, and the median of the later ones."""
     case = CASES[size]
     command = [sys.executable, checkout / "main.py", "-c", "configs/custom/potential.py", f"size={size}", "--cpu"]
     command += [f"train={data}", f"val={data}", f"batch_size={case.batch_size}", "--compile", choice]
     command += ["--max_steps", case.steps, "--step_log_period", PERIOD, "--callback_path", folder]
-    command += ["--eval_period_epoch", 0, "--saving_period_epoch", 0]
+    command += ["--eval_period_epoch", 0, "--saving_period_epoch", 0, "epochs=100"]
+    command += [f"recipe={recipe}"] if recipe else []
     environment = os.environ | {"PYTHONPATH": str(checkout)}
     subprocess.run(list(map(str, command)), check=True, capture_output=True, env=environment, cwd=folder.parent)
     clock = [json.loads(line)["seconds"] for line in (folder / "metrics.jsonl").read_text().splitlines()]
@@ -53,6 +54,7 @@ def main() -> None:
     parser.add_argument("sizes", nargs="*", default=list(CASES), help=", ".join(CASES))
     parser.add_argument("--against", type=Path, help="the folder of another checkout")
     parser.add_argument("--compile", choices=("on", "off"), default="on")
+    parser.add_argument("--recipe", help="for our checkout: 1 is the network and optimiser of nnet 0.1.0")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     checkouts = [Path(__file__).parents[1].resolve(), *([arguments.against.resolve()] if arguments.against else [])]
@@ -64,7 +66,10 @@ def main() -> None:
             frames = ase.io.read(outside_data(CASES[size].path), ":")
             ase.io.write(data, [atoms for atoms in frames if len(atoms) == CASES[size].atoms])
             rounds = [
-                [run(checkout, size, data, Path(scratch, "run"), arguments.compile) for checkout in checkouts]
+                [
+                    run(checkout, size, data, Path(scratch, "run"), arguments.compile, recipe)
+                    for checkout, recipe in zip(checkouts, (arguments.recipe, None), strict=False)
+                ]
                 for _ in range(arguments.rounds)
             ]
         steps = [median(step for _, step in own) for own in zip(*rounds, strict=True)]
