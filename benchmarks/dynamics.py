@@ -53,7 +53,7 @@ def nnet_model(size: str) -> Any:
     return model
 
 
-def mace_calculator(compile_mode: str, irreps: str = "64x0e+64x1o", max_ell: str = "3") -> Any:
+def mace_calculator(elements: list[int], compile_mode: str, irreps: str = "64x0e+64x1o", max_ell: str = "3") -> Any:
     """MACE, with the other defaults of its training program."""
     from importlib import import_module
 
@@ -68,12 +68,12 @@ def mace_calculator(compile_mode: str, irreps: str = "64x0e+64x1o", max_ell: str
         interaction_cls=modules.interaction_classes["RealAgnosticResidualInteractionBlock"],
         interaction_cls_first=modules.interaction_classes["RealAgnosticInteractionBlock"],
         num_interactions=2,
-        num_elements=4,
+        num_elements=len(elements),
         hidden_irreps=o3.Irreps(irreps),
         MLP_irreps=o3.Irreps("16x0e"),
-        atomic_energies=np.zeros(4),
+        atomic_energies=np.zeros(len(elements)),
         avg_num_neighbors=30,
-        atomic_numbers=[1, 6, 8, 14],
+        atomic_numbers=elements,
         correlation=3,
         gate=torch.nn.functional.silu,
     )
@@ -88,21 +88,23 @@ def serve(kind: str, setting: str) -> None:
     """
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
-    if kind.startswith("mace"):
-        calculator = mace_calculator(setting, *kind.split()[1:])
-    else:
+    is_mace = kind.startswith("mace")
+    calculator = None
+    if not is_mace:
         import nnet
 
         options: Any = {"compile": setting} if setting else {}
         calculator = nnet.Calculator(nnet_model(kind), device="cpu", **options)
-    warm = set()
+    warm: dict[str, Any] = {}
     for name in map(str.strip, sys.stdin):
         atoms = structure(name)
-        atoms.calc = calculator
+        if is_mace and name not in warm:  # its cost grows with its elements, so it gets only these
+            calculator = mace_calculator(np.unique(atoms.numbers).tolist(), setting, *kind.split()[1:])
+        atoms.calc = warm.get(name, calculator)
         for _ in range(0 if name in warm else 3 if len(atoms) < 1000 else 1):
             atoms.positions += 1e-4
             atoms.get_forces()
-        warm.add(name)
+        warm[name] = atoms.calc
         times: list[float] = []
         while sum(times) < SECONDS:
             atoms.positions += 1e-4
@@ -116,9 +118,9 @@ class Contender:
     def __init__(self, kind: str, setting: str, checkout: Path = ROOT, python: str = sys.executable) -> None:
         self.is_mace = kind.startswith("mace")
         environment = os.environ if self.is_mace else os.environ | {"PYTHONPATH": str(checkout)}
-        command = [python, __file__, "--serve", kind, setting]
+        command = [python, os.path.abspath(__file__), "--serve", kind, setting]
         self._process = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment, text=True
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment, text=True, cwd=checkout
         )
         self.peak = 0
 

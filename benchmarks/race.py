@@ -7,6 +7,7 @@ MACE is the PyPI package `mace-torch`, in an environment of its own. Runs that t
 import argparse
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -77,21 +78,28 @@ def watch(
     """Run a command, and note when each validation appears in its log of JSON lines."""
     points: list[Point] = []
     start = time.monotonic()
-    seen = 0
+    seen = 0  # bytes
+    shutil.rmtree(folder, ignore_errors=True)  # of a race that was interrupted
     folder.mkdir(parents=True)
     with (folder / "output.txt").open("w") as output:
         process = subprocess.Popen(command, cwd=folder, env=os.environ | ENVIRONMENT, stdout=output, stderr=output)
         status = None
         while status is None:
-            time.sleep(2)
+            time.sleep(0.1)
             status = process.poll()
-            lines = "".join(path.read_text() for path in folder.glob(log)).split("\n")[:-1]
-            found = filter(None, (errors(json.loads(line)) for line in lines[seen:]))
+            lines = b"".join(_read_from(path, seen) for path in folder.glob(log)).split(b"\n")[:-1]
+            found = filter(None, (errors(json.loads(line)) for line in lines))
             points += [Point(time.monotonic() - start, 1000 * forces, 1000 * energy) for forces, energy in found]
-            seen = len(lines)
+            seen += sum(len(line) + 1 for line in lines)
     if status:
         raise SystemExit(f"{command[0]} failed. See {output.name}.")
     return points
+
+
+def _read_from(path: Path, place: int) -> bytes:
+    with path.open("rb") as file:
+        file.seek(place)
+        return file.read()
 
 
 def run_mace(python: str, data: Data, size: tuple[str, int], folder: Path, seconds: float) -> dict[str, Any]:
@@ -174,10 +182,7 @@ def train_missing(arguments: argparse.Namespace) -> None:
 
 
 def report(arguments: argparse.Namespace) -> None:
-    timings = arguments.folder / "step_times.json"
-    if not timings.exists():
-        timings.write_text(json.dumps(step_times(arguments.runners, arguments.data, arguments.mace)))
-    times = json.loads(timings.read_text())
+    times = step_times(arguments.runners, arguments.data, arguments.mace)
     entries: dict[str, dict[str, Entry]] = {name: {} for name in arguments.data}
     rows = [["", "", "minutes", "test forces, meV/Å", "energy, meV/atom", "step, ms"]]
     for name in arguments.data:

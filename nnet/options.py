@@ -20,6 +20,7 @@ class Option:
     default: Any
     help: str
     choices: Sequence[Any] | None
+    is_kept: bool = False  # whether a run keeps its value when the default changes
 
 
 @dataclass(frozen=True)
@@ -116,7 +117,7 @@ def option(name: str, default: Any, help: str = "", choices: Sequence[Any] | Non
     value = _parse(name, options.typed[name], default) if options.typed.get(name) else default
     if choices is not None and value not in choices and value != default:
         raise UserError(f"{name}={value} is not allowed. Choose from {', '.join(map(str, choices))}.")
-    options.declared[name] = Option(value, default, help, choices)
+    options.declared[name] = Option(value, default, help, choices, is_kept=before is not None)
     return value
 
 

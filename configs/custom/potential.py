@@ -11,9 +11,9 @@ NETWORKS = {
 }
 # `steps` is the length for an epoch of 100 steps. It grows with the square root of the data.
 RECIPES = {
-    "small": {"atoms_per_batch": 64, "lr": 1e-2, "steps": 6_000},
-    "medium": {"atoms_per_batch": 64, "lr": 5e-3, "steps": 20_000},
-    "large": {"atoms_per_batch": 256, "lr": 3e-3, "steps": 20_000},
+    "small": {"atoms_per_batch": 64, "lr": 1e-2, "epochs": 0, "steps": 6_000},
+    "medium": {"atoms_per_batch": 64, "lr": 5e-3, "epochs": 0, "steps": 20_000},
+    "large": {"atoms_per_batch": 256, "lr": 3e-3, "epochs": 0, "steps": 20_000},
 }
 # recipe=1
 FIRST_NETWORKS = {
@@ -111,31 +111,36 @@ else:
     kind, sizes = (nnet.networks.GauntNetV2, NETWORKS) if recipe == 2 else (nnet.networks.GauntNet, FIRST_NETWORKS)
     model = force_field(kind(**sizes[size], cutoff=cutoff, force_head=forces == "direct"))
 
-# The second recipe was chosen on GauntNets, so other networks keep the first.
-is_second = recipe == 2 and size_like(model.network) is not None
-defaults = RECIPES[size] if is_second else FIRST_RECIPES[size]
+if recipe == 2 and size_like(model.network):  # it was chosen on GauntNets, so other networks keep the first
+    defaults = RECIPES[size]
+    optimizer_class = nnet.SOAP
+else:
+    defaults = FIRST_RECIPES[size] | ({"lr": 2e-3} if pretrained else {})
+    optimizer_class = nnet.Muon
+
 atoms_per_batch = defaults["atoms_per_batch"]
-lr = nnet.option("lr", 2e-3 if pretrained and not is_second else defaults["lr"], help="peak learning rate")
+lr = nnet.option("lr", defaults["lr"], help="peak learning rate")
 minutes = nnet.option("minutes", 0.0, help="time to train for, in place of epochs=; the whole schedule fits into it")
-default_epochs = 0 if is_second or minutes else defaults["epochs"]
-epochs = nnet.option("epochs", default_epochs, help="passes over the training set; 0 suits them to its size")
-ema_tau = 0.99
-
-if minutes and epochs:
-    raise nnet.UserError(f"give either epochs= or minutes=, and not both. Here they are {epochs} and {minutes:g}.")
-model.optimizer = (nnet.SOAP if is_second else nnet.Muon)(lr=lr, weight_decay=1e-3)
-model.schedule = nnet.WarmupLinear() if is_second or minutes else nnet.WarmupCosine(warmup_epochs=epochs / 50)
+passes = nnet.option("epochs", 0 if minutes else defaults["epochs"], help="passes over the data; 0 suits them to it")
+if minutes and passes:
+    raise nnet.UserError(f"give either epochs= or minutes=, and not both. Here they are {passes} and {minutes:g}.")
 
 
-def epochs_for(steps_per_epoch):
-    return max(round(defaults["steps"] * (steps_per_epoch / 100) ** 0.5 / steps_per_epoch), 1)
+def epochs_that_suit(steps_per_epoch):
+    return max(round(RECIPES[size]["steps"] * (steps_per_epoch / 100) ** 0.5 / steps_per_epoch), 1)
 
 
-if minutes or (is_second and not epochs):
-    epochs = timedelta(minutes=minutes) if minutes else epochs_for
-    # An epoch may be a few steps, and a run thousands of epochs.
+epochs = timedelta(minutes=minutes) if minutes else passes or epochs_that_suit
+if not passes:  # an epoch may be a few steps, and a run thousands of epochs
     eval_period_step = saving_period_step = 500
     eval_period_epoch = saving_period_epoch = 0
+
+ema_tau = 0.99
+model.optimizer = optimizer_class(lr=lr, weight_decay=1e-3)
+if optimizer_class is nnet.Muon and passes:
+    model.schedule = nnet.WarmupCosine(warmup_epochs=passes / 50)
+else:
+    model.schedule = nnet.WarmupLinear()
 
 train = nnet.option("train", None, help="a file, folder or glob to train on, in place of the training set of data=")
 val = nnet.option("val", None, help="a file, folder or glob to validate on")

@@ -82,11 +82,14 @@ class ResolvedCommand:
         return Provenance(config.path, config.source, config.options.plain_values() | absolute, self.flags, remembered)
 
 
-def resolve(command: Command, folder: Path | None = None) -> tuple[ResolvedCommand, Config]:
+def resolve(
+    command: Command, folder: Path | None = None, kept: Mapping[str, Any] | None = None
+) -> tuple[ResolvedCommand, Config]:
     """The typed arguments choose the run folder, and the run in that folder supplies what was not typed.
 
     A config may name the folder, so it first runs with the typed arguments alone, and again if the run adds to them.
-    A `folder` replaces the one that the command and the config name.
+    A `folder` replaces the one that the command and the config name. A run that has not begun takes the options
+    with `before=` from `kept`, as if it had begun with those.
     """
     typed = _as_typed(command)
     trial = _try_config(typed)
@@ -95,6 +98,8 @@ def resolve(command: Command, folder: Path | None = None) -> tuple[ResolvedComma
         folder = _run_folder(typed.config, choices | command.flags, _continues(command))
     override = _model_override(command, RunFolder(folder), trial)
     resolved = _with_stored_run(command, replace(typed, folder=folder, model_override=override))
+    if resolved.earlier.options is None:
+        resolved = replace(resolved, earlier=replace(resolved.earlier, options=kept))
 
     same_options = (resolved.options, resolved.earlier) == (typed.options, typed.earlier)
     if isinstance(trial, UserError) and (same_options or override):

@@ -99,7 +99,8 @@ def _name_of(point: Mapping[str, str]) -> str:
 def _resolve_run(command: Command, point: Mapping[str, str], record: SweepRecord) -> ResolvedCommand:
     """Check one run, and enter it in the record. Every run is checked before the first starts."""
     name = _name_of(point)
-    resolved, config = resolve(_at(command, point), record.folder / name)
+    first = next((each["options"] for each in record.runs.values()), None)  # a sweep's runs must stay comparable
+    resolved, config = resolve(_at(command, point), record.folder / name, kept=first)
     refuse_early(resolved, config)
     options = config.options.plain_values()
     flags = {flag: getattr(resolved.settings(config), flag) for flag in settings_with(Trait.REMEMBERED)}

@@ -107,5 +107,6 @@ def _model_of(config: str | Path, options: Options, seed: int) -> Model:
             model = run_config(path, options, seed, name=name).model
     finally:
         _nesting.reset(token)
-    model._config_options = {name: text for name, text in options.typed.items() if name in options.declared}
+    kept = {name: str(option.value) for name, option in options.declared.items() if option.is_kept}
+    model._config_options = kept | {name: text for name, text in options.typed.items() if name in options.declared}
     return model

@@ -16,7 +16,9 @@ def earlier_run_of(record: Mapping[str, Any]) -> EarlierRun:
 
 def option_values(record: Mapping[str, Any]) -> Mapping[str, Any] | None:
     """A file of `model.save` has no options. Only one of the first release is known to be older than any new ones."""
-    return record.get("options") or ({} if record.get("nnet") == "0.1.0" else None)
+    if record.get("remembered") or record.get("options"):
+        return dict(record.get("options", {}))
+    return {} if record.get("nnet") == "0.1.0" else None
 
 
 def remembered_options(earlier: Mapping[str, Any], with_defaults: bool) -> dict[str, str]:

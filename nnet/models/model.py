@@ -1,7 +1,7 @@
 """`nnet.Model`: the base of every task."""
 
 import logging
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -93,7 +93,7 @@ class Model(HasArchitectureSpec, nn.Module):
     _optimizer_modes: OptimizerModes | None = None  # while such an optimiser trains the model
     _scores_with_losses = True  # whether validation calls a `losses` that a subclass has overridden
     _takes_means = False  # whether `losses` makes its sums from a user's means
-    _root_mean_squares: Collection[str] = ()  # metrics that are summed as squares
+    _root_mean_squares: Mapping[str, str] = {}  # from a metric that is a mean square to the name of its root
 
     main_metric = "loss"
     higher_is_better = False

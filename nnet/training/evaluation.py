@@ -86,10 +86,7 @@ def score(
     totals = DistributedContext.current().all_reduce_dict(_on_host(totals))
     samples = int(totals.pop(SAMPLES)[0])
     rows = {key: totals.pop(key) for key in list(totals) if isinstance(totals[key], list)}
-    metrics = {
-        key: mean**0.5 if key.removeprefix(BASELINE) in model._root_mean_squares else mean
-        for key, mean in means(totals).items()
-    }
+    metrics = _with_roots(means(totals), model._root_mean_squares)
     metrics |= {key: float(x) for key, x in (model.metrics_of_rows(rows) if rows else {}).items()}
     losses = {key: metrics.pop(key) for key in list(metrics) if key.startswith("loss_")}
     if not model._absent_training_code:
@@ -108,6 +105,16 @@ def absent_code_and_cure(model: TrainableModel) -> tuple[str, str]:
 
 def means(totals: Mapping[str, Any]) -> dict[str, float]:
     return {key: float(total / count) for key, (total, count) in totals.items() if count}
+
+
+def _with_roots(metrics: Mapping[str, float], names: Mapping[str, str]) -> dict[str, float]:
+    """Put the roots in place of the mean squares that `names` has. A user's own metric of such a name stays."""
+    names = {prefix + square: prefix + root for square, root in names.items() for prefix in ("", BASELINE)}
+    return {
+        names.get(key, key): value**0.5 if key in names else value
+        for key, value in metrics.items()
+        if names.get(key) not in metrics
+    }
 
 
 def means_of_parts(results: Mapping[str, EvaluationResult]) -> dict[str, EvaluationResult]:

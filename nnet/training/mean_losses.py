@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from nnet.training.distributed.context import DistributedContext
+from nnet.training.distributed.context import DistributedContext, sum_by_key
 
 
 class MeanLosses:
@@ -27,13 +27,13 @@ class MeanLosses:
         """Return the means, and begin anew. Every rank must call this."""
         state = self.gathered()
         self.clear()
-        return {name: total / state["steps"] for name, total in state["sums"].items()}
+        return {name: total / state["steps"] for name, total in sum_by_key(state["sums"]).items()}
 
     def gathered(self) -> dict[str, Any]:
-        """Return what a checkpoint keeps. Every rank must call this."""
-        sums = self._distributed.all_reduce_dict({name: float(total) for name, total in self._sums.items()})
+        """Return what a checkpoint keeps, with the sums of each rank. Every rank must call this."""
+        sums = self._distributed.all_gather({name: float(total) for name, total in self._sums.items()})
         return {"sums": sums, "steps": self._steps}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._sums = dict(state["sums"]) if self._distributed.is_main else {}
+        self._sums = sum_by_key(state["sums"][self._distributed.rank :: self._distributed.world_size])
         self._steps = state["steps"]

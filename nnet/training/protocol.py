@@ -1,6 +1,6 @@
 """How the training loop sees a model and a dataset."""
 
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
@@ -59,7 +59,7 @@ class TrainableModel(Protocol):
     _optimizer_modes: "OptimizerModes | None"
     _scores_with_losses: bool
     _takes_means: bool
-    _root_mean_squares: Collection[str]
+    _root_mean_squares: Mapping[str, str]
 
     def prepare(self, dataset: Dataset) -> None: ...
     def check(self, dataset: Dataset) -> None: ...

@@ -1,8 +1,10 @@
 """Timing a run's steps and validation before it begins, without changing the model."""
 
+import math
 import time
-from collections.abc import Callable, Mapping
-from itertools import count
+from collections.abc import Callable, Iterable, Mapping
+from itertools import cycle, islice
+from statistics import fmean, median
 
 import torch
 from torch import nn
@@ -16,6 +18,8 @@ from nnet.training.trainer import Trainer
 SHARE = 0.03  # of the run's time
 LONGEST = 60.0  # seconds
 WARM_UP_STEPS = 2  # which compile, and allocate memory
+MOST_STEPS = 10**9
+OUTLIER = 20  # times the median: such a step compiled again, which the run will not repeat
 
 
 def rehearse(run: Trainer, loaders: Mapping[str, EvaluationLoader], run_seconds: float) -> Pace:
@@ -36,11 +40,7 @@ def rehearse(run: Trainer, loaders: Mapping[str, EvaluationLoader], run_seconds:
             optimizer.step()
 
     model.train()
-    sampler = run.loader.sampler
-    sampler.stop = sampler.steps_per_pass
-    _timed(run, step, WARM_UP_STEPS, sampler.stop, float("inf"))
-    first, steps = _timed(run, step, sampler.stop, sampler.stop, 0.2 * seconds)
-    later, _ = _timed(run, step, None, steps, 0.6 * seconds)
+    first, later = _seconds_per_step(run, step, 0.8 * seconds)
     run.loader.pause()
     run.gradients.scale.load_state_dict(scale)
     with torch.no_grad():
@@ -52,6 +52,20 @@ def rehearse(run: Trainer, loaders: Mapping[str, EvaluationLoader], run_seconds:
     return Pace(first, later, sum(validation / period for period in periods if period))
 
 
+def _seconds_per_step(run: Trainer, step: Callable[[int], None], seconds: float) -> tuple[float, float]:
+    """Return the seconds in the first pass over the data, and in later ones."""
+    sampler = run.loader.sampler
+    sampler.stop = MOST_STEPS
+    numbers = iter(range(MOST_STEPS))
+    _timed(run, step, islice(numbers, WARM_UP_STEPS), math.inf)
+    first, steps = _timed(run, step, islice(numbers, sampler.steps_per_pass), seconds / 4)
+    (kept,) = run.distributed.all_reduce_max(round(100 * run.loader.kept_share()))
+    if not kept:
+        return first, _timed(run, step, numbers, 3 * seconds / 4)[0]
+    again, _ = _timed(run, step, cycle(range(WARM_UP_STEPS + steps)), 3 * seconds / 4)
+    return first, first + (again - first) * kept / 100
+
+
 def _seconds_to_score(run: Trainer, loader: EvaluationLoader, seconds: float) -> float:
     def score(number: int) -> None:
         sums_of_batch(run.model, loader, number, run.settings.precision)
@@ -59,19 +73,20 @@ def _seconds_to_score(run: Trainer, loader: EvaluationLoader, seconds: float) ->
     batches = loader.sampler.steps_per_pass
     with evaluating(run.model):
         score(0)
-        each, _ = _timed(run, score, batches, batches, seconds)
+        each, _ = _timed(run, score, range(batches), seconds)
     loader.pause()
     return each * batches
 
 
-def _timed(
-    run: Trainer, work: Callable[[int], None], most: int | None, batches: int, seconds: float
-) -> tuple[float, int]:
-    """Work through the first `batches` in turn, `most` times or for `seconds`. Return the mean time, and how often."""
+def _timed(run: Trainer, work: Callable[[int], None], numbers: Iterable[int], seconds: float) -> tuple[float, int]:
+    """Work through `numbers` for up to `seconds`. Return the mean time, and how many were done."""
+    times = []
     start = time.monotonic()
-    for done in count(1):
-        work((done - 1) % batches)
-        elapsed = time.monotonic() - start
-        if any(run.distributed.all_reduce_max(done == most or elapsed > seconds)):
+    for number in numbers:
+        before = time.monotonic()
+        work(number)
+        times.append(time.monotonic() - before)
+        if any(run.distributed.all_reduce_max(time.monotonic() - start > seconds)):
             break
-    return elapsed / done, done
+    longest = OUTLIER * median(times)
+    return fmean(each for each in times if each <= longest), len(times)

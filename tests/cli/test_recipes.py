@@ -94,3 +94,37 @@ def test_a_pretrained_network_brings_its_size_and_a_new_element_starts_with_no_f
     assert np.abs(started.predict(gold)[0]["forces"]).max() < 0.05 * np.abs(gold[0].get_forces()).max()
     cli(*POTENTIAL, "--load_last", "--max_steps", 3).succeeded()
     assert nnet.load(tmp_path / "run").network.embedding.weight[79].all()
+
+
+NARROW = """
+import nnet
+from structures import rattled_crystals
+
+width = 4
+training_dataset = evaluation_dataset = rattled_crystals(2)
+epochs = 2
+model = nnet.models.ForceField(nnet.networks.GauntNetV2(blocks=1, max_degree=1, channels=width))
+"""
+
+
+def test_runs_sweeps_and_saved_copies_keep_what_a_config_had_before_an_option(cli, tmp_path):
+    config = tmp_path / "config.py"
+    config.write_text(NARROW)
+    cli("-c", config, "--callback_path", "run", "--max_steps", 1).succeeded()
+    cli("-c", config, "--callback_path", "sweep", "--sweep", "--seed", "0,1").succeeded()
+    config.write_text(NARROW.replace("width = 4", 'width = nnet.option("width", 6, before=4)'))
+    cli("-c", config, "--callback_path", "run", "--load_last").succeeded()
+    cli("-c", config, "--callback_path", "sweep", "--sweep", "--seed", "2,0,1").succeeded()
+    cli("-c", config, "--callback_path", "new").succeeded()
+    nnet.load(tmp_path / "run", config=config).save(tmp_path / "copy.ckpt")
+    names = "run", "sweep/seed=2", "copy.ckpt", "new"
+    assert [nnet.load(tmp_path / name, config=config).network.feature_size for name in names] == [4, 4, 4, 6]
+
+
+def test_a_users_own_rmse_is_left_as_it_is():
+    class WithOwn(nnet.models.ForceField):
+        def metrics(self, batch):
+            return {**super().metrics(batch), "forces_rmse": (9.0, 1)}
+
+    model = WithOwn(nnet.networks.GauntNetV2(**GAUNT_V2, blocks=1), per_atom=True)
+    assert model.evaluate(rattled_crystals(2))["forces_rmse"] == 9

@@ -1,5 +1,6 @@
 """`epochs` as a function or a time. The clock is a fake one that steps and validations advance."""
 
+import itertools
 import time
 from datetime import timedelta
 
@@ -93,3 +94,16 @@ def test_a_logged_loss_is_the_mean_since_the_last_line_even_across_a_resume(cloc
     fit(Slow(clock), tmp_path / "some", epochs=2, step_log_period=4, load_last=True)
     each, some = ([line["loss"] for line in metrics(tmp_path / name, "train")] for name in ("each", "some"))
     assert some == pytest.approx([each[0], sum(each[1:4]) / 3, sum(each[4:8]) / 4, sum(each[8:]) / 2])
+
+
+def test_a_stream_without_a_size_fills_its_time_from_its_first_sample(clock, tmp_path):
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return (torch.arange(8.0).roll(number) * (number % 5) for number in itertools.count())
+
+    settings = {"steps_per_epoch": 2, "batch_size": 4, "saving_period_epoch": 0}
+    Slow(clock).fit(Stream(), epochs=timedelta(minutes=1), callback_path=tmp_path / "planned", **settings)
+    assert 50 < clock[0] <= 60
+    epochs = last_checkpoint(tmp_path / "planned")["epoch"]
+    Slow(clock).fit(Stream(), epochs=epochs, callback_path=tmp_path / "counted", **settings)
+    assert_same_run(tmp_path / "planned", tmp_path / "counted")

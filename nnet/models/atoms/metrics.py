@@ -1,6 +1,6 @@
 """OC20's metrics of forces (S2EF), relaxed energies (IS2RE) and relaxed positions (IS2RS), as sums and counts."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -35,7 +35,9 @@ POTENTIAL_UNITS: Mapping[str, str] = {
     "forces_rmse": "eV/Å",
     "stress_rmse": "eV/Å³",
 }
-ROOT_MEAN_SQUARES: Collection[str] = ("energy_per_atom_rmse", "forces_rmse", "stress_rmse")
+ROOT_MEAN_SQUARES: Mapping[str, str] = {
+    f"_{name}_squared": f"{name}_rmse" for name in ("energy_per_atom", "forces", "stress")
+}
 OF_OC20 = ("forces_x_mae", "forces_y_mae", "forces_z_mae", "forces_cosine", "forces_magnitude_mae", "efwt")
 HEADLINE = ("energy_per_atom_mae", "forces_mae", "forces_rmse", "stress_mae")
 RELAXED_UNITS: Mapping[str, str] = {"energy_mae": "eV", "positions_error": "Å"}
@@ -73,14 +75,14 @@ def potential_metrics(predicted: Prediction, batch: AtomBatch, per_atom: bool) -
     if per_atom:
         error_per_atom = error / batch.graph.sizes()
         metrics["energy_per_atom_mae"] = error_per_atom.abs().sum(), batch.has_energy.sum()
-        metrics["energy_per_atom_rmse"] = error_per_atom.square().sum(), batch.has_energy.sum()
+        metrics["_energy_per_atom_squared"] = error_per_atom.square().sum(), batch.has_energy.sum()
     if predicted.forces is not None and batch.forces is not None:
         metrics |= force_metrics(predicted.forces, batch, error)
         if per_atom:
-            metrics["forces_rmse"] = masked_mae((predicted.forces - batch.forces).square(), batch.has_forces)
+            metrics["_forces_squared"] = masked_mae((predicted.forces - batch.forces).square(), batch.has_forces)
     if batch.stress is not None:
         assert predicted.stress is not None
-        for name, loss in (("stress_mae", "l1"), ("stress_rmse", "mse"))[: 1 + per_atom]:
+        for name, loss in (("stress_mae", "l1"), ("_stress_squared", "mse"))[: 1 + per_atom]:
             metrics[name] = errors(loss, predicted.stress, batch.stress, batch.has_stress).sum(), batch.has_stress.sum()
     return metrics
 

@@ -78,7 +78,7 @@ class _ShardDataset(torch.utils.data.Dataset[LocalBatch]):
         self.min_micro_batches = min_micro_batches
         self.collates = collates
         self.room = 0  # the cost of the further samples that may be kept
-        self._kept: dict[int, tuple[Any, SampleCost]] = {}
+        self.kept: dict[int, tuple[Any, SampleCost]] = {}
 
     def __getitem__(self, shard: Shard) -> LocalBatch:
         try:
@@ -88,7 +88,7 @@ class _ShardDataset(torch.utils.data.Dataset[LocalBatch]):
         return self.collate(samples) if self.collates else LocalBatch(samples)
 
     def _sample(self, shard: Shard, index: int) -> Sample:
-        data, sample_cost = self._kept.get(index) or self._preprocessed(shard, index)
+        data, sample_cost = self.kept.get(index) or self._preprocessed(shard, index)
         return Sample(data, sample_cost, derive_seed(shard.seed, shard.epoch, index, "collate"))
 
     def _preprocessed(self, shard: Shard, index: int) -> tuple[Any, SampleCost]:
@@ -100,7 +100,7 @@ class _ShardDataset(torch.utils.data.Dataset[LocalBatch]):
         sample_cost = SampleCost(str(getattr(sample, "origin", f"sample {index}")), max(int(self.model.cost(data)), 1))
         if sample_cost.cost + OVERHEAD_OF_A_SAMPLE <= self.room and get_worker_info() is None:
             self.room -= sample_cost.cost + OVERHEAD_OF_A_SAMPLE
-            self._kept[index] = data, sample_cost
+            self.kept[index] = data, sample_cost
         return data, sample_cost
 
     def collate(self, samples: list[Sample]) -> LocalBatch:
@@ -153,6 +153,12 @@ class Loader:
         """Preprocess a sample only once, if the dataset always gives the same. The caller vouches for the model."""
         if getattr(self.source.dataset, "_is_constant", False) and not self.source.attributes.collate_fn:
             self._shards.room = MAX_KEPT_COST
+
+    def kept_share(self) -> float:
+        """Estimate the share of all samples that will be kept, from those that are so far."""
+        kept = len(self._shards.kept)
+        room_for = kept and kept * MAX_KEPT_COST / (MAX_KEPT_COST - self._shards.room)
+        return min(room_for / self.sampler.size, 1.0)
 
     def prepare(self, number: int) -> None:
         """Do ahead of `load` what workers cannot: balance a batch among the ranks, and collate it."""
