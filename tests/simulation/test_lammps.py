@@ -4,7 +4,7 @@ import ase.build
 import ase.io
 import numpy as np
 import pytest
-from force_fields import GAUNT, NETWORKS, perturbed
+from force_fields import GAUNT, GAUNT_V2, NETWORKS, perturbed
 from generated_labels import charged_clusters
 from real_lammps import REPORT, needs_lammps, reading, reported, run_script
 from structures import rattled_crystals
@@ -21,7 +21,7 @@ def with_lammps(test):
 
 
 def trained(network=None, **arguments):
-    network = network or nnet.networks.GauntNet(**GAUNT, blocks=3)
+    network = network or nnet.networks.GauntNetV2(**GAUNT_V2, blocks=3)
     model = nnet.models.ForceField(network, physical_limits=True, **arguments)
     model.fit(rattled_crystals(4, symbols="Cu3Au"), max_steps=1)
     perturbed(model)
@@ -88,7 +88,7 @@ def test_ranks_that_work_in_pieces_agree_with_one_that_does_not(export, tmp_path
 
 @with_lammps
 def test_compiled_code_exchanges_features_too(export, tmp_path):
-    export(model := trained(nnet.networks.GauntNet(**GAUNT, blocks=2, max_degree=1))).succeeded()
+    export(model := trained(nnet.networks.GauntNetV2(**GAUNT_V2, blocks=2, max_degree=1))).succeeded()
     settings = FLOAT64 + "variable nnet_compile string on\n"
     assert "Compiling the potential" in assert_as_the_calculator(tmp_path, model, alloy(), 2, settings)
 

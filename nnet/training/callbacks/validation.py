@@ -20,7 +20,11 @@ class ValidationCallback(Callback):
         self.saving = saving
 
     def after_step(self, run: Trainer) -> None:
-        run.validating |= run.position.is_due(run.settings.eval_period_step, run.settings.eval_period_epoch)
+        settings = run.settings
+        run.validating |= run.position.is_due(settings.eval_period_step, settings.eval_period_epoch)
+        # Whoever left the length to nnet gets a first score, and a best checkpoint, without waiting for a period.
+        if not isinstance(settings.epochs, int) and settings.eval_period_step:
+            run.validating |= run.step == run.position.steps_per_epoch
         if run.validating and self.loaders:
             if self.saving:
                 self.saving.before_validation(run)
