@@ -82,8 +82,11 @@ def potential_metrics(predicted: Prediction, batch: AtomBatch, per_atom: bool) -
             metrics["_forces_squared"] = masked_mae((predicted.forces - batch.forces).square(), batch.has_forces)
     if batch.stress is not None:
         assert predicted.stress is not None
-        for name, loss in (("stress_mae", "l1"), ("_stress_squared", "mse"))[: 1 + per_atom]:
-            metrics[name] = errors(loss, predicted.stress, batch.stress, batch.has_stress).sum(), batch.has_stress.sum()
+        rows = errors("l1", predicted.stress, batch.stress, batch.has_stress)
+        metrics["stress_mae"] = rows.sum(), batch.has_stress.sum()
+        if per_atom:
+            rows = errors("mse", predicted.stress, batch.stress, batch.has_stress)
+            metrics["_stress_squared"] = rows.sum(), batch.has_stress.sum()
     return metrics
 
 

@@ -4,6 +4,7 @@ import ctypes
 import os
 import platform
 import subprocess
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -143,32 +144,30 @@ def use_own_products(graph: fx.GraphModule) -> None:
     graph.recompile()
 
 
-# `torch.library.custom_op` would add a tenth of a millisecond to each call.
+def _define(name: str, schema: str, run: Callable[..., Any], new_outputs: Callable[..., Any], **options: Any) -> None:
+    """`torch.library.custom_op` would add a tenth of a millisecond to each call."""
+    torch.library.define(f"nnet::{name}", schema, **options)
+    torch.library.impl(f"nnet::{name}", "cpu", run)
+    torch.library.register_fake(f"nnet::{name}", new_outputs)
+
+
 _INPUTS = ", ".join(
     f"Tensor {name}" for name in ["harmonics", "radial", "weight", "at_target", "at_source", "source", "place"]
 )
-torch.library.define("nnet::messages", f"({_INPUTS}) -> Tensor")
-_GRADIENTS = "(Tensor, Tensor, Tensor, Tensor)"
-torch.library.define(
-    "nnet::messages_backward",
-    f"({_INPUTS}, Tensor place_by_target, Tensor by_sums) -> {_GRADIENTS}",
-)
-torch.library.define("nnet::product", "(Tensor a, Tensor b) -> Tensor", tags=torch.Tag.flexible_layout)
-torch.library.impl("nnet::product", "cpu", _product)
-torch.library.register_fake("nnet::product", _new_product)
-torch.library.impl("nnet::messages", "cpu", _forward)
-torch.library.impl("nnet::messages_backward", "cpu", _backward)
-torch.library.register_fake("nnet::messages", _new_sums)
-torch.library.register_fake("nnet::messages_backward", _new_gradients)
 _FILTER_INPUTS = "Tensor sent, Tensor weights, Tensor source, Tensor place"
-torch.library.define("nnet::filter", f"({_FILTER_INPUTS}) -> Tensor")
-torch.library.define(
-    "nnet::filter_backward", f"({_FILTER_INPUTS}, Tensor place_by_target, Tensor by_sums) -> (Tensor, Tensor)"
+_OF_BACKWARD = "Tensor place_by_target, Tensor by_sums"
+_define("messages", f"({_INPUTS}) -> Tensor", _forward, _new_sums)
+_define(
+    "messages_backward", f"({_INPUTS}, {_OF_BACKWARD}) -> (Tensor, Tensor, Tensor, Tensor)", _backward, _new_gradients
 )
-torch.library.impl("nnet::filter", "cpu", _filter)
-torch.library.impl("nnet::filter_backward", "cpu", _filter_backward)
-torch.library.register_fake("nnet::filter", _new_filtered)
-torch.library.register_fake("nnet::filter_backward", _new_filter_gradients)
+_define("filter", f"({_FILTER_INPUTS}) -> Tensor", _filter, _new_filtered)
+_define(
+    "filter_backward",
+    f"({_FILTER_INPUTS}, {_OF_BACKWARD}) -> (Tensor, Tensor)",
+    _filter_backward,
+    _new_filter_gradients,
+)
+_define("product", "(Tensor a, Tensor b) -> Tensor", _product, _new_product, tags=torch.Tag.flexible_layout)
 
 
 class _Filtered(torch.autograd.Function):

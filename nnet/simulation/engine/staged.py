@@ -23,7 +23,8 @@ from nnet.subprocesses import keep_freed_memory
 PER_EDGE_CHANNEL = 7
 PER_FUSED_EDGE = 100  # in place of that, with messages.cpp
 PER_ATOM_CHANNEL = 12  # and component
-PER_SECOND_PRODUCT = 6  # likewise
+# GauntNetV2's further numbers are estimates.
+PER_SECOND_PRODUCT = 6  # per atom, channel and component
 PER_FILTERED_NUMBER = 2
 
 

@@ -70,7 +70,6 @@ class EdgeEncoder(nn.Module):
         self.l_max = l_max
         self.basis_size = basis_size
         self.steepness = steepness
-        self.radial_channels = radial_channels or basis_size
         self.radial = None if radial_channels is None else nn.Linear(basis_size, radial_channels)
         if self.radial is not None:
             nn.init.normal_(self.radial.weight, std=2 * basis_size**-0.5)
