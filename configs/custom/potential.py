@@ -11,9 +11,9 @@ NETWORKS = {
 }
 # `steps` is the length for an epoch of 100 steps. It grows with the square root of the data.
 RECIPES = {
-    "small": {"atoms_per_batch": 64, "lr": 1e-2, "epochs": 0, "steps": 6_000},
-    "medium": {"atoms_per_batch": 64, "lr": 5e-3, "epochs": 0, "steps": 20_000},
-    "large": {"atoms_per_batch": 256, "lr": 3e-3, "epochs": 0, "steps": 20_000},
+    "small": {"atoms_per_batch": 64, "lr": 1e-2, "weight_decay": 1e-2, "epochs": 0, "steps": 6_000},
+    "medium": {"atoms_per_batch": 64, "lr": 5e-3, "weight_decay": 3e-3, "epochs": 0, "steps": 20_000},
+    "large": {"atoms_per_batch": 256, "lr": 3e-3, "weight_decay": 3e-3, "epochs": 0, "steps": 20_000},
 }
 # recipe=1
 FIRST_NETWORKS = {
@@ -114,9 +114,11 @@ else:
 if recipe == 2 and size_like(model.network):  # it was chosen on GauntNets, so other networks keep the first
     defaults = RECIPES[size]
     optimizer_class = nnet.SOAP
+    ema_tau = 0.999  # long, so that a checkpoint from before the end is good where noisy labels are overfitted
 else:
-    defaults = FIRST_RECIPES[size] | ({"lr": 2e-3} if pretrained else {})
+    defaults = FIRST_RECIPES[size] | {"weight_decay": 1e-3} | ({"lr": 2e-3} if pretrained else {})
     optimizer_class = nnet.Muon
+    ema_tau = 0.99
 
 atoms_per_batch = defaults["atoms_per_batch"]
 lr = nnet.option("lr", defaults["lr"], help="peak learning rate")
@@ -135,8 +137,7 @@ if not passes:  # an epoch may be a few steps, and a run thousands of epochs
     eval_period_step = saving_period_step = 500
     eval_period_epoch = saving_period_epoch = 0
 
-ema_tau = 0.99
-model.optimizer = optimizer_class(lr=lr, weight_decay=1e-3)
+model.optimizer = optimizer_class(lr=lr, weight_decay=defaults["weight_decay"])
 if optimizer_class is nnet.Muon and passes:
     model.schedule = nnet.WarmupCosine(warmup_epochs=passes / 50)
 else:

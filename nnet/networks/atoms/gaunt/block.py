@@ -20,10 +20,11 @@ class FusedSums(NamedTuple):
 
 
 class DegreeLinear(nn.Module):
-    """Mixes channels, with a matrix per degree."""
+    """Mixes channels, with a matrix per degree. If `damped`, that of degree l counts 1 / (l + 1) times."""
 
-    def __init__(self, l_max: int, inputs: int, outputs: int, gain: float = 1.0) -> None:
+    def __init__(self, l_max: int, inputs: int, outputs: int, gain: float = 1.0, damped: bool = False) -> None:
         super().__init__()
+        self.damped = damped
         self.weight = nn.Parameter(torch.randn(l_max + 1, inputs, outputs) * gain / inputs**0.5)
         degrees = torch.tensor([degree for degree in range(l_max + 1) for _ in range(2 * degree + 1)])
         self.register_buffer("degrees", degrees, persistent=False)
@@ -32,7 +33,9 @@ class DegreeLinear(nn.Module):
         return torch.bmm(x, self.per_component())
 
     def per_component(self) -> Tensor:
-        return self.weight.index_select(0, self.get_buffer("degrees"))
+        degrees = self.get_buffer("degrees")
+        weights = self.weight.index_select(0, degrees)
+        return weights / (degrees[:, None, None] + 1) if self.damped else weights
 
 
 def bounded(x: Tensor, limit: float = 1.0) -> Tensor:
@@ -83,6 +86,7 @@ class Messages(nn.Module):
         first: bool,
         limit: float = 1.0,
         radial_gain: float = 1.0,
+        damped: bool = False,
     ) -> None:
         super().__init__()
         self.limit = limit
@@ -90,7 +94,7 @@ class Messages(nn.Module):
         input_l_max = 0 if first else l_max
         self.ends = DegreeLinear(input_l_max, channels, 2 * edge_channels, gain=1 / (input_l_max + 1))
         self.radial = _radial_layer(radial_channels, edge_channels, radial_gain)
-        self.mix = DegreeLinear(l_max, edge_channels, channels)
+        self.mix = DegreeLinear(l_max, edge_channels, channels, damped=damped)
         self.filter: Filter | None = None
 
     def forward(self, x: Tensor, edges: EdgeTable, fused: FusedSums | None = None) -> Tensor:

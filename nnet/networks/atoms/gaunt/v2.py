@@ -14,9 +14,9 @@ STEEPNESS = 3.0
 class GauntNetV2(GauntBase):
     """nnet's default interatomic potential. It is about as quick as `GauntNet`, and far more accurate.
 
-    It differs from that in three ways. Its radial functions are sums of damped cosines, so they stay smooth where
-    training has no distances. An edge also passes some of its source's features on whole, so that a torsion reaches
-    across a bond. Each block has two Gaunt products in a row.
+    It differs from that in three ways. Its messages damp the higher radial frequencies and degrees, so they stay smooth
+    at distances and angles that training lacks. An edge also passes some of its source's features on whole, so that a
+    torsion reaches across a bond. Each block has two Gaunt products in a row.
 
     The energy is exactly invariant under rotations and reflections. An atom's energy is bounded, and exactly zero if
     it has no neighbour. An atom sees as far as `blocks * cutoff`, and there is no limit on its neighbours.
@@ -70,7 +70,9 @@ class GauntNetV2(GauntBase):
         self.edges = EdgeEncoder(self.cutoff, max_degree, basis_size, radial_channels=None, steepness=STEEPNESS)
         self.blocks = nn.ModuleList()
         for number in range(blocks):
-            messages = Messages(max_degree, channels, edge_channels, basis_size, number == 0, LIMIT, RADIAL_GAIN)
+            messages = Messages(
+                max_degree, channels, edge_channels, basis_size, number == 0, LIMIT, RADIAL_GAIN, damped=True
+            )
             if number > 0:  # before that, atoms have only scalars
                 messages.filter = Filter(max_degree, channels, filter_channels, basis_size, RADIAL_GAIN)
             ends_in_scalars = number == blocks - 1 and not force_head
