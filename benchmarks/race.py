@@ -29,6 +29,7 @@ class Data(NamedTuple):
     validation: slice  # of the training file
     structure: str  # whose dynamics step is timed
     mace_options: list[str]
+    medium_options: list[str]
 
 
 DATA = {
@@ -38,11 +39,16 @@ DATA = {
         slice(950, None),
         "ethanol",
         ["--batch_size=5", "--forces_weight=1000", "--stage_two_forces_weight=1000"],
+        [],
     ),
-    "mlearn_si": Data("periodic/mlearn_si", slice(4, None, 10), "Si3", ["--batch_size=2", "--loss=stress"]),
+    # The default length of nnet's medium size would exceed the hour on some processors.
+    "mlearn_si": Data(
+        "periodic/mlearn_si", slice(4, None, 10), "Si3", ["--batch_size=2", "--loss=stress"], ["minutes=20"]
+    ),
 }
 NNET = {"nnet small": "small", "nnet medium": "medium"}
 MACE = {"MACE 32x0e+32x1o": ("32x0e+32x1o", 2), "MACE 128x0e+128x1o": ("128x0e+128x1o", 3)}  # with max_ell
+DEFAULT_RUNNERS = [*NNET, "MACE 32x0e+32x1o"]
 # Force MAE on ethanol after 1,000 epochs on a GPU, in meV/Å, from github.com/kcheng0407/mace-rmd17-benchmark.
 CONVERGED_MACE = {"256x0e": 6.4, "128x0e+128x1o+128x2e": 4.3, "256x0e+256x1o+256x2e+256x3o": 2.7}
 MACE_PAPER = {"256x0e+256x1o+256x2e": 2.1}  # Batatia et al. 2022
@@ -129,17 +135,18 @@ def run_mace(python: str, data: Data, size: tuple[str, int], folder: Path, secon
         for model in ("race.model", "race_stagetwo.model")
         if (folder / model).exists()
     ]
-    forces, energy = min(scores)  # of its two stages, MACE gets the one with the better forces
+    forces, energy = map(min, zip(*scores, strict=True))  # for each error, MACE gets the better of its two stages
     return {"curve": curve, "test": Point(curve[-1].seconds, 1000 * forces, 1000 * energy)}
 
 
-def run_nnet(size: str, folder: Path) -> dict[str, Any]:
+def run_nnet(data: Data, size: str, folder: Path) -> dict[str, Any]:
     command = [sys.executable, str(Path(__file__).absolute().parents[1] / "main.py"), "--cpu", "--callback_path", "run"]
     command += [
         "-c",
         "configs/custom/potential.py",
         f"size={size}",
         *(f"{x}=../{x}.xyz" for x in ("train", "val", "test")),
+        *(data.medium_options if size == "medium" else []),
     ]
 
     def errors(line: Any) -> tuple[float, float] | None:
@@ -175,7 +182,7 @@ def train_missing(arguments: argparse.Namespace) -> None:
             if folder.with_suffix(".json").exists():
                 continue
             if runner in NNET:
-                result = run_nnet(NNET[runner], folder)
+                result = run_nnet(DATA[name], NNET[runner], folder)
             else:
                 result = run_mace(arguments.mace, DATA[name], MACE[runner], folder, 60 * arguments.minutes)
             folder.with_suffix(".json").write_text(json.dumps(result))
@@ -204,8 +211,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="for the runs, their curves and the two plots")
     parser.add_argument("--mace", default=sys.executable, help="a Python that has mace-torch")
-    parser.add_argument("--minutes", type=float, default=60, help="for each run of MACE; nnet's have their defaults")
-    parser.add_argument("--runners", nargs="+", choices=[*NNET, *MACE], default=[*NNET, *MACE])
+    parser.add_argument("--minutes", type=float, default=60, help="for each run of MACE")
+    parser.add_argument("--runners", nargs="+", choices=[*NNET, *MACE], default=DEFAULT_RUNNERS)
     parser.add_argument("--data", nargs="+", choices=list(DATA), default=list(DATA))
     parser.add_argument("--only_train", action="store_true", help="leave the timing and the plots for a quiet machine")
     arguments = parser.parse_args()
