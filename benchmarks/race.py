@@ -29,7 +29,6 @@ class Data(NamedTuple):
     validation: slice  # of the training file
     structure: str  # whose dynamics step is timed
     mace_options: list[str]
-    medium_options: list[str]
 
 
 DATA = {
@@ -39,12 +38,8 @@ DATA = {
         slice(950, None),
         "ethanol",
         ["--batch_size=5", "--forces_weight=1000", "--stage_two_forces_weight=1000"],
-        [],
     ),
-    # The default length of nnet's medium size would exceed the hour on some processors.
-    "mlearn_si": Data(
-        "periodic/mlearn_si", slice(4, None, 10), "Si3", ["--batch_size=2", "--loss=stress"], ["minutes=20"]
-    ),
+    "mlearn_si": Data("periodic/mlearn_si", slice(4, None, 10), "Si3", ["--batch_size=2", "--loss=stress"]),
 }
 NNET = {"nnet small": "small", "nnet medium": "medium"}
 MACE = {"MACE 32x0e+32x1o": ("32x0e+32x1o", 2), "MACE 128x0e+128x1o": ("128x0e+128x1o", 3)}  # with max_ell
@@ -139,14 +134,13 @@ def run_mace(python: str, data: Data, size: tuple[str, int], folder: Path, secon
     return {"curve": curve, "test": Point(curve[-1].seconds, 1000 * forces, 1000 * energy)}
 
 
-def run_nnet(data: Data, size: str, folder: Path) -> dict[str, Any]:
+def run_nnet(size: str, folder: Path) -> dict[str, Any]:
     command = [sys.executable, str(Path(__file__).absolute().parents[1] / "main.py"), "--cpu", "--callback_path", "run"]
     command += [
         "-c",
         "configs/custom/potential.py",
         f"size={size}",
         *(f"{x}=../{x}.xyz" for x in ("train", "val", "test")),
-        *(data.medium_options if size == "medium" else []),
     ]
 
     def errors(line: Any) -> tuple[float, float] | None:
@@ -182,7 +176,7 @@ def train_missing(arguments: argparse.Namespace) -> None:
             if folder.with_suffix(".json").exists():
                 continue
             if runner in NNET:
-                result = run_nnet(DATA[name], NNET[runner], folder)
+                result = run_nnet(NNET[runner], folder)
             else:
                 result = run_mace(arguments.mace, DATA[name], MACE[runner], folder, 60 * arguments.minutes)
             folder.with_suffix(".json").write_text(json.dumps(result))

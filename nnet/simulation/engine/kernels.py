@@ -91,6 +91,7 @@ def _fused_sizes(blocks: Blocks) -> messages.Sizes | None:
         sizes.get("radial_channels", sizes["basis_size"]),
         sizes["edge_channels"],
         sizes.get("filter_channels", 1),
+        sizes["product_channels"],
     )
     return messages.Sizes(weight.dtype, harmonics, *channels) if weight.is_cpu else None
 

@@ -1,7 +1,7 @@
 // The sum of a GauntNet block's messages and its gradient, on a CPU. It is `Messages._summed` in one pass over the
 // edges, so no array of edges times channels leaves the first-level cache.
 // messages.py defines REAL, the type; M, the number of harmonics; C, of edge channels; R, of radial channels;
-// F, of filter channels.
+// F, of filter channels; P, of product channels.
 // Atoms have K components: 1 in the first block, where the target's do not depend on the direction, and otherwise M.
 //
 // Per edge, with its harmonics Y:  message = (1 + Y . target) * (Y . source) * (radial . weight), for each channel.
@@ -9,6 +9,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <cstring>
 #include <new>
 #include <numeric>
 
@@ -85,15 +86,17 @@ static inline void multiply(Matrix a, int64_t rows, int64_t depth, const real* b
     if constexpr (Rows > 1) multiply<Columns, Add, Rows / 2>(a, rows, depth, b, out, out_row);
 }
 
-// Between one atom's [rows, C] and an array of [rows, atoms, C].
+// Between one atom's [rows, Width] and an array of [rows, atoms, Width].
+template <int Width = C>
 static inline void load(const real* array, int64_t atoms, int64_t atom, int rows, real* own) {
     for (int m = 0; m < rows; ++m)
-        for (int c = 0; c < C; ++c) own[m * C + c] = array[(m * atoms + atom) * C + c];
+        for (int c = 0; c < Width; ++c) own[m * Width + c] = array[(m * atoms + atom) * Width + c];
 }
 
+template <int Width = C>
 static inline void store(const real* own, int64_t atoms, int64_t atom, real* array) {
     for (int m = 0; m < M; ++m)
-        for (int c = 0; c < C; ++c) array[(m * atoms + atom) * C + c] = own[m * C + c];
+        for (int c = 0; c < Width; ++c) array[(m * atoms + atom) * Width + c] = own[m * Width + c];
 }
 
 static inline void transpose(const real* own, real* transposed) {
@@ -287,6 +290,59 @@ extern "C" void filter_backward(const FilterInputs& in, const FilterGradients& o
     }
 }
 
+// `Products._product`, an atom at a time, so that its values on the grid stay in the first-level cache.
+struct GauntInputs {
+    const real* factors;             // [M, atoms, 2 * P]
+    Matrix to_grid, from_grid;       // [points, M] and [M, points]
+    int64_t atoms, points, threads;
+};
+
+static inline Matrix transposed(Matrix a) { return {a.values, a.column, a.row}; }
+
+extern "C" void gaunt_forward(const GauntInputs& in, real* products) {
+#pragma omp parallel num_threads(in.threads)
+    {
+        Room own(M * 2 * P), factors(in.points * 2 * P), product(in.points * P);
+#pragma omp for schedule(static)
+        for (int64_t atom = 0; atom < in.atoms; ++atom) {
+            load<2 * P>(in.factors, in.atoms, atom, M, own);
+            multiply<2 * P>(in.to_grid, in.points, M, own, factors);
+            for (int64_t point = 0; point < in.points; ++point) {
+                const real* a = factors + point * 2 * P;
+#pragma omp simd
+                for (int c = 0; c < P; ++c) product[point * P + c] = a[c] * a[P + c];
+            }
+            multiply<P>(in.from_grid, M, in.points, product, own);
+            store<P>(own, in.atoms, atom, products);
+        }
+    }
+}
+
+extern "C" void gaunt_backward(const GauntInputs& in, const real* by_products, real* by_factors) {
+#pragma omp parallel num_threads(in.threads)
+    {
+        Room own(M * 2 * P), factors(in.points * 2 * P), by_product(in.points * P);
+#pragma omp for schedule(static)
+        for (int64_t atom = 0; atom < in.atoms; ++atom) {
+            load<2 * P>(in.factors, in.atoms, atom, M, own);
+            multiply<2 * P>(in.to_grid, in.points, M, own, factors);
+            load<P>(by_products, in.atoms, atom, M, own);
+            multiply<P>(transposed(in.from_grid), in.points, M, own, by_product);
+            for (int64_t point = 0; point < in.points; ++point) {  // each factor gives way to its gradient
+                real* a = factors + point * 2 * P;
+#pragma omp simd
+                for (int c = 0; c < P; ++c) {
+                    const real by = by_product[point * P + c], first = a[c];
+                    a[c] = by * a[P + c];
+                    a[P + c] = by * first;
+                }
+            }
+            multiply<2 * P>(transposed(in.to_grid), M, in.points, factors, own);
+            store<2 * P>(own, in.atoms, atom, by_factors);
+        }
+    }
+}
+
 // A batch of matrix products, with any strides, into a contiguous array.
 struct Product {
     Matrix a, b;
@@ -298,8 +354,10 @@ struct Product {
 template <int Columns>
 static inline void panels(const Product& p, Matrix a, int64_t rows, const real* b, int64_t count, real* panel, real* out) {
     for (; count >= Columns; count -= Columns, b += Columns * p.b.column, out += Columns) {
-        for (int64_t k = 0; k < p.depth; ++k)
-            for (int c = 0; c < Columns; ++c) panel[k * Columns + c] = b[k * p.b.row + c * p.b.column];
+        for (int64_t k = 0; k < p.depth; ++k) {
+            if (p.b.column == 1) std::memcpy(panel + k * Columns, b + k * p.b.row, Columns * sizeof(real));
+            else for (int c = 0; c < Columns; ++c) panel[k * Columns + c] = b[k * p.b.row + c * p.b.column];
+        }
         multiply<Columns>(a, rows, p.depth, panel, out, p.columns);
     }
     if constexpr (Columns > 1) panels<Columns / 2>(p, a, rows, b, count, panel, out);

@@ -1,4 +1,4 @@
-"""messages.cpp as operators, which compiled spans call on a CPU for the sums over edges and for `bmm`."""
+"""messages.cpp as operators, which compiled spans call on a CPU for sums over edges, Gaunt products and `bmm`."""
 
 import ctypes
 import os
@@ -25,11 +25,13 @@ class Sizes(NamedTuple):
     radial_channels: int
     edge_channels: int
     filter_channels: int
+    product_channels: int
 
 
 # The libraries that are loaded, by those of their sizes that an operator depends on.
 _for_messages: dict[tuple[torch.dtype, int, int, int], ctypes.CDLL] = {}
 _for_filter: dict[tuple[torch.dtype, int, int], ctypes.CDLL] = {}
+_for_gaunt: dict[tuple[torch.dtype, int, int], ctypes.CDLL] = {}
 _of_type: dict[torch.dtype, ctypes.CDLL] = {}
 
 
@@ -39,7 +41,7 @@ def build(path: Path, sizes: Sizes) -> None:
     command += ["-mprefer-vector-width=512"] if platform.machine() == "x86_64" else []
     command += [f"-DREAL={'double' if sizes.dtype == torch.float64 else 'float'}"]
     command += [f"-DM={sizes.harmonics}", f"-DR={sizes.radial_channels}"]
-    command += [f"-DC={sizes.edge_channels}", f"-DF={sizes.filter_channels}"]
+    command += [f"-DC={sizes.edge_channels}", f"-DF={sizes.filter_channels}", f"-DP={sizes.product_channels}"]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     if result.returncode:
         raise RuntimeError(f"{command[0]} failed: {result.stderr}")
@@ -49,6 +51,7 @@ def load(path: Path, sizes: Sizes) -> None:
     library = _of_type[sizes.dtype] = ctypes.CDLL(str(path))
     _for_messages[sizes.dtype, sizes.harmonics, sizes.radial_channels, sizes.edge_channels] = library
     _for_filter[sizes.dtype, sizes.harmonics, sizes.filter_channels] = library
+    _for_gaunt[sizes.dtype, sizes.harmonics, sizes.product_channels] = library
 
 
 def _struct(*fields: Tensor | int) -> Any:
@@ -122,6 +125,37 @@ def _filter_backward(*given: Tensor) -> tuple[Tensor, Tensor]:
     return gradients
 
 
+def _prepared_gaunt(factors: Tensor, to_grid: Tensor, from_grid: Tensor) -> tuple[ctypes.CDLL, Any]:
+    components, atoms, channels = factors.shape
+    sizes = atoms, to_grid.shape[0], torch.get_num_threads()
+    inputs = _struct(factors, to_grid, *to_grid.stride(), from_grid, *from_grid.stride(), *sizes)
+    return _for_gaunt[factors.dtype, components, channels // 2], inputs
+
+
+def _new_gaunt(factors: Tensor, *_: Tensor) -> Tensor:
+    return factors.new_empty(*factors.shape[:2], factors.shape[2] // 2)
+
+
+def _new_gaunt_gradient(factors: Tensor, *_: Tensor) -> Tensor:
+    return factors.new_empty(factors.shape)
+
+
+def _gaunt(factors: Tensor, to_grid: Tensor, from_grid: Tensor) -> Tensor:
+    factors = factors.contiguous()
+    library, inputs = _prepared_gaunt(factors, to_grid, from_grid)
+    products = _new_gaunt(factors)
+    library.gaunt_forward(inputs, ctypes.c_void_p(products.data_ptr()))
+    return products
+
+
+def _gaunt_backward(factors: Tensor, to_grid: Tensor, from_grid: Tensor, by_products: Tensor) -> Tensor:
+    factors, by_products = factors.contiguous(), by_products.contiguous()
+    library, inputs = _prepared_gaunt(factors, to_grid, from_grid)
+    by_factors = _new_gaunt_gradient(factors)
+    library.gaunt_backward(inputs, ctypes.c_void_p(by_products.data_ptr()), ctypes.c_void_p(by_factors.data_ptr()))
+    return by_factors
+
+
 def _new_product(a: Tensor, b: Tensor) -> Tensor:
     return a.new_empty(*a.shape[:-1], b.shape[-1])
 
@@ -135,7 +169,7 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
 
 
 def use_own_products(graph: fx.GraphModule) -> None:
-    """Replace a traced graph's larger matrix products: those by component, and those to and from the sphere's grid."""
+    """Replace a traced graph's larger matrix products: those by component, and those that make the harmonics."""
     for node in graph.graph.nodes:
         if node.target in (torch.ops.aten.bmm.default, torch.ops.aten.mm.default):
             size = node.meta["val"].shape[0]
@@ -155,6 +189,7 @@ _INPUTS = ", ".join(
     f"Tensor {name}" for name in ["harmonics", "radial", "weight", "at_target", "at_source", "source", "place"]
 )
 _FILTER_INPUTS = "Tensor sent, Tensor weights, Tensor source, Tensor place"
+_GAUNT_INPUTS = "Tensor factors, Tensor to_grid, Tensor from_grid"
 _OF_BACKWARD = "Tensor place_by_target, Tensor by_sums"
 _define("messages", f"({_INPUTS}) -> Tensor", _forward, _new_sums)
 _define(
@@ -167,7 +202,20 @@ _define(
     _filter_backward,
     _new_filter_gradients,
 )
+_define("gaunt", f"({_GAUNT_INPUTS}) -> Tensor", _gaunt, _new_gaunt)
+_define("gaunt_backward", f"({_GAUNT_INPUTS}, Tensor by_products) -> Tensor", _gaunt_backward, _new_gaunt_gradient)
 _define("product", "(Tensor a, Tensor b) -> Tensor", _product, _new_product, tags=torch.Tag.flexible_layout)
+
+
+class _Gaunt(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, *tensors: Tensor) -> Tensor:
+        context.save_for_backward(*tensors)
+        return torch.ops.nnet.gaunt(*tensors)
+
+    @staticmethod
+    def backward(context: Any, by_products: Tensor) -> tuple[Tensor | None, ...]:
+        return torch.ops.nnet.gaunt_backward(*context.saved_tensors, by_products), None, None
 
 
 class _Filtered(torch.autograd.Function):
@@ -198,7 +246,7 @@ class _Sums(torch.autograd.Function):
 
 
 def fused_sums(rows: EdgeRows) -> FusedSums:
-    return FusedSums(partial(_fused_messages, rows), partial(_fused_filter, rows))
+    return FusedSums(partial(_fused_messages, rows), partial(_fused_filter, rows), _Gaunt.apply)
 
 
 def _fused_filter(rows: EdgeRows, sent: Tensor, weights: Tensor) -> Tensor:

@@ -13,10 +13,11 @@ from nnet.networks.atoms.gaunt.edges import EdgeTable
 
 
 class FusedSums(NamedTuple):
-    """Stand-ins for the sums over edges."""
+    """Stand-ins for the sums over edges, and over the sphere's grid."""
 
     messages: Callable[[Tensor, Tensor, Tensor, EdgeTable], Tensor]  # also takes the weight of the radial layer
     filter: Callable[[Tensor, Tensor], Tensor]
+    gaunt: Callable[[Tensor, Tensor, Tensor], Tensor]  # takes both factors side by side, and the grid's two matrices
 
 
 class DegreeLinear(nn.Module):
@@ -161,29 +162,40 @@ class Products(nn.Module):
         from_grid = values.T * grid.point_weights() * self.degrees
         self.register_buffer("from_grid", torch.tensor(from_grid), persistent=False)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, fused: FusedSums | None = None) -> Tensor:
         normalised = bounded(x, self.limit)
-        a, b = self.factors(normalised).chunk(2, dim=2)
+        factors = self.factors(normalised)
+        a, b = factors.chunk(2, dim=2)
         if self.scalars is None:
             if self.scalars_only:
                 return x[:1] + self.mix((a * b).sum(dim=0, keepdim=True) / self.degrees)
-            return x + self.mix(self._product(a, b))
+            return x + self.mix(self._product(factors, fused))
         gate, scalars = self.scalars(normalised[:1]).split(self.widths, dim=2)
         if self.scalars_only:
             return x[:1] + scalars + self.mix((a * b).sum(dim=0, keepdim=True) * ((1 + gate) / self.degrees))
-        return x + self.mix(self._product(a, b) * (1 + gate)) + _padded(scalars, len(x))
+        return x + self.mix(self._product(factors, fused) * (1 + gate)) + _padded(scalars, len(x))
 
-    def _product(self, a: Tensor, b: Tensor) -> Tensor:
-        to_grid, from_grid = (self.get_buffer(name).to(a.dtype) for name in ("to_grid", "from_grid"))
+    def _product(self, factors: Tensor, fused: FusedSums | None) -> Tensor:
+        to_grid, from_grid = (self.get_buffer(name).to(factors.dtype) for name in ("to_grid", "from_grid"))
+        if fused is not None:
+            return fused.gaunt(factors, to_grid, from_grid)
+        a, b = factors.chunk(2, dim=2)
         return (from_grid @ ((to_grid @ a.flatten(1)) * (to_grid @ b.flatten(1)))).view_as(a)
 
 
+class ProductsInARow(nn.ModuleList):
+    def forward(self, x: Tensor, fused: FusedSums | None = None) -> Tensor:
+        for products in self:
+            x = products(x, fused)
+        return x
+
+
 class Block(nn.Module):
-    def __init__(self, messages: Messages, products: nn.Module) -> None:
+    def __init__(self, messages: Messages, products: Products | ProductsInARow) -> None:
         super().__init__()
         self.messages = messages
         self.products = products
 
     def forward(self, x: Tensor, edges: EdgeTable, fused: FusedSums | None = None) -> Tensor:
         received = self.messages(x, edges, fused)
-        return self.products(_padded(edges.targets_of(x), len(received)) + received)
+        return self.products(_padded(edges.targets_of(x), len(received)) + received, fused)

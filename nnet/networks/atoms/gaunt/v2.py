@@ -3,7 +3,7 @@
 from torch import nn
 
 from nnet.networks.atoms.gaunt.base import GauntBase
-from nnet.networks.atoms.gaunt.block import Block, Filter, Messages, Products
+from nnet.networks.atoms.gaunt.block import Block, Filter, Messages, Products, ProductsInARow
 from nnet.networks.atoms.gaunt.edges import EdgeEncoder
 
 LIMIT = 4.0  # of the features' RMS. Below it the blocks are nearly polynomials, which extrapolate better
@@ -80,5 +80,5 @@ class GauntNetV2(GauntBase):
                 Products(max_degree, channels, product_channels, scalars_only, LIMIT, gated=False)
                 for scalars_only in (False, ends_in_scalars)
             ]
-            self.blocks.append(Block(messages, nn.Sequential(*products)))
+            self.blocks.append(Block(messages, ProductsInARow(products)))
         self._add_heads(channels)
