@@ -87,10 +87,16 @@ def test_a_pretrained_network_brings_its_size_and_a_new_element_starts_with_no_f
     source.fit(rattled_crystals(2), max_steps=1)
     source.save(tmp_path / "copper.ckpt")
     ase.io.write(tmp_path / "gold.xyz", gold := rattled_crystals(4, symbols="Au4"))
-    cli(*POTENTIAL, "train=gold.xyz", "val=gold.xyz", "pretrained=copper.ckpt", "--max_steps", 0).succeeded()
+    words = *POTENTIAL, "train=gold.xyz", "val=gold.xyz", "--max_steps", 0
+    cli(*words, "size=small").succeeded()
+    from_scratch = nnet.load(tmp_path / "run")
+    cli(*words, "pretrained=copper.ckpt", "refit=false").succeeded()
+    copper = rattled_crystals(1)
+    np.testing.assert_equal(nnet.load(tmp_path / "run").predict(copper), source.predict(copper))
+    cli(*words, "pretrained=copper.ckpt").succeeded()
     assert json.loads((tmp_path / "run/run.json").read_text())["options"]["size"] == "small"
-    started, copper = nnet.load(tmp_path / "run"), rattled_crystals(1)
-    np.testing.assert_equal(started.predict(copper), source.predict(copper))
+    started = nnet.load(tmp_path / "run")
+    assert started.normaliser.energy_scale == from_scratch.normaliser.energy_scale != source.normaliser.energy_scale
     assert np.abs(started.predict(gold)[0]["forces"]).max() < 0.05 * np.abs(gold[0].get_forces()).max()
     cli(*POTENTIAL, "--load_last", "--max_steps", 3).succeeded()
     assert nnet.load(tmp_path / "run").network.embedding.weight[79].all()

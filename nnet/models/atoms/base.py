@@ -325,12 +325,15 @@ class AtomModel(Model):
             log.warning("no energy counts, so the predicted energies will have an arbitrary offset.")
 
     def _adapt(self, dataset: Dataset, statistics: DatasetStatistics, refit: bool, new_heads: Sequence[int]) -> None:
-        """Fit a pretrained model to a new training set. Its scales stay, and a new element needs a reference anyway."""
+        """Fit a pretrained model to a new training set. A new element needs a reference even without `refit`."""
         new = [number for number in statistics.elements if not self.normaliser.seen[number]]
         self.normaliser.seen[new] = True
         if new:
             self.network._start_elements(new)
             log.info("New elements, whose weights are untrained: %s.", symbols(new))
+        if refit and self.network._rescaled_for_new_elements and len(new) == len(statistics.elements):
+            self.network.calibrate(statistics.mean_degree, statistics.mean_atoms)
+            log.info("No element is known, so the scales are fitted anew: %s.", self._take_statistics(statistics))
         parts = self._by_head(statistics)
         for part in parts:
             if refitted := [each for each in part.elements if refit or part.head in new_heads or each in new]:

@@ -129,6 +129,7 @@ class AtomisticNetwork(HasArchitectureSpec, nn.Module):
     rotation_tolerance = 1e-10
     _is_traceable = False  # whether it is small enough to compile a whole training step as one graph
     _scaled_per_atom = False  # whether a force field's energy scale is that of an atom, and not of a structure
+    _rescaled_for_new_elements = False  # whether fine-tuning on new elements alone takes their scales
 
     def architecture_spec(self) -> ArchitectureSpec:
         spec = super().architecture_spec()

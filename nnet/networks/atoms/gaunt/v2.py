@@ -43,6 +43,7 @@ class GauntNetV2(GauntBase):
 
     NAME = "gaunt_v2"
     _scaled_per_atom = True
+    _rescaled_for_new_elements = True
 
     def __init__(
         self,
