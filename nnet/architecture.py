@@ -161,7 +161,10 @@ def differences(saved: ArchitectureSpec, current: ArchitectureSpec) -> Iterator[
         if value != current["arguments"].get(name):
             yield f"{name} is {_short(value)} there and {_short(current['arguments'].get(name))} here"
     for name, part in saved["parts"].items():
-        yield from differences(part, current["parts"][name])
+        if name in current["parts"]:
+            yield from differences(part, current["parts"][name])
+        else:
+            yield f"it has {name}, which this model lacks"
 
 
 def _short(value: Any) -> str:

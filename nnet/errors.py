@@ -3,7 +3,9 @@
 import difflib
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from numbers import Integral
+from typing import Any
 
 
 class UserError(ValueError):
@@ -45,6 +47,14 @@ def whole_number(name: str, value: object, smallest: int) -> int:
     if not isinstance(value, Integral) or int(value) < smallest:
         raise UserError(f"{name} must be a whole number of at least {smallest}, not {value!r}.")
     return int(value)
+
+
+def optional_module(name: str, purpose: str, packages: str) -> Any:
+    """Import what only one feature needs, or say how to install it."""
+    try:
+        return import_module(name)
+    except ImportError:
+        raise UserError(f"{purpose} needs a further package. Install it with `pip install {packages}`.") from None
 
 
 def first_line(error: BaseException) -> str:

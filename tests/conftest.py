@@ -9,11 +9,14 @@ from types import SimpleNamespace
 os.environ["OMP_NUM_THREADS"] = "1"  # before torch is imported: the tests run two at a time
 
 import ase.io
+import numpy as np
 import pytest
 import torch
 from harness import CONTEXT, PARTS, ROOT, Command, extend, run_ranks
 from reference import Case
 from structures import labelled_slabs, relaxations, write_lmdb
+
+from nnet.datasets.scenes.generated import write_scene
 
 
 def pytest_addoption(parser):
@@ -102,7 +105,7 @@ def mirror(tmp_path, monkeypatch):
 
     with http.server.HTTPServer(("127.0.0.1", 0), partial(Handler, directory=mirror.folder)) as loopback:
         threading.Thread(target=loopback.serve_forever, args=(0.01,)).start()
-        for name in ("OC20", "QM9", "MD17", "RMD17", "PROTEINS"):
+        for name in ("OC20", "QM9", "MD17", "RMD17", "PROTEINS", "CO3D"):
             monkeypatch.setenv(f"NNET_{name}_URL", f"http://127.0.0.1:{loopback.server_port}")
         monkeypatch.setenv("NNET_CACHE", str(tmp_path / "cache"))
         monkeypatch.setenv("no_proxy", "127.0.0.1")
@@ -126,6 +129,7 @@ TOY = '''
 import torch
 
 import nnet
+from nnet.datasets.scenes.generated import write_scene
 
 
 class Points(torch.utils.data.Dataset):
@@ -224,6 +228,25 @@ def gate(toy_config, tmp_path):
 @pytest.fixture
 def toy_folder(tmp_path):
     return tmp_path / "callbacks/toy/plane"
+
+
+@pytest.fixture
+def theirs(outside):
+    """Load a file of Implicitron's inputs, weights and outputs."""
+
+    def load(name):
+        arrays = np.load(outside / f"reference/implicitron/{name}.npz")
+        return {key: torch.from_numpy(arrays[key]) for key in arrays}
+
+    return load
+
+
+@pytest.fixture(scope="session")
+def balls(tmp_path_factory):
+    """A small generated scene in Blender's layout. Copy it to change it."""
+    folder = tmp_path_factory.mktemp("scenes") / "balls"
+    write_scene(folder, {"train": 16, "val": 2, "test": 3}, 32)
+    return folder
 
 
 @pytest.fixture

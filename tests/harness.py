@@ -126,7 +126,9 @@ def last_checkpoint(folder):
 def assert_same_run(first, second):
     """Assert equal weights, averages, optimiser moments and logs, bit for bit."""
     checkpoints = last_checkpoint(first), last_checkpoint(second)
-    parts = [(each["weights"], each["ema"]["weights"], each["training"]["optimizer"]) for each in checkpoints]
+    parts = [
+        (each["weights"], (each["ema"] or {}).get("weights", {}), each["training"]["optimizer"]) for each in checkpoints
+    ]
     plain = [
         [weights.pop(name) for name in list(weights) if not torch.is_tensor(weights[name])] for weights, _, _ in parts
     ]
@@ -139,6 +141,10 @@ def assert_close_logs(first, second, tolerance=1e-4):
     for ours, theirs in zip(metrics(first), metrics(second), strict=True):
         assert all(ours.pop(name, None) == theirs.pop(name, None) for name in ("split", "checkpoint"))
         assert ours == pytest.approx(theirs, rel=tolerance, abs=1e-6)
+
+
+def close(ours, expected, tolerance):
+    torch.testing.assert_close(ours, expected, atol=tolerance, rtol=0, check_dtype=False)
 
 
 def contents(folder):

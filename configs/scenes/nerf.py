@@ -45,12 +45,19 @@ scene = nnet.datasets.Scene(
     crop=nnet.option("crop", crop, help="crop each view to its mask, in a square of this many pixels; 0 is no crop"),
     subset=nnet.option("subset", None, help="the CO3D subset to train on; by default the first many-view one"),
     sequence=nnet.option("sequence", None, help="name of the one CO3D sequence to train on"),
+    masks=nnet.option(
+        "masks",
+        None,
+        help="what black means in mask files: ignore (the default outside CO3D), or not the object; none reads none",
+        choices=("ignore", "object", "none"),
+    ),
 )
 training_dataset, evaluation_dataset, test_dataset = scene.training, scene.validation, scene.test
 
 model = nnet.models.ViewSynthesis(
     nnet.networks.NeRF(**NETWORKS[size], code_width=code_width),
     mask_weight=mask_weight,
+    lpips=nnet.option("lpips", False, help="also score LPIPS, which downloads VGG-16"),
     optimizer=nnet.AdamW(lr=lr),
     schedule=SCHEDULES[size],
 )

@@ -100,6 +100,8 @@ def build_parser() -> argparse.ArgumentParser:
 
     add = parser.add_argument_group("evaluation, prediction, relaxation and report").add_argument
     add("--input", metavar="PATH", help="the file, folder or glob to work on (default: the config's own datasets)")
+    add("--frames", **number, help="the number of frames in a scene's fly-around (default 60)")
+    add("--resolution", metavar="WxH", help="the size of a scene's renders, as 1280x720, or their longer side alone")
     add(
         "--fmax",
         type=float,

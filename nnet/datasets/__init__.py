@@ -13,8 +13,20 @@ if TYPE_CHECKING:
     from nnet.datasets.atoms.structures import Structures
     from nnet.datasets.proteins.files import read_protein
     from nnet.datasets.proteins.sets import Proteins
+    from nnet.datasets.scenes.category import Category
     from nnet.datasets.scenes.scene import Scene
 else:
     __getattr__, __dir__ = lazy_exports(__name__, __file__)
 
-__all__ = ["MD17", "OC20", "QM9", "Calculations", "OC20Options", "Proteins", "Scene", "Structures", "read_protein"]
+__all__ = [
+    "MD17",
+    "OC20",
+    "QM9",
+    "Calculations",
+    "Category",
+    "OC20Options",
+    "Proteins",
+    "Scene",
+    "Structures",
+    "read_protein",
+]

@@ -1,9 +1,12 @@
 """What the cameras of a scene imply: where the scene is, which way is up, and a path to fly around it."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
+from scipy.interpolate import CubicSpline
+from scipy.spatial.transform import Rotation, Slerp
 
 from nnet.geometry.cameras import Camera, looking_at
 from nnet.geometry.spaces import SHELL, Contracted, Frustum, Space
@@ -12,6 +15,7 @@ from nnet.geometry.spaces import SHELL, Contracted, Frustum, Space
 FACING_ONE_WAY = np.cos(np.radians(20))
 CORE = 0.5  # the half-width of the uncontracted core, as a fraction of the cameras' distance from their focus
 WIDEST_GAP = np.radians(100)  # with a wider gap between cameras, the path swings and does not circle
+MIN_TILT = 0.005  # the mean square of an axis's upward part, from which it is not level
 
 
 def _unit(vector: np.ndarray) -> np.ndarray:
@@ -131,5 +135,59 @@ class Rig:
             positions = centre + directions * (self.distance(centre) if self.looks_inward else 0.3 * self.spread)
             targets = [centre] * frames if self.looks_inward else positions + directions
             rotations = [looking_at(target, at, self.up) for target, at in zip(targets, positions, strict=True)]
-        lens = replace(self.cameras[0], centre=np.divide(self.cameras[0].size, 2), distortion=np.zeros(5))
+        size = Counter(camera.size for camera in self.cameras).most_common(1)[0][0]
+        lens = next(camera for camera in self.cameras if camera.size == size)
+        lens = replace(lens, centre=np.divide(size, 2), distortion=np.zeros(5))
         return [replace(lens, rotation=r, position=p) for r, p in zip(rotations, positions, strict=True)]
+
+
+def orbit(cameras: Sequence[Camera], centre: np.ndarray, frames: int, elevations: Sequence[float] = ()) -> list[Camera]:
+    """Return whole circles around a centre, at the cameras' distance and with the first one's lens.
+
+    There is one at each elevation, in radians, or else one at that of the cameras.
+    """
+    rig = Rig(cameras)
+    level = rig._level_rotation()
+    x, down, z = level @ (rig.positions - centre).T
+    turns = np.arctan2(z[0], x[0]) + 2 * np.pi * np.arange(frames) / frames
+    lens = replace(cameras[0], centre=np.divide(cameras[0].size, 2), distortion=np.zeros(5))
+    path = []
+    for angle in elevations or [np.clip(np.median(np.arctan2(-down, np.hypot(x, z))), -1.2, 1.2)]:
+        directions = np.column_stack([np.cos(turns), np.full(frames, -np.tan(angle)), np.sin(turns)]) * np.cos(angle)
+        positions = centre + rig.distance(centre) * directions @ level
+        path += [replace(lens, rotation=looking_at(centre, at, rig.up), position=at) for at in positions]
+    return path
+
+
+def turned_upright(cameras: Sequence[Camera]) -> list[Camera]:
+    """Turn the cameras of photographs that are stored sideways with no EXIF orientation to say so.
+
+    Some of them show by being rolled against the others. If all are, the cameras' y axes are level and their x axes
+    are not. Up is then the side from which they look down.
+    """
+    right, down, forward = np.stack([camera.rotation for camera in cameras]).transpose(1, 0, 2)
+    (x_tilts, _), (y_tilts, y_normals) = (np.linalg.eigh(axes.T @ axes / len(axes)) for axes in (right, down))
+    looking_down = -(forward @ y_normals[:, 0]).mean()
+    if x_tilts[0] > 10 * y_tilts[0] + MIN_TILT and abs(looking_down) > 0.05 and y_tilts[1] > 0.1:
+        up = y_normals[:, 0] * np.sign(looking_down)
+    else:
+        up = _unit(-np.median(down, axis=0))
+    return [upright_among([camera.turned(quarters) for quarters in range(4)], up) for camera in cameras]
+
+
+def upright_among(turns: Sequence[Camera], up: np.ndarray) -> Camera:
+    """Return the first of a camera's turns, unless another is clearly more upright."""
+    uprightness = [-camera.rotation[1] @ up for camera in turns]
+    return turns[int(np.argmax(uprightness))] if max(uprightness) > max(uprightness[0], 0) + 0.5 else turns[0]
+
+
+def resampled(path: Sequence[Camera], frames: int) -> list[Camera]:
+    """Return so many evenly spaced cameras on a closed path."""
+    if frames == len(path):
+        return list(path)
+    closed = [*path, path[0]]
+    knots = np.linspace(0, 1, len(closed))
+    times = np.arange(frames) / frames
+    positions = CubicSpline(knots, [camera.position for camera in closed], bc_type="periodic")(times)
+    rotations = Slerp(knots, Rotation.from_matrix([camera.rotation for camera in closed]))(times).as_matrix()
+    return [replace(path[0], rotation=r, position=p) for r, p in zip(rotations, positions, strict=True)]

@@ -1,9 +1,11 @@
 """Cameras in OpenCV's convention: x is right, y down and z forward, and a pixel's centre is at (column, row) + 0.5."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 ROW = 23  # the length of `Camera.row()`
 UNDISTORTING_STEPS = 20
@@ -54,9 +56,13 @@ class Camera:
         turned_once = Camera(rotation, self.position, self.focal[::-1], centre, self.size[::-1], distortion)
         return turned_once.turned(quarters - 1)
 
+    def nearest(self, others: Sequence["Camera"]) -> int:
+        return int(np.linalg.norm([other.position - self.position for other in others], axis=1).argmin())
+
     def rays(self) -> tuple[np.ndarray, np.ndarray]:
         """Return the origins and directions of all pixels, row by row."""
-        return rays_through(self.row()[None], np.arange(self.size[0] * self.size[1]))
+        directions = _directions_of_lens(tuple(self.row()[12:])) @ self.rotation
+        return np.broadcast_to(self.position, directions.shape), directions / _lengths(directions)
 
     def project(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return each point's place in the image, without distortion, and its z."""
@@ -67,6 +73,11 @@ class Camera:
 def from_opengl(to_world: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return the rotation and position of a camera-to-world matrix whose y is up and whose z is backward."""
     return (to_world[:3, :3] / np.linalg.norm(to_world[:3, :3], axis=0) * [1, -1, -1]).T, to_world[:3, 3]
+
+
+def homogeneous(matrix: ArrayLike) -> np.ndarray:
+    """Return a 3 x 4 or 4 x 4 transform as 4 x 4."""
+    return np.vstack([np.asarray(matrix, dtype=float)[:3], [0, 0, 0, 1]])
 
 
 def looking_at(target: np.ndarray, position: np.ndarray, up: np.ndarray) -> np.ndarray:
@@ -84,6 +95,17 @@ def rays_through(rows: np.ndarray, pixels: np.ndarray) -> tuple[np.ndarray, np.n
         x, y = _undistorted(x, y, *rows[:, 18:].T.copy())
     directions = x[:, None] * rows[:, 0:3] + y[:, None] * rows[:, 3:6] + rows[:, 6:9]
     return np.broadcast_to(rows[:, 9:12], directions.shape), directions / np.linalg.norm(directions, axis=1)[:, None]
+
+
+def _lengths(vectors: np.ndarray) -> np.ndarray:
+    return np.sqrt(np.einsum("ij,ij->i", vectors, vectors))[:, None]
+
+
+@lru_cache(maxsize=2)
+def _directions_of_lens(lens: tuple[float, ...]) -> np.ndarray:
+    """Return the rays of all pixels in the camera's frame. Views share a lens, and its distortion is slow to undo."""
+    row = np.concatenate([np.eye(3).ravel(), np.zeros(3), lens])
+    return rays_through(row[None], np.arange(int(row[16] * row[17])))[1]
 
 
 @lru_cache(maxsize=64)

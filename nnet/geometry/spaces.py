@@ -48,6 +48,14 @@ class Space:
         start, step = (each.T[:, :, None] for each in self._local(origins, directions))
         return self._warped(torch.addcmul(start, step, distances))
 
+    def lines(self, origins: Tensor, directions: Tensor) -> Tensor:
+        """Return rays in local coordinates, [6, rays], for `points_on`."""
+        return torch.cat([each.T for each in self._local(origins, directions)])
+
+    def points_on(self, lines: Tensor, distances: Tensor) -> Tensor:
+        """As `points`, for [6, ...] that broadcast with the distances. A CPU is quickest with the rays last."""
+        return self._warped(torch.addcmul(lines[:3], lines[3:], distances))
+
     def state(self) -> dict[str, Any]:
         return {"kind": next(name for name, kind in KINDS.items() if type(self) is kind), **asdict(self)}
 

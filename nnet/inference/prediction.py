@@ -27,6 +27,7 @@ class PredictionWriter(Generic[M]):
 
     outputs: Sequence[str] = ("predictions.jsonl",)  # glob patterns of what `write` makes
     batch_size: int | None = None  # by default the dataset's
+    flags: Sequence[str] = ()  # of the command line, which the two methods below take by name
 
     def __init__(self, model: M, runner: InferenceRunner) -> None:
         self.model = model

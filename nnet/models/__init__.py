@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from nnet.models.proteins.classifier import ProteinClassifier
     from nnet.models.proteins.multiview import MultiviewContrast
     from nnet.models.proteins.self_prediction import SelfPrediction
+    from nnet.models.scenes.few_view import FewViewSynthesis
     from nnet.models.scenes.view_synthesis import ViewSynthesis
     from nnet.models.supervised import Supervised
 else:
@@ -20,6 +21,7 @@ else:
 
 __all__ = [
     "DeNS",
+    "FewViewSynthesis",
     "ForceField",
     "MultiviewContrast",
     "NoisyNodes",

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, Self
 
@@ -275,6 +276,14 @@ class Model(HasArchitectureSpec, nn.Module):
 
     def _display(self) -> Display:
         return Display(self.units)
+
+    def _likely_faults(self) -> str:
+        """Say why the baseline may beat this model. With no words, there is no warning of that."""
+        return ""
+
+    def _saving_samples(self, results: Path, name: str) -> AbstractContextManager[None]:
+        """Surround the scoring of the dataset `name` on every process, to save files of its samples in `results`."""
+        return nullcontext()
 
     def _is_traceable(self) -> bool:
         """Whether compiling takes the whole training step in one trace, by way of `_flatten`, and not the blocks."""

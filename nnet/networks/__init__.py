@@ -17,8 +17,17 @@ if TYPE_CHECKING:
     from nnet.networks.atoms.pyg.network import PyGAdapter
     from nnet.networks.atoms.schnet.network import SchNet
     from nnet.networks.proteins.gearnet.network import GearNet, GearNetIEConv
+    from nnet.networks.scenes.field import Field, Query
     from nnet.networks.scenes.grid import RadianceGrid
+    from nnet.networks.scenes.idr import IDRField
+    from nnet.networks.scenes.image_features import ImageFeatures
+    from nnet.networks.scenes.implicit import ImplicitScene
     from nnet.networks.scenes.nerf import NeRF
+    from nnet.networks.scenes.nerf_field import NeRFField
+    from nnet.networks.scenes.nerformer import NeRFormerField
+    from nnet.networks.scenes.sphere_tracing import SphereTracer
+    from nnet.networks.scenes.srn import LSTMMarcher, SRNField
+    from nnet.networks.scenes.volume import VolumeRenderer
 else:
     __getattr__, __dir__ = lazy_exports(__name__, __file__)
 
@@ -31,12 +40,23 @@ __all__ = [
     "Equiformer",
     "EquiformerV2",
     "EquiformerV3",
+    "Field",
     "GauntNet",
     "GauntNetV2",
     "GearNet",
     "GearNetIEConv",
+    "IDRField",
+    "ImageFeatures",
+    "ImplicitScene",
+    "LSTMMarcher",
     "NeRF",
+    "NeRFField",
+    "NeRFormerField",
     "PyGAdapter",
+    "Query",
     "RadianceGrid",
+    "SRNField",
     "SchNet",
+    "SphereTracer",
+    "VolumeRenderer",
 ]

@@ -1,9 +1,11 @@
 """Scoring a model: sums and counts over every sample, divided once at the end, and metrics of whole sets."""
 
 import logging
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -215,7 +217,10 @@ def _losses(model: TrainableModel, batch: Any) -> Mapping[str, Tensor]:
         return {name: loss.detach() for name, loss in checked_losses(model, batch).items()}
 
 
-def evaluate(model: TrainableModel, datasets: Mapping[str, Dataset], settings: Settings) -> dict[str, EvaluationResult]:
+def evaluate(
+    model: TrainableModel, datasets: Mapping[str, Dataset], settings: Settings, results: Path | None = None
+) -> dict[str, EvaluationResult]:
+    """Score each dataset. In the folder `results`, the model may save what it makes of each sample."""
     distributed = DistributedContext.current()
     with distributed.main_first():
         loaders = {name: EvaluationLoader(name, each, model, settings, distributed) for name, each in datasets.items()}
@@ -225,8 +230,24 @@ def evaluate(model: TrainableModel, datasets: Mapping[str, Dataset], settings: S
         log.warning("%s, so `loss` is left out. %s", *absent_code_and_cure(model))
     warn_of_unsupported(device_of(model), settings.precision)
     worthwhile = should_compile(settings.compile, model, sum(len(each.sampler) for each in loaders.values()))
+    keys = {name: loader.source.attributes.content_key or name for name, loader in loaders.items()}
+    scores = {}
     with compiled(model, worthwhile, strict=settings.compile == "on"):
-        return {name: score(model, name, loader, settings.precision) for name, loader in loaders.items()}
+        for key, name in {key: name for name, key in keys.items()}.items():  # of equal sets, the last: the test
+            with model._saving_samples(results, name) if results else nullcontext():
+                scores[key] = score(model, name, loaders[name], settings.precision)
+    return {name: replace(scores[key], source=describe(loaders[name].source.dataset)) for name, key in keys.items()}
+
+
+def warn_if_baseline_wins(model: TrainableModel, results: Mapping[str, EvaluationResult]) -> None:
+    main = model.main_metric
+    sign = 1 if model.higher_is_better else -1
+    for name, scores in results.items():
+        own, trivial = (scores.metrics.get(key, math.nan) for key in (main, BASELINE + main))
+        if sign * own < sign * trivial and (causes := model._likely_faults()):
+            figures = f"{main} is {own:.3g}, against {trivial:.3g} for {model.baseline}"
+            log.warning("the model is worse than its baseline on %s: %s. Likely causes: %s.", name, figures, causes)
+            return
 
 
 def scores_table(results: Mapping[str, EvaluationResult], display: Display, baseline: str, weights: str) -> str:

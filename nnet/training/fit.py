@@ -27,7 +27,13 @@ from nnet.training.compile.blocks import compiled, should_compile
 from nnet.training.compile.whole_step import WholeStep, can_trace
 from nnet.training.data.loaders import EvaluationLoader, Loader, training_loader
 from nnet.training.distributed.context import DistributedContext
-from nnet.training.evaluation import EvaluationResult, absent_code_and_cure, evaluating, scores_table
+from nnet.training.evaluation import (
+    EvaluationResult,
+    absent_code_and_cure,
+    evaluating,
+    scores_table,
+    warn_if_baseline_wins,
+)
 from nnet.training.legacy import continues_legacy_run, warn_of_kept, with_legacy_batch_size
 from nnet.training.length import TimePlan
 from nnet.training.loss_check import check_losses, report
@@ -256,15 +262,16 @@ def _device_name(model: TrainableModel) -> str:
 
 
 def _announce(run: Trainer, devices: Sequence[str]) -> None:
+    per_sample, unit = run.loader.source.attributes.batch_unit or (1, "")
     log.info(
-        "Training %s parameters on %d x %s%s: %s of %s, batch size %d.%s",
+        "Training %s parameters on %d x %s%s: %s of %s, batch size %s.%s",
         f"{sum(parameter.numel() for parameter in run.model.parameters()):,}",
         len(devices),
         devices[0],
         "" if run.settings.precision == "fp32" else f" in {run.settings.precision}",
         _counted(run.position.epochs, "epoch"),
         _counted(run.position.steps_per_epoch, "step"),
-        run.loader.sampler.batch_size,
+        f"{run.loader.sampler.batch_size * per_sample} {unit}".strip(),
         f" Run folder: {run.path}" if run.path else "",
     )
     log.info("%s", run.optimization.describe())
@@ -295,5 +302,6 @@ def _report(run: Trainer) -> None:
     if run.scores:
         weights = f"{'EMA' if run.model.ema else 'raw'} weights of step {run.step}"
         log.info(scores_table(run.scores, run.model._display(), run.model.baseline, weights))
+        warn_if_baseline_wins(run.model, run.scores)
     best = f" Best {run.best['metric']} at step {run.best['step']}." if run.best else ""
     log.info("Finished in %.0f s.%s%s", run.position.seconds, best, f" Run folder: {run.path}" if run.path else "")

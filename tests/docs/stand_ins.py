@@ -30,4 +30,5 @@ STAND_INS = {
     "my_proteins": labelled_folder,
     "new_proteins": unlabelled_proteins,
     "my_scene": lambda folder: write_scene(folder, {"train": 16, "val": 2, "test": 2}, 32),
+    "my_photos": lambda folder: write_scene(folder, {"train": 3}, 32),
 }

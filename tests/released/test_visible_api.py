@@ -12,7 +12,8 @@ from harness import ROOT
 
 API = runpy.run_path(str(ROOT / "docs/generate_api.py"))["public_api"]()
 PUBLIC = [public for found in API.values() for public in found]
-WITHOUT_A_CONSTRUCTOR = ("nnet.UserError", "nnet.networks.AtomisticNetwork")  # they inherit Python's or torch's
+# They inherit Python's or torch's.
+WITHOUT_A_CONSTRUCTOR = ("nnet.UserError", "nnet.networks.AtomisticNetwork", "nnet.networks.Field")
 
 
 def explained(public, *kinds):

@@ -19,7 +19,7 @@ class Mode:
 MODES = {
     "training": Mode("train", "trains, and is the default"),
     "evaluation": Mode("evaluate", "scores the validation and test sets", uses_weights=True, flags=("input",)),
-    "prediction": Mode("predict", "writes predictions", uses_weights=True, flags=("input",)),
+    "prediction": Mode("predict", "writes predictions", uses_weights=True, flags=("input", "frames", "resolution")),
     "relaxation": Mode(
         "relax",
         "relaxes structures",
@@ -27,7 +27,7 @@ MODES = {
         flags=("input", "fmax", "relaxation_steps", "max_move", "trajectories"),
     ),
     "report": Mode("report", "writes an HTML page on a potential", uses_weights=True, flags=("input", "md_steps")),
-    "export": Mode("export", "writes a potential for LAMMPS", uses_weights=True),
+    "export": Mode("export", "writes a potential for LAMMPS, or a scene's mesh", uses_weights=True, flags=("input",)),
     "compute_stats": Mode("statistics", "describes the datasets", flags=("input",)),
     "pass": Mode("prepare", "only downloads, converts and checks the data"),
 }

@@ -9,8 +9,9 @@ from nnet.cli.resolve import ResolvedCommand
 from nnet.errors import UserError
 from nnet.experiments.config import Config
 from nnet.files import make_folder, write_json
+from nnet.training.checkpointing.run_folder import RunFolder
 from nnet.training.distributed.context import DistributedContext
-from nnet.training.evaluation import EvaluationResult, evaluate, means_of_parts, scores_table
+from nnet.training.evaluation import EvaluationResult, evaluate, means_of_parts, scores_table, warn_if_baseline_wins
 from nnet.training.protocol import Dataset
 
 log = logging.getLogger(__name__)
@@ -31,7 +32,7 @@ def score_and_report(
     command: ResolvedCommand, config: Config, datasets: Mapping[str, Dataset], weights: WeightsInfo
 ) -> dict[str, EvaluationResult]:
     model = config.model
-    results = evaluate(model, datasets, command.settings(config, whole_sets=True))
+    results = evaluate(model, datasets, command.settings(config, whole_sets=True), RunFolder(command.folder).results)
     if not DistributedContext.current().is_main:
         return results
     if command.model_override:
@@ -39,6 +40,7 @@ def score_and_report(
     else:
         subject = f"{weights['weights'].replace('ema', 'EMA')} weights of step {weights['step']}"
     log.info(scores_table(results, model._display(), model.baseline, subject))
+    warn_if_baseline_wins(model, results)
     make_folder(command.folder, "Choose another with --callback_path.")
     report = {
         **weights,

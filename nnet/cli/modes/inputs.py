@@ -33,14 +33,16 @@ def sets_to_score(command: ResolvedCommand, config: Config) -> Mapping[str, Data
     return datasets
 
 
-def open_input(command: ResolvedCommand, config: Config, to_relax: bool = False) -> Mapping[str, Dataset]:
+def open_input(
+    command: ResolvedCommand, config: Config, to_relax: bool = False, **flags: object
+) -> Mapping[str, Dataset]:
     """Open what `--input` names, in the way that the config reads its own data."""
     path = command.flags["input"]
     for name in ("test_dataset", "evaluation_dataset", "training_dataset"):
         for dataset in name_datasets(config.get(name), name).values():
             if inputs_at := attributes_of(dataset).inputs_at:
                 return inputs_at(path, to_relax=to_relax)
-    return writer_class(config.model).open_inputs(config.model, path)
+    return writer_class(config.model).open_inputs(config.model, path, **flags)
 
 
 def no_input(command: ResolvedCommand, config_name: str) -> UserError:

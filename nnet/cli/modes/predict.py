@@ -47,8 +47,12 @@ def _committee_writer(members: Sequence[Path], config: Config, runner: Inference
 
 
 def _datasets(command: ResolvedCommand, config: Config) -> Mapping[str, Dataset]:
+    writer = writer_class(config.model)
+    flags = {name: command.flags[name] for name in ("frames", "resolution") if name in command.flags}
+    if unused := [name for name in flags if name not in writer.flags]:
+        raise UserError(f"--{unused[0]} is for renders of scenes. Leave it out.")
     if "input" in command.flags:
-        return open_input(command, config)
-    if datasets := writer_class(config.model).default_inputs(config.model) or config.test_sets:
+        return open_input(command, config, **flags)
+    if datasets := writer.default_inputs(config.model, **flags) or config.test_sets:
         return datasets
     raise no_input(command, "test_dataset")

@@ -41,9 +41,10 @@ def estimate_bounds(capture: Capture, store: PixelStore, sequence_of_view: np.nd
     ]
     rig = Rig([store.cameras[view] for views in groups for view in views])
     first = [store.cameras[view] for view in groups[0]]
-    pixels = store.rgba[:: len(store.rgba) // 100_003 + 1]
+    stride = len(store.rgba) // 100_003 + 1
+    pixels = store.rgba[::stride] if store.ignored is None else store.rgba[::stride][~store.ignored[::stride]]
     masked = bool((pixels[:, 3] < 128).mean() >= MIN_TRANSPARENT)
-    plain = None if masked else _plain_colour([store.image(view) for view in groups[0]], pixels)
+    plain = None if masked else _plain_colour(store, groups[0], pixels)
     if (masked or plain is not None) and (box := _box(store, groups, rig, plain)):
         return SceneBounds(box, capture.background if plain is None else (plain / 255).tolist(), masked, first)
     if masked:
@@ -57,7 +58,10 @@ def estimate_bounds(capture: Capture, store: PixelStore, sequence_of_view: np.nd
 def _box(store: PixelStore, groups: Sequence[Sequence[int]], rig: Rig, plain: np.ndarray | None) -> Box | None:
     """Return the box around the object of each group of views, or None if the silhouettes allow none."""
     hulls = [
-        hull_bounds([store.cameras[view] for view in views], [_silhouette(store.image(view), plain) for view in views])
+        hull_bounds(
+            [store.cameras[view] for view in views],
+            [_silhouette(store.image(view), plain) | store.ignored_in(view) for view in views],  # those may hide it
+        )
         for views in groups
     ]
     found = [hull for hull in hulls if hull is not None]
@@ -76,9 +80,12 @@ def _has_colour(colour: np.ndarray, rgba: np.ndarray) -> np.ndarray:
     return (np.abs(rgba[..., :3] - colour) <= JPEG_NOISE).all(axis=-1)
 
 
-def _plain_colour(images: Sequence[np.ndarray], pixels: np.ndarray) -> np.ndarray | None:
+def _plain_colour(store: PixelStore, views: Sequence[int], pixels: np.ndarray) -> np.ndarray | None:
     """Return the colour of a plain background, or None if the images have none."""
-    borders = np.concatenate([edge for image in images for edge in (image[0], image[-1], image[:, 0], image[:, -1])])
+    edges = np.s_[0], np.s_[-1], np.s_[:, 0], np.s_[:, -1]
+    borders = np.concatenate([store.image(x)[edge][~store.ignored_in(x)[edge]] for x in views for edge in edges])
+    if not len(borders):
+        return None
     colour = np.median(borders[:, :3], axis=0).astype(np.int16)
     at_borders = _has_colour(colour, borders).mean()
     return colour if at_borders >= MIN_PLAIN_AT_BORDERS and _has_colour(colour, pixels).mean() >= MIN_PLAIN else None

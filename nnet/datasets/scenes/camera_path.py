@@ -21,19 +21,6 @@ class CameraPath(Dataset[View]):
         self._title = title
         self._find = views
 
-    @classmethod
-    def at(cls, path: Path) -> "CameraPath":
-        """Return every camera that a layout lists, at the size of its image if that is there."""
-
-        def views() -> list[View]:
-            found: list[View] = []
-            for frames in read_capture(path).sets.values():
-                earlier = {view.name for view in found}  # two splits may list one frame
-                found += [_view_of(frame, path) for frame in frames if frame.name not in earlier]
-            return found
-
-        return cls(str(path), views)
-
     @cached_property
     def _views(self) -> Sequence[View]:
         return self._find()
@@ -48,7 +35,16 @@ class CameraPath(Dataset[View]):
         return self._title
 
 
-def _view_of(frame: PosedImage, path: Path) -> View:
+def cameras_at(path: Path) -> list[View]:
+    """Return every camera that a layout lists, at the size of its image if that is there."""
+    found: list[View] = []
+    for frames in read_capture(path).sets.values():
+        earlier = {view.name for view in found}  # two splits may list one frame
+        found += [camera_of(frame, path) for frame in frames if frame.name not in earlier]
+    return found
+
+
+def camera_of(frame: PosedImage, path: Path) -> View:
     if frame.image.is_file():
         with opened(frame.image) as image:
             return View(frame.name, upright(frame, image)[0], frame.sequence)

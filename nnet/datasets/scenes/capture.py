@@ -1,9 +1,9 @@
 """What a layout lists, before any image is decoded."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -35,6 +35,8 @@ class PosedImage:
     sequence: str = ""
     mask: Path | None = None
     depth: DepthFile | None = None
+    # Black pixels are ignored, or lie outside the object. CO3D's masks are an object's, and are cut at a half.
+    mask_kind: Literal["ignore", "object", "co3d"] = "ignore"
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,18 @@ class Capture:
     background: tuple[float, float, float] = WHITE
     depths: tuple[float, float] | None = None  # the least and greatest z that is seen
     notes: Sequence[str] = field(default_factory=list)  # warnings for the user
+    subset: str | None = None  # of CO3D
+    held_out: Sequence[str] = ()  # the frames' names, where nnet chose them and not the layout
+    # Both are 4 x 4. The first leads to the file's coordinates, from those of the cameras here. The second leads here,
+    # from the coordinates before nerfstudio's `applied_transform`.
+    to_file: np.ndarray = field(default_factory=lambda: np.eye(4))
+    from_original: np.ndarray = field(default_factory=lambda: np.eye(4))
+
+    def frames(self) -> Iterator[PosedImage]:
+        return (frame for frames in self.sets.values() for frame in frames)
+
+    def with_frames(self, change: Callable[[PosedImage], PosedImage]) -> "Capture":
+        return replace(self, sets={split: list(map(change, frames)) for split, frames in self.sets.items()})
 
 
 def read_bytes(path: Path) -> bytes:

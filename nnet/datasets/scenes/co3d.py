@@ -47,25 +47,47 @@ def read_co3d(folder: Path, subset: str | None, sequence: str | None) -> Capture
     names = sorted({name for name, _ in records})
     if sequence and sequence not in names:
         raise UserError(f"{path} has no sequence '{sequence}'.{suggestion(sequence, names)} One of them is {names[0]}.")
-    chosen = {"train": sorted(records)} if sequence and not subset else _set_lists(category, subset, records)
+    if subset or not sequence:
+        subset = _subset(category, subset)
+    chosen = _set_lists(category, subset, records) if subset else {"train": sorted(records)}
     root = category.absolute().parent
     sets = {
         split: [_frame(records[key], root, path) for key in keys if sequence in (None, key[0])]
         for split, keys in chosen.items()
     }
-    return Capture(path, sets, BLACK)
+    return Capture(path, sets, BLACK, subset=subset)
 
 
-def _set_lists(
-    category: Path, subset: str | None, records: dict[tuple[str, int], Any]
-) -> dict[str, list[tuple[str, int]]]:
+def evaluation_batches(capture: Capture) -> list[list[PosedImage]]:
+    """Return the official batches of the capture's subset, if it has any. Each is a target, then its sources."""
+    path = capture.source.parent / f"eval_batches/eval_batches_{capture.subset}.json"
+    if not capture.subset or not path.is_file():
+        return []
+    frames = {frame.name: frame for frame in capture.frames()}
+    with faults_at(str(path)):
+        batches = [[name for _, _, name in batch] for batch in parse_json(read_bytes(path), path)]
+        for number, (target, *sources) in enumerate(batches):
+            if absent := [name for name in (target, *sources) if name not in frames]:
+                raise UserError(
+                    f"{path}, batch {number}: {absent[0]} is missing, or not in the set list. Download it again."
+                )
+            if target in sources:
+                raise UserError(f"{path}, batch {number}: its target is also one of its sources. Remove that source.")
+    return [[frames[name] for name in batch] for batch in batches]
+
+
+def _subset(category: Path, subset: str | None) -> str:
     subsets = sorted(path.stem.removeprefix("set_lists_") for path in category.glob("set_lists/set_lists_*.json"))
     subset = subset or next((name for name in subsets if name.startswith("manyview_dev")), None)
-    if subset not in subsets:
+    if subset is None or subset not in subsets:
         raise UserError(
             f"{category} has no subset '{subset or 'manyview_dev_0'}'. "
             f"Name a sequence with sequence=, or with subset= one of: {', '.join(subsets) or 'it has none'}."
         )
+    return subset
+
+
+def _set_lists(category: Path, subset: str, records: dict[tuple[str, int], Any]) -> dict[str, list[tuple[str, int]]]:
     path = category / f"set_lists/set_lists_{subset}.json"
     with faults_at(str(path)):
         lists = parse_json(read_bytes(path), path)
@@ -90,9 +112,8 @@ def _frame(record: dict[str, Any], root: Path, source: Path) -> PosedImage:
         if depth:
             depth = DepthFile(root / depth["path"], "co3d", float(depth["scale_adjustment"]))
         camera = checked(camera_of(record), place)
-        return PosedImage(
-            name, root / name, camera, record["sequence_name"], root / mask["path"] if mask else None, depth or None
-        )
+        mask_path = root / mask["path"] if mask else None
+        return PosedImage(name, root / name, camera, record["sequence_name"], mask_path, depth or None, "co3d")
 
 
 def camera_of(record: dict[str, Any]) -> Camera:

@@ -9,7 +9,7 @@ import numpy as np
 from nnet.datasets.scenes.capture import Capture, PosedImage, checked, faults_at, read_bytes
 from nnet.datasets.scenes.image_folders import image_folder, images_in
 from nnet.errors import UserError, first_line
-from nnet.geometry.cameras import Camera, from_opengl, looking_at
+from nnet.geometry.cameras import Camera, from_opengl, homogeneous, looking_at
 
 
 def read_llff(folder: Path) -> Capture:
@@ -46,4 +46,6 @@ def read_llff(folder: Path) -> Capture:
         rotation = camera.rotation @ to_mean.T
         position = scale * to_mean @ (camera.position - middle)
         frames.append(PosedImage(image.name, image, replace(camera, rotation=rotation, position=position)))
-    return Capture(path, {"train": frames}, depths=(scale * table[:, 15].min(), scale * table[:, 16].max()))
+    depths = scale * table[:, 15].min(), scale * table[:, 16].max()
+    to_file = homogeneous(np.column_stack([to_mean.T / scale, middle]))
+    return Capture(path, {"train": frames}, depths=depths, to_file=to_file)

@@ -19,7 +19,7 @@ from nnet.datasets.scenes.capture import (
     read_bytes,
 )
 from nnet.errors import UserError
-from nnet.geometry.cameras import Camera, from_opengl
+from nnet.geometry.cameras import Camera, from_opengl, homogeneous
 
 EXTENSIONS = ("", ".png", ".jpg", ".jpeg", ".PNG", ".JPG", ".JPEG")
 MODELS = ("OPENCV", "PINHOLE", "SIMPLE_PINHOLE", "SIMPLE_RADIAL", "RADIAL")
@@ -39,6 +39,8 @@ def read_transforms(path: Path) -> Capture:
     with faults_at(str(path)):
         records = [content | record for record in content["frames"]]  # a frame's own intrinsics win
         named = {split: set(map(_name, content.get(f"{split}_filenames", ()))) for split in SPLITS}
+        applied_scale = np.diag([*[float(content.get("applied_scale", 1))] * 3, 1])
+        from_original = applied_scale @ homogeneous(content.get("applied_transform", np.eye(4)))
     frames = []
     last_size = None
     for number, record in enumerate(records):
@@ -55,7 +57,8 @@ def read_transforms(path: Path) -> Capture:
                 size = last_size or (1, 1)  # it will be left out
             depths = glob.glob(f"{glob.escape(str(image.with_suffix('')))}_depth_*.png") if "rotation" in record else ()
             depth = DepthFile(Path(min(depths)), "blender") if depths else None
-            frames.append(PosedImage(name, image, checked(_camera(record, size, place), place), depth=depth))
+            mask = path.parent / _name(record["mask_path"]) if record.get("mask_path") else None
+            frames.append(PosedImage(name, image, checked(_camera(record, size, place), place), mask=mask, depth=depth))
     _refuse_unmatched(path, named, [frame.name for frame in frames])
     sets = {split: [frame for frame in frames if frame.name in names] for split, names in named.items() if names}
     held_out = named["val"] | named["test"]
@@ -69,9 +72,7 @@ def read_transforms(path: Path) -> Capture:
         notes.append(
             f"{path}: {len(unused)} frames, such as {min(unused)}, are in no list of filenames and are left out."
         )
-    if any("mask_path" in record for record in records):
-        notes.append(f"{path}: mask_path is not used. An object's mask goes into its images' alpha.")
-    return Capture(path, sets, notes=notes)
+    return Capture(path, sets, notes=notes, from_original=from_original)
 
 
 def _refuse_unmatched(path: Path, named: dict[str, set[str]], frames: list[str]) -> None:

@@ -1,8 +1,9 @@
 """A frame's image, mask and depth, decoded and at the size that is asked for."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from PIL import ExifTags, Image
 from torch.nn import functional
 
 from nnet.datasets.scenes.capture import DepthFile, PosedImage, opened
+from nnet.datasets.scenes.masks import read_mask
 from nnet.errors import UserError
 from nnet.geometry.cameras import Camera
 
@@ -20,14 +22,24 @@ BOX_CONTEXT = 0.3
 QUARTER_TURNS = {8: 1, 3: 2, 6: 3}  # anticlockwise, by EXIF's orientation
 
 
-class Sizing(NamedTuple):
-    """How views are cropped and shrunk.
+@dataclass(frozen=True)
+class Sizing:
+    """How views are cropped and shrunk."""
 
-    Its `repr` is part of the cache's keys: renaming the class or a field would decode every user's images again.
-    """
-
-    downscale: float = 1.0
+    downscale: float = 1.0  # with 0, each view gets the least whole number that brings it within `max_side`
     crop: int = 0  # if not 0, the side of a square that the box around the mask is scaled to fit
+    max_side: int = 1600
+
+    @classmethod
+    def checked(cls, downscale: float, crop: int, max_side: int) -> "Sizing":
+        if downscale and not 1 <= downscale < math.inf:
+            raise UserError(f"downscale is {downscale}. It divides each side: give 2 to halve them, or 1 to keep them.")
+        if crop < 0 or max_side < 1:
+            raise UserError("crop and max_side count pixels. Give positive numbers.")
+        return cls(float(downscale), int(crop), int(max_side))
+
+    def downscale_of(self, size: tuple[int, int]) -> float:
+        return self.downscale or math.ceil((self.crop or max(size)) / self.max_side)
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +49,10 @@ class View:
     sequence: str = ""
     rgba: np.ndarray | None = None  # [height, width, 4] of bytes; the colour is not multiplied by alpha
     depth: np.ndarray | None = None  # [height, width]: z, or 0 where it is unknown
-    nearest: "View | None" = None  # of the training views
+    nearest: "View | None" = None  # of the training views, or of the sources
+    ignored: np.ndarray | None = None  # [height, width]: the pixels that are neither trained on nor scored
+    sources: tuple["View", ...] = ()  # from which a few-view model renders this view
+    groups: tuple[str, ...] = ()  # in which its score is also averaged, such as "3_sources"
 
     @property
     def origin(self) -> str:
@@ -55,12 +70,35 @@ def load_view(frame: PosedImage, sizing: Sizing, with_depth: bool = True) -> Vie
     view = View(frame.name, camera, frame.sequence, rgba)
     if with_depth and frame.depth and frame.depth.path.is_file():
         view = replace(view, depth=np.rot90(_depth(frame.depth, stored), quarters).copy())
-    mask = np.rot90(_plane(frame.mask, stored, "L"), quarters) if frame.mask else rgba[:, :, 3].copy()
-    if frame.mask:
-        rgba[:, :, 3] = 255 * (mask >= 255 * MASK_THRESHOLD)
+    opacity = rgba[:, :, 3].copy()
+    if frame.mask and frame.mask_kind == "co3d":
+        opacity = np.rot90(_plane(frame.mask, stored, "L"), quarters)
+        rgba[:, :, 3] = 255 * (opacity >= 255 * MASK_THRESHOLD)
+    elif frame.mask and frame.mask_kind == "object":
+        opacity = rgba[:, :, 3] = np.minimum(opacity, _mask(frame.mask, camera, quarters))
+    elif frame.mask:
+        view = replace(view, ignored=_mask(frame.mask, camera, quarters) < 255 * MASK_THRESHOLD)
     if sizing.crop:
-        view = _cropped(view, mask > 255 * BOX_THRESHOLD, sizing.crop)
-    return view if sizing.downscale == 1 else resized(view, shrunk(view.camera.size, sizing.downscale))
+        view = _cropped(view, opacity > 255 * BOX_THRESHOLD, sizing.crop)
+    downscale = sizing.downscale_of(view.camera.size)
+    return view if downscale == 1 else resized(view, shrunk(view.camera.size, downscale))
+
+
+def _mask(path: Path, camera: Camera, quarters: int) -> np.ndarray:
+    """Read a mask for the upright image. It lies as the stored pixels do, unless only the upright ones fit it."""
+    mask = read_mask(path)
+    for each in np.rot90(mask, quarters), mask:
+        if _is_scaled_copy(each.shape[::-1], camera.size):
+            return np.array(Image.fromarray(each).resize(camera.size, Image.Resampling.BOX))
+    raise UserError(
+        f"{path} has {mask.shape[1]} x {mask.shape[0]} pixels, and its image {camera.size[0]} x {camera.size[1]}. "
+        "Give a mask of the image's shape."
+    )
+
+
+def _is_scaled_copy(size: Sequence[int], other: Sequence[int]) -> bool:
+    """Return whether two sizes have one shape, but for rounding."""
+    return abs(size[0] * other[1] - size[1] * other[0]) <= max(sum(size), sum(other))
 
 
 def upright(frame: PosedImage, image: Image.Image) -> tuple[Camera, int]:
@@ -87,7 +125,10 @@ def resized(view: View, size: tuple[int, int]) -> View:
     """Return the view at another size. Pillow weighs colours by alpha when it averages them."""
     rgba = None if view.rgba is None else np.array(Image.fromarray(view.rgba).resize(size, Image.Resampling.BOX))
     depth = None if view.depth is None else np.array(Image.fromarray(view.depth).resize(size, Image.Resampling.NEAREST))
-    return replace(view, camera=view.camera.resized(size), rgba=rgba, depth=depth)
+    ignored = view.ignored
+    if ignored is not None:  # a pixel with any part of an ignored one in it is ignored too
+        ignored = np.array(Image.fromarray(ignored.astype(np.float32)).resize(size, Image.Resampling.BOX)) > 0
+    return replace(view, camera=view.camera.resized(size), rgba=rgba, depth=depth, ignored=ignored)
 
 
 def _plane(path: Path, camera: Camera, mode: str | None = None) -> np.ndarray:
@@ -127,4 +168,5 @@ def _cropped(view: View, inside: np.ndarray, side: int) -> View:
         view.camera, focal=view.camera.focal * scale, centre=(view.camera.centre - low) * scale, size=(width, height)
     )
     depth = None if view.depth is None else fitted(view.depth[:, :, None], "nearest")[:, :, 0]
-    return replace(view, camera=camera, rgba=rgba.round().astype(np.uint8), depth=depth)
+    ignored = None if view.ignored is None else fitted(view.ignored[:, :, None], "bilinear")[:, :, 0] > 0
+    return replace(view, camera=camera, rgba=rgba.round().astype(np.uint8), depth=depth, ignored=ignored)

@@ -7,11 +7,20 @@ import numpy as np
 
 from nnet.datasets.scenes.views import View
 
+MIN_OPACITY = 1e-3
+
 
 class Picture(NamedTuple):
     colour: np.ndarray  # over black
     mask: np.ndarray
-    depth: np.ndarray | None  # z
+    depth: np.ndarray | None  # z. In a render it is weighted as the colour is, so it shrinks with the opacity
+    normal: np.ndarray | None = None  # in the world's axes
+
+    @property
+    def surface_depth(self) -> np.ndarray:
+        """A render's depth divided by its opacity, and 0 where it shows nothing."""
+        assert self.depth is not None
+        return self.depth / np.maximum(self.mask, MIN_OPACITY) * (self.mask >= MIN_OPACITY)
 
     @classmethod
     def of(cls, view: View) -> "Picture":

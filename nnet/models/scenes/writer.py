@@ -1,60 +1,91 @@
-"""The files that `--mode prediction` writes for a scene: a PNG per camera, and an animation of them."""
+"""The files that `--mode prediction` writes for a scene: each camera's image, mask and depth, and two animations."""
 
-from collections.abc import Mapping, Sequence
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from PIL import Image, ImageOps
 
 from nnet.datasets.scenes.camera_path import CameraPath
-from nnet.files import atomic_write
+from nnet.errors import UserError, optional_module
 from nnet.inference.prediction import PREDICTION, PredictionWriter
 from nnet.inference.runner import InferenceResults
-from nnet.models.scenes.pictures import to_bytes
+from nnet.models.scenes.few_view import FewViewSynthesis
+from nnet.models.scenes.shots import Shot
+from nnet.models.scenes.view_files import save_array, save_png
 from nnet.models.scenes.view_synthesis import ViewSynthesis
 from nnet.training.protocol import Dataset
 
+log = logging.getLogger(__name__)
+
 FRAMES = "frames"
-ANIMATION = "fly_around.gif"
-MILLISECONDS_A_FRAME = 50
-MAX_ANIMATED = 640  # pixels a side
+GIF = "fly_around.gif"
+MP4 = "fly_around.mp4"
+FRAMES_A_SECOND = 20
+MAX_IN_GIF = 640  # pixels a side
 
 
 class SceneWriter(PredictionWriter[ViewSynthesis]):
-    outputs = (FRAMES, ANIMATION)
+    outputs = (FRAMES, "masks", "depths", "normals", GIF, MP4)
     batch_size = 1  # an image is many rays already, and a signal should not wait for several
+    flags = ("frames", "resolution")
 
     @staticmethod
-    def default_inputs(model: ViewSynthesis) -> Mapping[str, Dataset]:
-        return {"fly_around": CameraPath("a path around the scene", model.fly_around)}
+    def default_inputs(model: ViewSynthesis, **flags: Any) -> Mapping[str, Dataset]:
+        if isinstance(model, FewViewSynthesis) and not flags:  # it renders its test set
+            return {}
+        return {"fly_around": CameraPath("a path around the scene", partial(Shot.of(**flags).around, model))}
 
     @staticmethod
-    def open_inputs(model: ViewSynthesis, path: str | Path) -> Mapping[str, Dataset]:
-        return {"input": CameraPath.at(Path(path).expanduser())}
+    def open_inputs(model: ViewSynthesis, path: str | Path, **flags: Any) -> Mapping[str, Dataset]:
+        path = Path(path).expanduser()
+        return {"input": CameraPath(str(path), partial(Shot.of(**flags).listed_in, path, model))}
 
     def records(self, numbers: Sequence[int], samples: list[Any]) -> list[str]:
-        """Save each image at once. Its record is the file's name."""
-        folder = self.runner.staging(PREDICTION) / FRAMES
-        folder.mkdir(exist_ok=True)
+        """Save each view's files at once. Its record is the name of its image."""
+        folder = self.runner.staging(PREDICTION)
         names = [f"{number:04d}.png" for number in numbers]
         for name, row in zip(names, self.model.predictions(samples), strict=True):
-            with atomic_write(folder / name) as file:
-                Image.fromarray(to_bytes(row["image"])).save(file, "PNG")
+            save_png(row["image"], folder / FRAMES / name)
+            if "mask" in row:  # a subclass may predict other things
+                save_png(row["mask"], folder / "masks" / name)
+            if "surface_depth" in row:
+                save_array(row["surface_depth"], (folder / "depths" / name).with_suffix(".npy"))
+            if "normal" in row:
+                save_png((row["normal"] + 1) / 2, folder / "normals" / name)
         return names
 
     def write(self, results: InferenceResults) -> None:
         frames = [results.folder / FRAMES / file for name in self.runner.datasets for file in results.records(name)]
-        write_animation(frames, results.folder / ANIMATION)
+        write_gif(frames, results.folder / GIF)
+        try:
+            write_mp4(frames, results.folder / MP4)
+        except UserError as error:
+            log.warning("%s", error)
 
 
-def write_animation(frames: Sequence[Path], path: Path) -> None:
-    def opened(file: Path) -> Image.Image:
+def _fitted(frames: Sequence[Path], size: tuple[int, int]) -> Iterator[Image.Image]:
+    for file in frames:
         with Image.open(file) as image:
-            return ImageOps.pad(image, size)
+            yield ImageOps.pad(image, size)
 
+
+def write_gif(frames: Sequence[Path], path: Path) -> None:
     with Image.open(frames[0]) as first:
-        first.thumbnail((MAX_ANIMATED, MAX_ANIMATED))
-        size = first.size
-    opened(frames[0]).save(
-        path, save_all=True, append_images=map(opened, frames[1:]), duration=MILLISECONDS_A_FRAME, loop=0
-    )
+        first.thumbnail((MAX_IN_GIF, MAX_IN_GIF))
+        images = _fitted(frames, first.size)
+    next(images).save(path, save_all=True, append_images=images, duration=1000 // FRAMES_A_SECOND, loop=0)
+
+
+def write_mp4(frames: Sequence[Path], path: Path) -> None:
+    ffmpeg = optional_module("imageio_ffmpeg", "the MP4", "imageio-ffmpeg")
+    with Image.open(frames[0]) as first:
+        width, height = (side + side % 2 for side in first.size)  # players need even sides
+    video = ffmpeg.write_frames(str(path), (width, height), fps=FRAMES_A_SECOND, quality=8, macro_block_size=2)
+    with closing(video):
+        video.send(None)
+        for image in _fitted(frames, (width, height)):
+            video.send(image.tobytes())

@@ -1,1 +1,1 @@
-"""Radiance fields. A field gives density and colour at points, and a renderer samples it along rays."""
+"""Networks for scenes. A field gives geometry and colour at points, and a renderer asks it along rays."""

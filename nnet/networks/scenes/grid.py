@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 from nnet.errors import UserError, one_of
 from nnet.geometry.spaces import Space
-from nnet.networks.scenes.base import Rays, Render, SceneNetwork
+from nnet.networks.scenes.base import Rays, Render, SceneNetwork, Sources
+from nnet.networks.scenes.front_to_back import Baked, render_image
 from nnet.networks.scenes.grid_field import GridField
 from nnet.networks.scenes.marching import march
 from nnet.networks.scenes.voxels import FACTORISATIONS
@@ -48,7 +49,7 @@ class RadianceGrid(SceneNetwork):
 
     NAME = "radiance_grid"
     draws = 2
-    rays_at_once = 8192
+    rays_at_once = 2**16
     lr_ratios = {"field.decoder": 0.2}  # noqa: RUF012
 
     def __init__(
@@ -97,8 +98,17 @@ class RadianceGrid(SceneNetwork):
             grid.resize(self._resolution())
         return True
 
+    @property
+    def _min_density(self) -> float:
+        return MIN_DENSITY if self.stage else INITIAL_MIN_DENSITY
+
+    def shared_by_rays(self, sources: Sources | None) -> Baked:
+        return Baked.of(self.field, self._min_density)
+
     def forward(self, rays: Rays) -> list[Render]:
-        return [march(self.field, self.space, rays, MIN_DENSITY if self.stage else INITIAL_MIN_DENSITY)]
+        if rays.draws is None:
+            return [render_image(self.field, rays.shared or self.shared_by_rays(None), self.space, rays)]
+        return [march(self.field, self.space, rays, self._min_density)]
 
     def penalties(self) -> dict[str, Tensor]:
         if not self.smoothing:

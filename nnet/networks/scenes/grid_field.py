@@ -1,5 +1,6 @@
 """Density and colour from two voxel grids."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -46,8 +47,18 @@ class Decoder(nn.Module):
         nn.init.zeros_(self.of_direction.weight)
 
     def forward(self, features: Tensor, directions: Tensor, rays: Tensor) -> Tensor:
-        hidden = self.of_direction(embedded(directions, DIRECTION_OCTAVES)).index_select(0, rays)
+        hidden = self.of_directions(directions).index_select(0, rays)
         return self.colour(torch.addmm(hidden, features, self.of_features.weight.T).relu()).to(features.dtype).sigmoid()
+
+    def of_directions(self, directions: Tensor) -> Tensor:
+        return self.of_direction(embedded(directions, DIRECTION_OCTAVES))
+
+    def colour_rows(self, products: Sequence[Tensor], hidden: Tensor) -> Tensor:
+        """As `forward`, but [3, points] and with no copies. `hidden` comes from `of_directions`, and is overwritten."""
+        for product, weight in zip(products, self.of_features.weight.T.chunk(len(products)), strict=True):
+            hidden.addmm_(product.to(hidden.dtype), weight.to(hidden.dtype))
+        logits = torch.addmm(self.colour.bias[:, None], self.colour.weight, hidden.relu_().T)
+        return logits.to(products[0].dtype).sigmoid_()
 
 
 class GridField(nn.Module):

@@ -1,4 +1,4 @@
-"""Ray marching that skips empty space.
+"""Ray marching for training, which skips empty space.
 
 A ray is cut into segments. Those in empty blocks of an occupancy grid are skipped, then the samples that are nearly
 transparent or hidden, and of the rest only a few get a colour. Each of these three choices waits for the device, which
@@ -22,8 +22,7 @@ from nnet.networks.scenes.grid_field import Density, GridField
 SAMPLES_PER_SEGMENT = 4  # each is about a cell long or less
 BLOCK = 2  # cells along the side of a block of the occupancy grid
 MAX_THICKNESS = -math.log(2e-3)  # samples behind this optical thickness are hidden
-MAX_COLOURS = 32  # the most samples of a ray that get a colour
-MAX_COLOURS_IN_TRAINING = 8
+MAX_COLOURS = 8  # the most samples of a ray that get a colour
 # In an occupied block, samples count down to this fraction of the minimum density, so that a surface can move.
 FAINT_FRACTION = 0.3
 THIN_OPACITY = 0.25  # a ray with less opacity gets fewer colours
@@ -57,6 +56,21 @@ def occupancy(density: Density, min_density: Tensor) -> Tensor:
     return occupied
 
 
+def is_occupied(occupied: Tensor, resolution: list[int], points: Tensor) -> Tensor:
+    """Look up points, [3, a, b], which are overwritten. `resolution` is that of the cells."""
+    found = points.abs().amax(dim=0) < 1
+    half = (constant(resolution, points)[:, None, None] - 1) / 2 / BLOCK
+    x, y, z = points.clamp_(-1, 1).mul_(half).add_(half + 0.5 / BLOCK).int()
+    blocks = z.add(y, alpha=occupied.shape[2]).add_(x, alpha=occupied[0].numel())
+    return found & occupied.flatten().index_select(0, blocks.flatten()).view(blocks.shape)
+
+
+def threshold_of(density: Density, min_density: float) -> Tensor:
+    """What is skipped gets no gradient, so a faint field needs a lower threshold, or it would stay blank."""
+    mean = density.mean().double()
+    return torch.where(mean < min_density, mean, min_density)
+
+
 def _candidates(space: Space, rays: Rays, density: Density, min_density: Tensor) -> Samples:
     """Return evenly spaced samples in those segments of the rays whose middle is in an occupied block."""
     resolution = list(density.cells.shape)
@@ -65,18 +79,13 @@ def _candidates(space: Space, rays: Rays, density: Density, min_density: Tensor)
     distances = space.distances(like, rays.directions, constant(torch.linspace(0, 1, segments + 1), like))
     knots = space.points(like, rays.directions, distances)
     middles = knots[:, :, 1:].lerp(knots[:, :, :-1], 0.5)
-    occupied = occupancy(density, min_density)
-    found = middles.abs().amax(dim=0) < 1
-    half = (constant(resolution, like)[:, None, None] - 1) / 2 / BLOCK
-    x, y, z = middles.clamp_(-1, 1).mul_(half).add_(half + 0.5 / BLOCK).int()
-    blocks = z.add(y, alpha=occupied.shape[2]).add_(x, alpha=occupied[0].numel())
-    found &= occupied.flatten().index_select(0, blocks.flatten()).view(blocks.shape)
-    ray, segment = found.nonzero().T
+    ray, segment = is_occupied(occupancy(density, min_density), resolution, middles).nonzero().T
     knots = torch.cat([knots, distances[None]]).flatten(1)
     first = ray * (segments + 1) + segment
     start = knots.gather(1, first.expand(4, -1))
     step = (knots.gather(1, (first + 1).expand(4, -1)) - start) / SAMPLES_PER_SEGMENT
-    jitter = like.new_full([1], 0.5) if rays.draws is None else rays.draws[:, 0].index_select(0, ray)
+    assert rays.draws is not None
+    jitter = rays.draws[:, 0].index_select(0, ray)
     steps = [torch.addcmul(start, step, jitter + number) for number in range(SAMPLES_PER_SEGMENT)]
     places = torch.stack(steps, dim=2).flatten(1)
     lengths = step[:3].square().sum(dim=0).sqrt()
@@ -86,12 +95,11 @@ def _candidates(space: Space, rays: Rays, density: Density, min_density: Tensor)
 
 def march(field: GridField, space: Space, rays: Rays, min_density: float) -> Render:
     """Render rays, skipping the space whose density is below `min_density`."""
+    assert rays.draws is not None
     count = len(rays.origins)
     with full_precision(rays.origins):
         density = field.baked_density()
-        # What is skipped gets no gradient, so without this a faint field would stay blank.
-        mean = density.mean().double()
-        threshold = torch.where(mean < min_density, mean, min_density)
+        threshold = threshold_of(density, min_density)
         with torch.no_grad():
             samples = _candidates(space, rays, density, threshold)
             values = density.at(samples.points, SAMPLES_PER_SEGMENT)
@@ -102,9 +110,8 @@ def march(field: GridField, space: Space, rays: Rays, min_density: float) -> Ren
         mask = per_ray(weights, samples.rays, count)
         with torch.no_grad():
             # Systematic sampling: a sample is taken if one of evenly spaced marks falls within its weight.
-            marks = MAX_COLOURS if rays.draws is None else MAX_COLOURS_IN_TRAINING
-            offset = 0.5 if rays.draws is None else rays.draws[:, 1].index_select(0, samples.rays)
-            scaled = weights * (marks / mask.clamp(min=THIN_OPACITY)).index_select(0, samples.rays)
+            offset = rays.draws[:, 1].index_select(0, samples.rays)
+            scaled = weights * (MAX_COLOURS / mask.clamp(min=THIN_OPACITY)).index_select(0, samples.rays)
             passed = sums_before(scaled, samples.rays, count) + offset
             taken = ((passed + scaled).floor() > passed.floor()).nonzero()[:, 0]
             chances = scaled.index_select(0, taken).clamp(max=1)

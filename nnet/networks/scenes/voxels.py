@@ -72,6 +72,10 @@ class VoxelGrid(nn.Module):
 
     def forward(self, points: Tensor) -> Tensor:
         """Map [3, points] to [points, channels]."""
+        return torch.cat(self.products_at(points), dim=1)
+
+    def products_at(self, points: Tensor) -> list[Tensor]:
+        """Return the channels of each product, [points, components]."""
         sizes = constant(self.resolution, points)[:, None]
         places = (points + 1) * ((sizes - 1) / 2)
         corners = places.floor()[:, None] + constant([[0], [1]], points)  # [axes, 2, points]
@@ -94,7 +98,7 @@ class VoxelGrid(nn.Module):
             products.append(factor_at(first))
             for name in others:
                 products[-1] = products[-1] * factor_at(name)
-        return torch.cat(products, dim=1)
+        return products
 
     def summed(self) -> Tensor:
         """Return the sum of the channels in every cell, [x, y, z]."""

@@ -1,6 +1,6 @@
 """The attributes that a dataset may carry. All are optional, so that a plain list is a dataset too."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from typing import Any, cast
 
 from nnet.batch_size import DEFAULT_BATCH_SIZE, DefaultBatchSize
@@ -24,6 +24,8 @@ class DatasetAttributes:
 
     # Of the built-in datasets.
     with_batch_size: Callable[[int], Dataset] | None = None  # of a set whose batch size does not count samples
+    batch_unit: tuple[int, str] | None = None  # of such a set: how many of what a sample holds, for the log
+    content_key: Hashable = None  # two evaluation sets with the same one are scored once
     stamp: object = None  # changes when a file does, so that an interrupted prediction starts afresh
     stored_split: Mapping[str, Any] | None = None  # the held-out samples, for the checkpoint
     inputs_at: Callable[..., Mapping[str, Dataset]] | None = None  # opens `--input` with this dataset's settings

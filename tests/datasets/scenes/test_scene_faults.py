@@ -13,7 +13,8 @@ from scipy.spatial.transform import Rotation
 from nnet import UserError
 from nnet.datasets import Scene
 from nnet.datasets.scenes.co3d import categories_in
-from nnet.datasets.scenes.layouts import read_capture, with_splits
+from nnet.datasets.scenes.layouts import read_capture
+from nnet.datasets.scenes.splits import with_splits
 
 TURNS = Rotation.from_rotvec(np.random.default_rng(0).normal(size=(5, 3)) / 4)
 PLACES = np.random.default_rng(1).normal(size=(5, 3))

@@ -9,7 +9,7 @@ from PIL import ExifTags, Image, ImageOps
 
 from nnet import UserError
 from nnet.datasets import Scene
-from nnet.datasets.scenes.camera_path import CameraPath
+from nnet.datasets.scenes.camera_path import cameras_at
 from nnet.datasets.scenes.capture import PosedImage
 from nnet.datasets.scenes.co3d import camera_of
 from nnet.datasets.scenes.generated import write_scene
@@ -216,7 +216,7 @@ def test_a_path_keeps_cameras_that_share_a_file_name(balls):
     content = json.loads(balls.read_text())
     frames = [frame | {"file_path": "none", "w": 8, "h": 8} for frame in content["frames"]]
     balls.write_text(json.dumps(content | {"frames": frames}))
-    assert len({tuple(view.camera.position) for view in CameraPath.at(balls)}) == 9
+    assert len({tuple(view.camera.position) for view in cameras_at(balls)}) == 9
 
 
 def test_colmaps_other_reconstructions_are_named(scenes, tmp_path):

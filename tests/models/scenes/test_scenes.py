@@ -13,17 +13,9 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import nnet
-from nnet.datasets.scenes.generated import write_scene
 from nnet.networks.scenes.base import Rays
 
 GRID, NERF = (("-c", f"configs/scenes/{name}.py") for name in ("grid", "nerf"))
-
-
-@pytest.fixture(scope="module")
-def balls(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("scenes") / "balls"
-    write_scene(folder, {"train": 16, "val": 2, "test": 3}, 32)
-    return folder
 
 
 def scored(folder):

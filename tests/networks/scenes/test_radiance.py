@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from harness import close
 
 import nnet
 from nnet.geometry.spaces import Box, Contracted, Frustum
@@ -13,19 +14,6 @@ from nnet.networks.scenes.compositing import composited, weights_of
 from nnet.networks.scenes.harmonics import embedded
 from nnet.networks.scenes.sampling import by_importance, stratified
 from nnet.networks.scenes.voxels import VoxelGrid
-
-
-@pytest.fixture
-def theirs(outside):
-    def load(name):
-        arrays = np.load(outside / f"reference/implicitron/{name}.npz")
-        return {key: torch.from_numpy(arrays[key]) for key in arrays}
-
-    return load
-
-
-def close(ours, expected, tolerance):
-    torch.testing.assert_close(ours, expected, atol=tolerance, rtol=0, check_dtype=False)
 
 
 def test_the_harmonic_embedding_is_implicitrons(theirs):
@@ -48,7 +36,7 @@ def test_compositing_is_implicitrons(theirs, name, background):
     raw, lengths = z["raw_density"].requires_grad_(), z["t"].diff(dim=1)
     last = {"default": 1e10, "white_open": 0, "replicate_last": 1}[name] * lengths[:, -1:]
     weights = weights_of(raw.relu() * torch.cat([lengths, last], dim=1))
-    colour, mask, depth = composited(weights, z["color"], z["t"])
+    colour, mask, depth, *_ = composited(weights, z["color"], z["t"])
     rgb = colour + (1 - mask[:, None]) * torch.tensor(background)
     close([weights, rgb, mask, depth], [z[f"{name}/{key}"] for key in ("weights", "rgb", "mask", "depth")], 1e-5)
     if name == "white_open":
@@ -71,9 +59,9 @@ def test_nerf_gives_implicitrons_colours_with_its_weights(theirs):
         weights = {f"{own}.{x}": z[f"{part}_w/{name}.{x}"] for own, name in names.items() for x in ("weight", "bias")}
         getattr(network, part).load_state_dict(weights)
     points = z["origins"][:, None] + z["t"][:, :, None] * z["directions"][:, None]
-    close(network.coarse(points, z["directions"], None), (z["raw_density"], z["color"]), 1e-4)
+    close(network.coarse(embedded(points, 4), z["directions"]), (z["raw_density"], z["color"]), 1e-4)
     coarse, fine = network.passes(Rays(z["origins"], z["directions"], torch.zeros(16)), z["t"])
-    close([coarse.colour, *fine], [z[key] for key in ("rgb_coarse", "rgb_fine", "mask_fine", "depth_fine")], 1e-4)
+    close([coarse.colour, *fine[:3]], [z[key] for key in ("rgb_coarse", "rgb_fine", "mask_fine", "depth_fine")], 1e-4)
     assert sum(parameter.numel() for parameter in nnet.networks.NeRF().fine.parameters()) == 595_844
 
 
@@ -132,7 +120,7 @@ def test_ssim_follows_its_definition_window_by_window():
         values.append(
             (2 * a * b + 1e-4) * (2 * covariance[0, 1] + 9e-4) / (a * a + b * b + 1e-4) / (covariance.trace() + 9e-4)
         )
-    assert image_metrics.ssim(x, y) == pytest.approx(np.mean(values))
+    assert image_metrics.ssim(x, y, np.ones((13, 12), dtype=bool)) == pytest.approx(np.mean(values))
 
 
 AXES = {"origin": [0.0, 0.0, 0.0], "axes": np.eye(3).tolist(), "pixels": [30.0, 36.0, 40.0]}
