@@ -15,9 +15,10 @@ TRACERS = {
     "small": {"steps": 6, "tolerance": 1e-3, "back_offs": 1, "samples": 24, "secant_steps": 4, "eikonal_weight": 0.01},
     "paper": {},
 }
+# The paper's weight of the mask is 100, divided by the tracer's sharpness of 50.
 RECIPES = {
     "small": {"rays": 512, "epochs": 8, "steps_per_epoch": 250, "lr": 3e-3, "mask_weight": 0.02},
-    "paper": {"rays": 1024, "epochs": 400, "steps_per_epoch": 1000, "lr": 5e-4, "mask_weight": 100.0},
+    "paper": {"rays": 1024, "epochs": 400, "steps_per_epoch": 1000, "lr": 5e-4, "mask_weight": 2.0},
 }
 recipe = RECIPES[size]
 

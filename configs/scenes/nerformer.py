@@ -13,14 +13,14 @@ resnet_layers = nnet.option(
     "resnet_layers", 18 if "resnet18" in (resnet or "") else 34, help="its depth", choices=(18, 34)
 )
 
-FIELDS = {"small": {"width": 32, "octaves": 2, "direction_octaves": 1}, "paper": {}}
+FIELDS = {"small": {"width": 48, "octaves": 2, "direction_octaves": 1}, "paper": {}}
 SAMPLING = {"small": {"samples": 16}, "paper": {"samples": 32, "fine_samples": 16}}
 FEATURES = {
     "small": {"stages": 2 if resnet else 0, "channels": 8, "image_scale": 1},
     "paper": {"stages": 4, "channels": 16},
 }
 RECIPES = {
-    "small": {"rays": 48, "targets": 2, "epochs": 6, "steps_per_epoch": 200, "lr": 3e-3, "mask_weight": 0.1},
+    "small": {"rays": 48, "targets": 2, "epochs": 6, "steps_per_epoch": 200, "lr": 5e-3, "mask_weight": 0.03},
     "paper": {"rays": 800, "targets": 1, "epochs": 3000, "steps_per_epoch": 1000, "lr": 5e-4, "mask_weight": 1.0},
 }
 recipe = RECIPES[size]
@@ -53,7 +53,7 @@ model = nnet.models.FewViewSynthesis(
     ),
     mask_weight=nnet.option("mask_weight", recipe["mask_weight"], help="weight of the mask's cross-entropy"),
     lpips=nnet.option("lpips", False, help="also score LPIPS, which downloads VGG-16"),
-    optimizer=nnet.AdamW(lr=lr),
+    optimizer=nnet.SOAP(lr=lr) if size == "small" else nnet.AdamW(lr=lr),
     schedule=nnet.WarmupCosine(warmup_epochs=0.4) if size == "small" else nnet.WarmupSteps(milestones=[epochs / 3]),
     clip_norm=1,
 )

@@ -54,5 +54,5 @@ model = nnet.models.ViewSynthesis(
     schedule=nnet.WarmupCosine(warmup_epochs=0.4)
     if size == "small"
     else nnet.WarmupSteps(milestones=[epochs / 2, 3 * epochs / 4]),
-    clip_norm=0.05 if size == "small" else None,
+    clip_norm=0.05,
 )

@@ -10,7 +10,10 @@ from nnet.options import EarlierRun
 def earlier_run_of(record: Mapping[str, Any]) -> EarlierRun:
     split = record.get("remembered", {}).get("split") or None
     training_size = record["training"]["data"]["size"] if record.get("training") else None
-    of_first_release = bool(record) and record.get("remembered", {}).get("of_first_release", True)
+    # Only the command line records this. What Python wrote is known by its version, or by what it continued.
+    version = record.get("nnet") or record.get("versions", {}).get("nnet")
+    is_old = version == "0.1.0" or (record.get("training") or {}).get("legacy", False)
+    of_first_release = record.get("remembered", {}).get("of_first_release", is_old)
     return EarlierRun(record.get("architecture"), split, training_size, of_first_release, option_values(record))
 
 

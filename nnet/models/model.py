@@ -277,6 +277,9 @@ class Model(HasArchitectureSpec, nn.Module):
     def _display(self) -> Display:
         return Display(self.units)
 
+    def _follow_training_set(self, dataset: object) -> None:
+        """Take what the command's options say through the config's training set, after the weights are restored."""
+
     def _likely_faults(self) -> str:
         """Say why the baseline may beat this model. With no words, there is no warning of that."""
         return ""

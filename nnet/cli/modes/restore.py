@@ -80,6 +80,7 @@ def _restore(command: ResolvedCommand, config: Config, path: Path) -> WeightsInf
     # --no_strict may leave weights of the file unused, but none of the model's random.
     complete = all(shapes.get(name) == parameter.shape for name, parameter in model.named_parameters())
     restore_weights(model, checkpoint, path, strict=not (command.flags.get("no_strict") and complete))
+    model._follow_training_set(config.get("training_dataset"))
     log.info("Using %s", path)
     announce_changes(checkpoint["options"], command.provenance(config).options)
     return _weights_info(path, checkpoint)

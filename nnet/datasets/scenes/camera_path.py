@@ -17,7 +17,8 @@ class CameraPath(Dataset[View]):
 
     batch_size = 1
 
-    def __init__(self, title: str, views: Callable[[], Sequence[View]]) -> None:
+    def __init__(self, title: str, views: Callable[[], Sequence[View]], frame_rate: float | None = None) -> None:
+        self.frame_rate = frame_rate  # a second, if the cameras' file states one
         self._title = title
         self._find = views
 

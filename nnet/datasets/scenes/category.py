@@ -1,11 +1,12 @@
 """Many objects of a kind, for models that render an unseen one from a few photographs."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.utils.data import Dataset
 
@@ -14,6 +15,7 @@ from nnet.datasets.scenes.capture import BLACK, Capture
 from nnet.datasets.scenes.co3d import categories_in
 from nnet.datasets.scenes.co3d_download import local_path
 from nnet.datasets.scenes.episodes import CapturedObjects, Episode, GeneratedObjects, Objects
+from nnet.datasets.scenes.generated_category import SIDE
 from nnet.datasets.scenes.layouts import read_capture
 from nnet.datasets.scenes.masks import with_masks
 from nnet.datasets.scenes.splits import with_splits
@@ -30,6 +32,7 @@ class TrainingEpisode(NamedTuple):
     """Its images are decoded only by `target`, so that knowing the data set by its samples decodes none."""
 
     episode: Episode
+    centre: np.ndarray
     sizing: Sizing
     rays: int
 
@@ -40,7 +43,7 @@ class TrainingEpisode(NamedTuple):
             for number, frame in enumerate(self.episode.frames)
         )
         name = self.episode.name or target.name
-        return replace(target, name=name, sources=tuple(sources), groups=self.episode.groups)
+        return replace(target, name=name, sources=tuple(sources), groups=self.episode.groups, centre=self.centre)
 
 
 class Category:
@@ -87,7 +90,7 @@ class Category:
         crop: int = 0,
         subset: str | None = None,
     ) -> None:
-        self._sizing = Sizing.checked(downscale, crop, max_side)
+        self._sizing = Sizing.checked(downscale, crop, max_side if data else SIDE)
         if not data and (subset or crop or downscale > 1):
             raise UserError("subset=, crop= and downscale= do not apply to the generated category. Give data= too.")
         self._data = data
@@ -120,6 +123,7 @@ class EpisodeDataset(Dataset[TrainingEpisode]):
     def __init__(self, category: Category, batch_size: int, rays: int, max_sources: int) -> None:
         self._category = category
         self._rays = rays
+        self.sizing = category._sizing
         self._max_sources = max_sources
         self.batch_size = batch_size
         self.generated = category.generated
@@ -138,7 +142,8 @@ class EpisodeDataset(Dataset[TrainingEpisode]):
 
     def __getitem__(self, index: int) -> TrainingEpisode:
         views = int(torch.randint(2, self._max_sources + 2, ()))
-        return TrainingEpisode(self._category._objects.draw(views), self._category._sizing, self._rays)
+        objects = self._category._objects
+        return TrainingEpisode(objects.draw(views), objects.centre, self.sizing, self._rays)
 
     def __repr__(self) -> str:
         return f"{self._category._title} ({self._rays} rays and 1 to {self._max_sources} sources a sample)"
@@ -158,11 +163,17 @@ class TargetDataset(Dataset[View]):
     def _episodes(self) -> Sequence[Episode]:
         return self._category._objects.held_out(self._split)
 
+    @property
+    def content_key(self) -> Hashable:
+        return self._category, *(tuple(frame.name for frame in each.frames) for each in self._episodes)
+
     def __len__(self) -> int:
         return len(self._episodes)
 
     def __getitem__(self, index: int) -> View:
-        target = TrainingEpisode(self._episodes[index], self._category._sizing, 0).target(with_depth=True)
+        category = self._category
+        episode = TrainingEpisode(self._episodes[index], category._objects.centre, category._sizing, rays=0)
+        target = episode.target(with_depth=True)
         return replace(target, nearest=target.sources[target.camera.nearest([x.camera for x in target.sources])])
 
     def __repr__(self) -> str:

@@ -17,6 +17,7 @@ from nnet.datasets.scenes.pixels import check_readable
 from nnet.datasets.scenes.splits import by_sequence
 from nnet.datasets.scenes.views import View
 from nnet.errors import UserError
+from nnet.geometry.camera_rigs import Rig
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +36,10 @@ class Objects(Protocol):
     @property
     def training_views(self) -> int: ...
 
+    @property
+    def centre(self) -> np.ndarray:
+        """Where every object lies."""
+
     def draw(self, views: int) -> Episode:
         """Return at most so many distinct views of a training object, by torch's generator."""
 
@@ -50,6 +55,7 @@ def _named(frames: Sequence[PosedImage | View], groups: Sequence[str] = ()) -> E
 
 class GeneratedObjects:
     training_views = len(TRAINING)
+    centre = np.zeros(3)
 
     def draw(self, views: int) -> Episode:
         return Episode(generated_views(TRAINING[int(torch.randint(len(TRAINING), ()))], views))
@@ -71,8 +77,13 @@ class CapturedObjects:
             raise UserError(f"{self._capture.source} has no training sequence with two images. Check the paths.")
         if single := [name for name, frames in self._known.items() if len(frames) == 1]:
             log.warning("%d sequences, such as %s, have one training view and are left out.", len(single), single[0])
-        check_readable(self._capture.sets["val"] + self._capture.sets["test"])
+        check_readable(list(self._capture.frames()))
         return sequences
+
+    @cached_property
+    def centre(self) -> np.ndarray:
+        """CO3D puts its objects at the origin. A single scene lies where its cameras look."""
+        return np.zeros(3) if self._capture.subset else Rig([frame.camera for frame in self._capture.frames()]).focus
 
     @property
     def training_views(self) -> int:

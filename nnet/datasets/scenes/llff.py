@@ -48,4 +48,4 @@ def read_llff(folder: Path) -> Capture:
         frames.append(PosedImage(image.name, image, replace(camera, rotation=rotation, position=position)))
     depths = scale * table[:, 15].min(), scale * table[:, 16].max()
     to_file = homogeneous(np.column_stack([to_mean.T / scale, middle]))
-    return Capture(path, {"train": frames}, depths=depths, to_file=to_file)
+    return Capture(path, {"train": frames}, depths=depths, to_file=to_file, from_original=np.linalg.inv(to_file))

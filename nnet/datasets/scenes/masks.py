@@ -4,13 +4,14 @@ import logging
 import re
 from dataclasses import replace
 from functools import cache
+from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
 from nnet.datasets.scenes.capture import Capture, PosedImage, opened
-from nnet.errors import UserError
+from nnet.errors import UserError, reading_data
 
 log = logging.getLogger(__name__)
 
@@ -23,9 +24,10 @@ def with_masks(capture: Capture, meaning: str | None) -> Capture:
     """Give each frame its mask file, and that its meaning. With None, the meaning is the one that the layout has."""
     if meaning == "none":
         return capture.with_frames(lambda frame: replace(frame, mask=None))
-    folders = _MaskFolders()
-    capture = capture.with_frames(lambda frame: replace(frame, mask=folders.mask_of(frame)))
-    frames = [frame for frame in capture.frames() if frame.image.is_file()]
+    folders = _MaskFolders(capture.source)
+    with reading_data(capture.source):
+        capture = capture.with_frames(lambda frame: replace(frame, mask=folders.mask_of(frame)))
+        frames = [frame for frame in capture.frames() if frame.image.is_file()]
     masked = [frame for frame in frames if frame.mask]
     if not masked:
         _explain_absence(capture, frames, meaning, folders.found)
@@ -68,14 +70,16 @@ def _announce_default(frames: list[PosedImage]) -> None:
 class _MaskFolders:
     """Finds `masks/a/012.jpg.png` or `masks/a/012.png` for `images/a/012.jpg`, and likewise in `masks_2/`."""
 
-    def __init__(self) -> None:
+    def __init__(self, source: Path) -> None:
+        self._above_scene = set(source.parents)
         self.found: list[Path] = []
         self._files = cache(self._list_files)
 
     def mask_of(self, frame: PosedImage) -> Path | None:
         if frame.mask or frame.mask_kind == "co3d":
             return frame.mask
-        images = next((x for x in frame.image.parents if re.fullmatch(r"images?(_\d+)?", x.name, re.IGNORECASE)), None)
+        inside = takewhile(lambda folder: folder not in self._above_scene, frame.image.parents)
+        images = next((x for x in inside if re.fullmatch(r"images?(_\d+)?", x.name, re.IGNORECASE)), None)
         if images is None:
             return None
         name = frame.image.relative_to(images)

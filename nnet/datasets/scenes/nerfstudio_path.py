@@ -25,8 +25,18 @@ def camera_path_in(path: Path) -> dict[str, Any] | None:
     return content if isinstance(content, dict) and "camera_path" in content else None
 
 
-def read_camera_path(content: dict[str, Any], path: Path, from_original: np.ndarray) -> list[View]:
-    """`from_original` leads to the model's coordinates from those that nerfstudio's data parser starts from."""
+def frame_rate(path: Path) -> float | None:
+    """Return the frames a second of such a file. As in nerfstudio, its length in seconds comes before its rate."""
+    content = camera_path_in(path) or {}
+    with faults_at(str(path)):
+        rate = len(content["camera_path"]) / content["seconds"] if content.get("seconds") else content.get("fps")
+        if rate is not None and not 0.01 <= rate <= 1000:
+            raise UserError(f"{path} has {rate:g} frames a second. Correct its seconds, or its fps.")
+    return rate
+
+
+def read_camera_path(content: dict[str, Any], path: Path, to_file: np.ndarray, from_original: np.ndarray) -> list[View]:
+    """The two matrices are those of the model's `Capture`."""
     with faults_at(str(path)):
         if (kind := content.get("camera_type", "perspective")).lower() != "perspective":
             raise UserError(f"{path} has cameras of the kind {kind}. Save the path with a perspective camera.")
@@ -36,7 +46,7 @@ def read_camera_path(content: dict[str, Any], path: Path, from_original: np.ndar
         raise UserError(f"{path} has no cameras. Add key frames in the viewer, and save it again.")
     if content.get("crop"):
         log.warning("%s: its crop is not used.", path)
-    to_model = _to_model(path, from_original)
+    to_model = _to_model(path, to_file, from_original)
     views = []
     for number, record in enumerate(records):
         place = f"{path}, camera {number}"
@@ -48,7 +58,7 @@ def read_camera_path(content: dict[str, Any], path: Path, from_original: np.ndar
     return views
 
 
-def _to_model(path: Path, from_original: np.ndarray) -> np.ndarray:
+def _to_model(path: Path, to_file: np.ndarray, from_original: np.ndarray) -> np.ndarray:
     moved = path.with_name(DATAPARSER)
     if not moved.is_file():
         log.warning(
@@ -57,7 +67,7 @@ def _to_model(path: Path, from_original: np.ndarray) -> np.ndarray:
             path,
             DATAPARSER,
         )
-        return np.eye(4)
+        return np.linalg.inv(to_file)
     content = parse_json(read_bytes(moved), moved)
     with faults_at(str(moved)):
         to_viewer = np.diag([*[float(content["scale"])] * 3, 1]) @ homogeneous(content["transform"])

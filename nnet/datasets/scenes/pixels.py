@@ -30,7 +30,7 @@ def _cache_path(frames: Sequence[PosedImage], sizing: Sizing, suffix: str) -> Pa
 
 
 def check_readable(frames: Sequence[PosedImage]) -> None:
-    """Decode held-out frames once, so that a damaged one stops a run at its start and not at its end."""
+    """Decode frames once, so that a damaged one stops a run at its start and not hours later."""
     frames = list({(frame.image, frame.mask): frame for frame in frames}.values())
     path = _cache_path(frames, Sizing(), ".checked")
     with cache_entry(path) as missing:

@@ -115,6 +115,8 @@ class Scene:
         capture = read_capture(path, self._subset, self._sequence)
         is_old = self._earlier.of_first_release  # it read only CO3D's masks, and counted only the images present
         if is_old and not self._masks:
+            if any(frame.mask and frame.mask_kind != "co3d" for frame in capture.frames()):
+                log.warning("%s: a run of nnet 0.1.0 does not use mask_path, unless masks= is given.", capture.source)
             capture = capture.with_frames(lambda x: x if x.mask_kind == "co3d" else replace(x, mask=None))
         else:
             capture = with_masks(capture, self._masks)
@@ -149,6 +151,10 @@ class RayDataset(Dataset[Bundle]):
     @property
     def capture(self) -> Capture:
         return self._scene._capture
+
+    @property
+    def chosen_sequence(self) -> str | None:
+        return self._scene._sequence
 
     @property
     def stored_split(self) -> dict[str, Any] | None:

@@ -53,6 +53,7 @@ class View:
     ignored: np.ndarray | None = None  # [height, width]: the pixels that are neither trained on nor scored
     sources: tuple["View", ...] = ()  # from which a few-view model renders this view
     groups: tuple[str, ...] = ()  # in which its score is also averaged, such as "3_sources"
+    centre: np.ndarray | None = None  # of its object, where a data set knows that without this view's pixels
 
     @property
     def origin(self) -> str:

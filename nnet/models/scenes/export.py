@@ -82,13 +82,13 @@ def export_geometry(model: Any, sources: str | None, training_set: object, folde
 def _views_of(model: ViewSynthesis, sources: str | None, training_set: object) -> list[View]:
     if isinstance(model, FewViewSynthesis):
         assert sources is not None
-        return model._around(read_sources(Path(sources).expanduser(), model._sizing)[0], 8, ELEVATIONS)
+        return model._around(read_sources(Path(sources).expanduser(), model._sizing).views, 8, ELEVATIONS)
     if "cameras" not in model._scene:  # nnet 0.1.0 did not keep them
         if not isinstance(training_set, RayDataset):
             raise UserError("this checkpoint lacks its training cameras. Export it with the config that trained it.")
         model._keep_cameras(training_set, training_set.bounds().cameras)
     if len(model._scene["sequences"]) > 1:
-        log.info("Exporting the first sequence, %s.", model._scene["sequences"][0])
+        log.info("Exporting %s. sequence= chooses another.", model._scene["sequences"][model._shown_sequence])
     return [View("", Camera.of_row(np.array(row))) for row in model._scene["cameras"]]
 
 
@@ -123,7 +123,7 @@ def _surface(
 ) -> tuple[np.ndarray, np.ndarray, float]:
     """Return the vertices, the faces, and the width of a cell. An object's surface is closed."""
     is_object = isinstance(subject.network.space, Box)
-    low, high = np.quantile(points, [1e-4, 1 - 1e-4] if is_object else [0.01, 0.99], axis=0)
+    low, high = (points.min(axis=0), points.max(axis=0)) if is_object else _bounds(points)
     cell = max(footprint, float((high - low).max()) / MAX_CELLS)
     lattice = Lattice.spanning(low - 3 * cell, high + 3 * cell, cell)
     valid = None
@@ -141,6 +141,14 @@ def _surface(
     except (ValueError, RuntimeError):
         raise UserError("the model's depths agree on no surface to export. Train it for longer.") from None
     return lattice.corner + cell * (vertices.astype(float) - 1), faces, cell
+
+
+def _bounds(points: np.ndarray) -> np.ndarray:
+    """Return the corners of a box that leaves out stray points, but not the tip of a nose."""
+    low, high = np.quantile(points, [0.01, 0.99], axis=0)
+    margin = 0.15 * (high - low).max()
+    kept = points[((points >= low - margin) & (points <= high + margin)).all(axis=1)]
+    return np.stack([kept.min(axis=0), kept.max(axis=0)])
 
 
 def _without_crumbs(trimesh: Any, mesh: Any) -> Any:

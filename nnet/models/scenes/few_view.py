@@ -9,17 +9,18 @@ import torch
 from torch import Tensor
 
 from nnet.datasets.scenes.category import EpisodeDataset, TargetDataset, TrainingEpisode
-from nnet.datasets.scenes.sources import as_sources
+from nnet.datasets.scenes.sources import MAX_SOURCES, as_sources
 from nnet.datasets.scenes.views import Sizing, View
 from nnet.errors import UserError
 from nnet.geometry.camera_rigs import orbit
-from nnet.geometry.cameras import Camera, rays_through
+from nnet.geometry.cameras import rays_through
 from nnet.models.scenes.framing import centre_of, distance_of, radius_seen
 from nnet.models.scenes.pictures import Picture
 from nnet.models.scenes.rendering import Placement, Subject
-from nnet.models.scenes.view_synthesis import RayBatch, ViewSynthesis, posed
+from nnet.models.scenes.view_synthesis import BY_GROUP, RayBatch, ViewSynthesis, posed
 from nnet.networks.scenes.base import SPAN, Sources
 from nnet.training.collate import map_tensors
+from nnet.training.display import Display
 from nnet.training.distributed.context import sum_by_key
 from nnet.training.protocol import Collate, Dataset
 from nnet.training.seeding import generators_restored, seed_host
@@ -64,13 +65,28 @@ class FewViewSynthesis(ViewSynthesis):
             episodes = [dataset[index] for index in range(SURVEYED)]
         extents = []
         for target in map(TrainingEpisode.target, episodes):
-            centre = centre_of(target.sources)
+            centre = _centre(target)
             extents.append(radius_seen([target, *target.sources], centre) / distance_of(target.sources, centre))
         extent = float(np.quantile(extents, 0.95))
         if not extent > 0:
             raise UserError(f"the masks of {dataset} are empty. Make the objects white in them.")
-        learned = {"extent": extent, "background": list(dataset.background), "sizing": asdict(episodes[0].sizing)}
+        learned = {"extent": extent, "background": list(dataset.background), "sizing": asdict(dataset.sizing)}
         self._scene = self._scene | learned
+
+    def _follow_training_set(self, dataset: object) -> None:
+        if isinstance(dataset, EpisodeDataset):
+            self._scene = self._scene | {"sizing": asdict(dataset.sizing)}
+
+    def _display(self) -> Display:
+        """Only the PSNR is shown by group. The JSON files have the other scores too."""
+        groups = [
+            "1_source",
+            *(f"{n}_sources" for n in range(2, MAX_SOURCES + 1)),
+            "seen_sequences",
+            "unseen_sequences",
+        ]
+        hidden = {f"{name}_{group}" for name in BY_GROUP if name != "psnr" for group in groups}
+        return Display({**self.units, **{f"psnr_{group}": "dB" for group in groups}}, hidden=hidden)
 
     def check(self, dataset: Dataset) -> None:
         super().check(dataset)
@@ -82,7 +98,7 @@ class FewViewSynthesis(ViewSynthesis):
             return sample
         target = sample.target()
         assert target.rgba is not None
-        placement = self._placement_of(target.sources)
+        placement = self._placement_of(target)
         pixels = torch.randint(target.rgba.size // 4, (sample.rays,)).numpy()
         rays = placement.rays(*rays_through(target.camera.row()[None], pixels))
         draws = torch.rand(sample.rays, 3 + self.network.draws).numpy()
@@ -105,9 +121,10 @@ class FewViewSynthesis(ViewSynthesis):
             raise UserError("this model has not seen a category. Train it first, or load a checkpoint.")
         return self._scene[name]
 
-    def _placement_of(self, sources: Sequence[View]) -> Placement:
+    def _placement_of(self, target: View) -> Placement:
         """One view does not show how deep its object is, so it gets at least the room that training objects needed."""
-        centre = centre_of(sources)
+        sources = target.sources
+        centre = _centre(target)
         radius = max(self._trained("extent") * distance_of(sources, centre), radius_seen(sources, centre))
         return Placement(centre, MARGIN * radius / SPAN)
 
@@ -128,7 +145,7 @@ class FewViewSynthesis(ViewSynthesis):
     def _subject(self, view: View) -> Subject:
         if not view.sources:
             raise UserError(f"{view.name} has no sources. Give a dict of a 'camera' and its 'sources'.")
-        placement = self._placement_of(view.sources)
+        placement = self._placement_of(view)
         device = next(self.parameters()).device
         sources = map_tensors(lambda each: each.to(device), self._as_tensors(view.sources, placement))
         rays_at_once = self.network.rays_at_once // len(view.sources) + 1
@@ -138,17 +155,12 @@ class FewViewSynthesis(ViewSynthesis):
     def _sizing(self) -> Sizing:
         return Sizing(**self._trained("sizing"))
 
-    def _lens_for(self, sources: Sequence[View]) -> Camera:
-        """Return the first source's camera, which is made square and centred if it is a crop."""
-        camera = sources[0].camera
-        if self._sizing.crop:
-            return replace(camera, size=(max(camera.size),) * 2, centre=np.full(2, max(camera.size) / 2))
-        return camera
-
     def _around(self, sources: Sequence[View], frames: int, elevations: Sequence[float] = ()) -> list[View]:
         """Return views on a circle around the object, or on one at each of these angles above the horizon."""
-        cameras = [self._lens_for(sources), *(view.camera for view in sources[1:])]
-        path = orbit(cameras, centre_of(sources), frames, elevations)
+        first, *others = (view.camera for view in sources)
+        if self._sizing.crop:  # it fits the object from one side only
+            first = replace(first, size=(max(first.size),) * 2)
+        path = orbit([first, *others], centre_of(sources), frames, elevations)
         return [View(f"camera {number}", camera, sources=tuple(sources)) for number, camera in enumerate(path)]
 
     def fly_around(self) -> list[View]:
@@ -159,7 +171,10 @@ class FewViewSynthesis(ViewSynthesis):
             return given
         if not isinstance(given, Mapping) or given.keys() != {"camera", "sources"}:
             raise UserError("give a list of views of a Category, or of dicts of a 'camera' and its 'sources'.")
-        sources = tuple(as_sources(given["sources"], self._sizing))
-        if isinstance(given["camera"], View):
-            return replace(given["camera"], sources=sources)
-        return View("", posed(self._lens_for(sources), given["camera"]), sources=sources)
+        sources, lens, _ = as_sources(given["sources"], self._sizing)
+        camera = given["camera"].camera if isinstance(given["camera"], View) else posed(lens, given["camera"])
+        return View("", camera, sources=tuple(sources))
+
+
+def _centre(target: View) -> np.ndarray:
+    return centre_of(target.sources) if target.centre is None else target.centre

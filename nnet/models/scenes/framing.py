@@ -31,9 +31,9 @@ def centre_of(sources: Sequence[View]) -> np.ndarray:
     directions = np.concatenate([_directions(view, slopes.mean(axis=0, keepdims=True)) for view, slopes in masks])
     positions = np.stack([view.camera.position for view, _ in masks])
     across = np.eye(3) - directions[:, :, None] * directions[:, None]
-    # Along a direction that the views leave open, as one view does, this is the point nearest the origin.
-    centre = np.linalg.lstsq(across.sum(axis=0), (across @ positions[:, :, None]).sum(axis=0)[:, 0], rcond=1e-3)[0]
-    if (((centre - positions) * directions).sum(axis=1) <= 0).any():
+    wanted = (across @ positions[:, :, None]).sum(axis=0)[:, 0]
+    centre, _, rank, _ = np.linalg.lstsq(across.sum(axis=0), wanted, rcond=1e-3)
+    if rank < 3 or (((centre - positions) * directions).sum(axis=1) <= 0).any():
         raise UserError(
             f"the source views, such as {sources[0].name}, do not say where their object is. Check the cameras' "
             "convention, add a view from another side, or put the object at the world's origin."

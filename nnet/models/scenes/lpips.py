@@ -34,20 +34,24 @@ class LPIPS:
             raise UserError(f"{vgg} has no {error}. LPIPS needs torchvision's VGG-16, as in {VGG}.") from None
 
     @torch.no_grad()
-    def __call__(self, image: np.ndarray, truth: np.ndarray) -> float | None:
-        """Both are [height, width, 3] from 0 to 1. None stands for images that are too small."""
+    def __call__(self, image: np.ndarray, truth: np.ndarray, used: np.ndarray | None = None) -> float | None:
+        """Both are [height, width, 3] from 0 to 1. It is a mean over the `used` pixels, or None for tiny images."""
         if min(image.shape[:2]) < MIN_SIDE:
             return None
         x = torch.from_numpy(np.stack([image.clip(0, 1), truth])).permute(0, 3, 1, 2).to(self._channel_weights[0])
         x = imagenet_normalised(x)
+        shares = torch.as_tensor(np.ones(image.shape[:2]) if used is None else used).to(x)[None]
         distances: list[Tensor] = []
         with full_precision(x):
             for number, (stage, channel_weights) in enumerate(zip(self._stages, self._channel_weights, strict=True)):
-                x = functional.max_pool2d(x, 2) if number else x
+                if number:
+                    x, shares = functional.max_pool2d(x, 2), functional.avg_pool2d(shares, 2)
                 for weight, bias in stage:
                     x = functional.conv2d(x, weight, bias, padding=1).relu()
                 ours, theirs = x / (x.norm(dim=1, keepdim=True) + 1e-10)
-                distances.append(((ours - theirs).square() * channel_weights[0]).sum(dim=0).mean())
+                distances.append(
+                    ((ours - theirs).square() * channel_weights[0] * shares).sum() / shares.sum().clamp(min=1e-9)
+                )
         return float(sum(distances))
 
 

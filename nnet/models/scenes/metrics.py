@@ -58,7 +58,7 @@ def scores_of(
     scores: dict[str, float | None] = {"psnr": psnr(image[used], true_image[used])}
     scores["ssim"] = ssim(image, true_image, used)
     if lpips:
-        scores["lpips"] = lpips(image, true_image)
+        scores["lpips"] = lpips(image, true_image, used)
     if masked:
         scores["psnr_masked"] = psnr(ours.colour[used], truth.colour[used])
         scores["psnr_fg"] = psnr(image[inside], true_image[inside]) if inside.any() else None

@@ -50,12 +50,13 @@ class Shot:
         if isinstance(model, FewViewSynthesis):
             if content:
                 raise UserError(f"{path} has no photographs, which a few-view model needs. Give a folder of them.")
-            sources, targets = read_sources(path, model._sizing)
+            sources, _, targets = read_sources(path, model._sizing)
             if not targets:
                 return self._sized(model._around(sources, self.frames or FLY_AROUND_FRAMES))
             views = [replace(camera_of(frame, path), sources=tuple(sources)) for frame in targets]
         elif content:
-            views = read_camera_path(content, path, np.array(model._scene.get("from_original", np.eye(4))))
+            matrices = (np.array(model._scene.get(name, np.eye(4))) for name in ("to_file", "from_original"))
+            views = read_camera_path(content, path, *matrices)
         else:
             views = [replace(view, camera=model._upright(view.camera)) for view in cameras_at(path)]
         if self.frames is not None:

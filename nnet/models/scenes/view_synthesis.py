@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from nnet.datasets.scenes.scene import Bundle, RayDataset
 from nnet.datasets.scenes.views import View, resized
-from nnet.errors import UserError
+from nnet.errors import UserError, one_of
 from nnet.geometry.camera_rigs import Rig, turned_upright, upright_among
 from nnet.geometry.cameras import Camera, from_opengl, rays_through
 from nnet.geometry.spaces import Box
@@ -31,6 +31,7 @@ from nnet.training.protocol import Collate, Dataset, SumAndCount, device_of
 log = logging.getLogger(__name__)
 
 FLY_AROUND_FRAMES = 60
+BY_GROUP = ("psnr", "psnr_fg", "iou", "lpips")  # the scores that are also averaged in a view's groups
 MASK_MARGIN = 0.01  # a predicted mask is kept this far from 0 and 1
 
 
@@ -66,6 +67,7 @@ class ViewSynthesis(Model):
     units: Mapping[str, str] = {"psnr": "dB", "psnr_masked": "dB", "psnr_fg": "dB"}
     baseline = "the training view taken nearest"
     _takes_sources = False
+    _shown_sequence = 0  # by a camera that names none
     _scored_views: ScoredViews | None = None  # while an evaluation saves them
 
     def __init__(
@@ -103,7 +105,7 @@ class ViewSynthesis(Model):
 
     def take_shapes(self, weights: Mapping[str, Any]) -> None:
         for name, parameter in list(self.named_parameters()):
-            if name in weights and weights[name].shape != parameter.shape:
+            if name in weights and weights[name].shape != parameter.shape and self.network.may_resize(parameter):
                 owner, _, own_name = name.rpartition(".")
                 setattr(self.get_submodule(owner), own_name, nn.Parameter(parameter.new_zeros(weights[name].shape)))
 
@@ -146,19 +148,28 @@ class ViewSynthesis(Model):
                 "alpha, or give mask files with masks=object. configs/scenes/grid.py needs none."
             )
         self.network.set_up(space, len(sequences))
-        path = [each.row().tolist() for each in Rig(turned_upright(cameras)).fly_around(space, FLY_AROUND_FRAMES)]
-        self._scene = {"sequences": sequences, "background": list(background), "masked": masked, "fly_around": path}
+        self._scene = {"sequences": sequences, "background": list(background), "masked": masked}
         self._keep_cameras(dataset, cameras)
         log.info("The scene is %s.", space.DESCRIPTION)
 
     def _keep_cameras(self, dataset: RayDataset, cameras: Sequence[Camera]) -> None:
-        """Keep what an export or a user's cameras need, so that they can do without the photographs."""
+        """Keep what renders and exports need, so that they can do without the photographs."""
+        path = Rig(turned_upright(cameras)).fly_around(self.network.space, FLY_AROUND_FRAMES)
         self._scene = self._scene | {
+            "fly_around": [camera.row().tolist() for camera in path],
             "cameras": [camera.row().tolist() for camera in cameras],
             "quarter_turns": dataset.quarter_turns,
             "to_file": dataset.capture.to_file.tolist(),
             "from_original": dataset.capture.from_original.tolist(),
         }
+
+    def _follow_training_set(self, dataset: object) -> None:
+        """Of several sequences, show the one that `sequence=` names."""
+        known = self._scene["sequences"]
+        if isinstance(dataset, RayDataset) and dataset.chosen_sequence and len(known) > 1:
+            one_of("sequence", dataset.chosen_sequence, known)
+            self._keep_cameras(dataset, dataset.bounds().cameras)
+            self._shown_sequence = known.index(dataset.chosen_sequence)
 
     def check(self, dataset: Dataset) -> None:
         self._lpips()  # a download that fails should do so before any training
@@ -224,7 +235,7 @@ class ViewSynthesis(Model):
                 f"{view.name} is of the sequence {view.sequence}, which the model does not know. Train on it."
             )
         network = self.network
-        place = sequences.index(view.sequence) if view.sequence else 0
+        place = sequences.index(view.sequence) if view.sequence else self._shown_sequence
         placement = Placement(np.array(network.space.origin))
         return Subject(network, placement, place, network.shared_by_rays(None), network.rays_at_once)
 
@@ -256,7 +267,7 @@ class ViewSynthesis(Model):
         if self._scored_views:
             known = {name: value for name, value in scores.items() if value is not None}
             self._scored_views.add(view.name, ours.over(background), known)
-        for name in filter(scores.__contains__, ("psnr", BASELINE + "psnr")):
+        for name in filter(scores.__contains__, (*BY_GROUP, *(BASELINE + name for name in BY_GROUP))):
             scores |= {f"{name}_{group}": scores[name] for group in view.groups}
         psnr = scores.get("psnr")
         return scores | {"loss_colour": None if psnr is None else 10 ** (-psnr / 10)}

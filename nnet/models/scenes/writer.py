@@ -10,6 +10,7 @@ from typing import Any
 from PIL import Image, ImageOps
 
 from nnet.datasets.scenes.camera_path import CameraPath
+from nnet.datasets.scenes.nerfstudio_path import frame_rate
 from nnet.errors import UserError, optional_module
 from nnet.inference.prediction import PREDICTION, PredictionWriter
 from nnet.inference.runner import InferenceResults
@@ -42,7 +43,7 @@ class SceneWriter(PredictionWriter[ViewSynthesis]):
     @staticmethod
     def open_inputs(model: ViewSynthesis, path: str | Path, **flags: Any) -> Mapping[str, Dataset]:
         path = Path(path).expanduser()
-        return {"input": CameraPath(str(path), partial(Shot.of(**flags).listed_in, path, model))}
+        return {"input": CameraPath(str(path), partial(Shot.of(**flags).listed_in, path, model), frame_rate(path))}
 
     def records(self, numbers: Sequence[int], samples: list[Any]) -> list[str]:
         """Save each view's files at once. Its record is the name of its image."""
@@ -60,9 +61,10 @@ class SceneWriter(PredictionWriter[ViewSynthesis]):
 
     def write(self, results: InferenceResults) -> None:
         frames = [results.folder / FRAMES / file for name in self.runner.datasets for file in results.records(name)]
-        write_gif(frames, results.folder / GIF)
+        rate = getattr(self.runner.datasets.get("input"), "frame_rate", None) or FRAMES_A_SECOND
+        write_gif(frames, rate, results.folder / GIF)
         try:
-            write_mp4(frames, results.folder / MP4)
+            write_mp4(frames, rate, results.folder / MP4)
         except UserError as error:
             log.warning("%s", error)
 
@@ -73,18 +75,18 @@ def _fitted(frames: Sequence[Path], size: tuple[int, int]) -> Iterator[Image.Ima
             yield ImageOps.pad(image, size)
 
 
-def write_gif(frames: Sequence[Path], path: Path) -> None:
+def write_gif(frames: Sequence[Path], rate: float, path: Path) -> None:
     with Image.open(frames[0]) as first:
         first.thumbnail((MAX_IN_GIF, MAX_IN_GIF))
         images = _fitted(frames, first.size)
-    next(images).save(path, save_all=True, append_images=images, duration=1000 // FRAMES_A_SECOND, loop=0)
+    next(images).save(path, save_all=True, append_images=images, duration=round(1000 / rate), loop=0)
 
 
-def write_mp4(frames: Sequence[Path], path: Path) -> None:
+def write_mp4(frames: Sequence[Path], rate: float, path: Path) -> None:
     ffmpeg = optional_module("imageio_ffmpeg", "the MP4", "imageio-ffmpeg")
     with Image.open(frames[0]) as first:
         width, height = (side + side % 2 for side in first.size)  # players need even sides
-    video = ffmpeg.write_frames(str(path), (width, height), fps=FRAMES_A_SECOND, quality=8, macro_block_size=2)
+    video = ffmpeg.write_frames(str(path), (width, height), fps=rate, quality=8, macro_block_size=2)
     with closing(video):
         video.send(None)
         for image in _fitted(frames, (width, height)):

@@ -79,6 +79,10 @@ class SceneNetwork(HasArchitectureSpec, nn.Module):
         """Return whether the parameters whose sizes depend on the scene already have them, as after a checkpoint."""
         return True
 
+    def may_resize(self, parameter: Tensor) -> bool:
+        """Return whether a parameter of the model takes its shape from a checkpoint, as one that follows the scene."""
+        return True
+
     def advance(self, progress: float) -> bool:
         """Take the finished fraction of the run, before each step. Return whether parameters were replaced."""
         return False

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from nnet.architecture import HasArchitectureSpec
+from nnet.errors import UserError
 from nnet.networks.scenes.harmonics import embedded
 
 
@@ -93,7 +94,7 @@ class Field(HasArchitectureSpec, nn.Module):
             query: The points.
         """
         value, colour = self(query)
-        return torch.cat([value[..., None], colour], dim=-1)
+        return torch.cat([value.reshape(*query.points.shape[:2], -1), colour], dim=-1)
 
     def expand_codes(self, codes: Tensor) -> Tensor:
         """Turn the codes of a batch's sequences into those that its queries carry, as a hypernetwork does.
@@ -121,10 +122,18 @@ class ConditionedField(NamedTuple):
 
     def shade(self, points: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
         value, colour = self.field(self.query(points, directions))
-        return value.to(points.dtype), colour.to(points.dtype)
+        return self._checked("value", value, points[..., 0]), self._checked("colour", colour, points)
 
     def value(self, points: Tensor, directions: Tensor) -> Tensor:
-        return self.field.value(self.query(points, directions)).to(points.dtype)
+        return self._checked("value", self.field.value(self.query(points, directions)), points[..., 0])
+
+    def _checked(self, name: str, output: Tensor, like: Tensor) -> Tensor:
+        if output.shape != like.shape:
+            raise UserError(
+                f"{type(self.field).__name__} gives a {name} of shape {list(output.shape)}, and it must be "
+                f"{list(like.shape)}. Return a value, [rays, samples], and a colour, [rays, samples, 3]."
+            )
+        return output.to(like.dtype)
 
 
 def with_gradient(function: Callable[[Tensor], Tensor], points: Tensor) -> tuple[Tensor, Tensor]:

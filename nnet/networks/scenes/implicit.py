@@ -15,7 +15,6 @@ from nnet.networks.scenes.codes import NetworkWithCodes
 from nnet.networks.scenes.field import ConditionedField, Field
 from nnet.networks.scenes.image_features import FeatureMaps, ImageFeatures
 from nnet.networks.scenes.renderer import Renderer
-from nnet.networks.scenes.sphere_tracing import SphereTracer
 
 POINTS_AT_ONCE = 2**16  # in the rendering of an image, summed over the source views
 
@@ -62,6 +61,10 @@ class ImplicitScene(NetworkWithCodes):
         self.coarse_field = deepcopy(field) if renderer.passes > 1 else None
         for each in self._fields():
             each.build(features.width if features else 0, code_width)
+        if hidden := [name for name, _ in field.named_children() if hasattr(Field, name)]:
+            raise UserError(
+                f"{type(field).__name__} has a layer named '{hidden[0]}', as a method of Field is. Rename it."
+            )
         renderer.build(field)
         self._add_codes(code_width, code_weight)
         self.draws = renderer.draws
@@ -78,6 +81,9 @@ class ImplicitScene(NetworkWithCodes):
         super().set_up(space, sequences)
         if self.features:
             self.features.load_pretrained()
+
+    def may_resize(self, parameter: Tensor) -> bool:
+        return parameter is self.codes  # a user's field of another size is another architecture
 
     def hot_blocks(self) -> list[nn.Module]:
         return [block for field in self._fields() for block in field.hot_blocks()]
@@ -123,7 +129,7 @@ class ImplicitScene(NetworkWithCodes):
         return [Render.joined(parts, order.argsort()) for parts in zip(*renders, strict=True)]
 
     def signed_distances(self, points: Tensor, shared: FeatureMaps | None) -> Tensor | None:
-        if not isinstance(self.renderer, SphereTracer):
+        if not self.renderer.takes_signed_distances:
             return None
         _, scale = self._in_field_coordinates()
         (fields,) = self._conditioned(torch.zeros(1, dtype=torch.long, device=points.device), shared)

@@ -74,20 +74,23 @@ class NeRF(NetworkWithCodes):
         self.coarse = RadianceMLP(inputs, layers, width, direction_octaves)
         self.fine = RadianceMLP(inputs, layers, width, direction_octaves)
         self._add_codes(code_width, code_weight)
-        self.renderer = VolumeRenderer(**sampling)
         self.rays_at_once = 2**24 // (width * (samples + fine_samples)) + 1
-        self.draws = self.renderer.draws
+        self.draws = self._renderer().draws
+
+    def _renderer(self) -> VolumeRenderer:
+        """It has no weights, and follows the attributes, which a user may change."""
+        return VolumeRenderer(samples=self.samples, fine_samples=self.fine_samples, density_noise=self.density_noise)
 
     def hot_blocks(self) -> list[nn.Module]:
         return [self.coarse, self.fine]
 
     def forward(self, rays: Rays) -> list[Render]:
-        return self.passes(rays, self.renderer.even_distances(self.space, rays))
+        return self.passes(rays, self._renderer().even_distances(self.space, rays))
 
     def passes(self, rays: Rays, distances: Tensor) -> list[Render]:
         """Render the coarse and the fine pass, from the coarse samples' distances, [rays, samples]."""
         shades = [partial(self._shade, mlp, rays.sequences) for mlp in (self.coarse, self.fine)]
-        return self.renderer.render(shades, self.space, rays, distances)
+        return self._renderer().render(shades, self.space, rays, distances)
 
     def _shade(self, mlp: RadianceMLP, sequences: Tensor, points: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
         inputs = embedded(points, self.octaves)

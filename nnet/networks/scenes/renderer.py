@@ -20,6 +20,7 @@ class Renderer(HasArchitectureSpec, nn.Module):
     passes = 1  # each has a field of its own
     ray_losses: Sequence[str] = ()  # the names in `Render.losses`
     needs_masks = False
+    takes_signed_distances = False
     differentiates_twice = False
 
     def __init__(self, arguments: dict[str, Any], settings: dict[str, Any]) -> None:

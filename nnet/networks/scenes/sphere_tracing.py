@@ -38,6 +38,7 @@ class SphereTracer(Renderer):
     draws = 5  # the jitter of the samples, whether the ray has a uniform point for the eikonal loss, and that point
     ray_losses = ("eikonal",)
     needs_masks = True
+    takes_signed_distances = True
     differentiates_twice = True
 
     def __init__(

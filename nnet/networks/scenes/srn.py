@@ -15,7 +15,6 @@ from nnet.networks.scenes.field import ConditionedField, Field, Query
 from nnet.networks.scenes.harmonics import embedded, embedded_width
 from nnet.networks.scenes.renderer import Renderer, closest_approach, points_at, radius_of
 
-MAX_STATE_GRADIENT = 10.0
 START_NOISE = 5e-4  # the standard deviation of where a ray starts, in training
 HYPER_GAIN = 0.1  # on the last weights of a hypernetwork's MLP
 
@@ -171,7 +170,5 @@ class LSTMMarcher(Renderer):
         for _ in range(self.steps):
             features = field.field.features(field.query(points_at(rays, distances[:, None]), rays.directions))
             state = self.lstm(features[:, 0], state)
-            if state[0].requires_grad:
-                state[0].register_hook(lambda gradient: gradient.clamp(-MAX_STATE_GRADIENT, MAX_STATE_GRADIENT))
             distances = distances + unit * self.step(state[0])[:, 0]
         return distances

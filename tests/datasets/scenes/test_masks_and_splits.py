@@ -112,6 +112,12 @@ def test_faulty_masks_are_named(photos, messages):
     refused(r"the mask .*m0\.png is not there")
 
 
+def test_masks_are_not_looked_for_above_the_scene(balls, tmp_path):
+    (tmp_path / "masks").mkdir()
+    Image.fromarray(PATCH).save(tmp_path / "masks/unrelated.png")
+    assert Scene(shutil.copytree(balls, tmp_path / "images/balls")).test[0].ignored is None
+
+
 def test_a_missing_image_leaves_the_split_as_it_was(photos):
     names = [view.name for view in Scene(photos).test]
     (photos / "images/1.png").unlink()

@@ -85,6 +85,11 @@ def test_a_hypernetwork_learns_a_field_for_each_sequence(cli, outside, tmp_path)
     view = nnet.datasets.Scene(data, sequence="2_200_2000", downscale=4).test[0]
     own, other = model.predict([view, replace(view, sequence="1_100_1000")])
     assert model.network.codes.shape == (2, 4) and np.abs(own["image"] - other["image"]).max() > 0.01
+    frames = []
+    for options in (), ("sequence=2_200_2000",):
+        cli(*config("srn"), "--mode", "prediction", "--frames", 1, *options).succeeded()
+        frames.append(Image.open(tmp_path / "callbacks/scenes/srn/results/frames/0000.png").size)
+    assert frames == [(25, 25), (25, 20)]
     grouped = nnet.datasets.Scene(data, subset="fewview_dev", downscale=4, group_rays=True).training
     assert {tuple(set(grouped[0].sequences)) for _ in range(20)} == {(0,), (1,)}
 
@@ -93,9 +98,11 @@ OWN_FIELD = """
 import torch
 import nnet
 
+width = nnet.option("width", 32)
+
 class Tiny(nnet.networks.Field):
     def build(self, image_width, code_width):
-        self.mlp = torch.nn.Sequential(torch.nn.Linear(27, 32), torch.nn.ReLU(), torch.nn.Linear(32, 4))
+        self.mlp = torch.nn.Sequential(torch.nn.Linear(27, width), torch.nn.ReLU(), torch.nn.Linear(width, 4))
 
     def forward(self, query):
         output = self.mlp(query.encoded(4))
@@ -116,6 +123,9 @@ def test_a_users_own_field_trains_and_opens_with_its_config(cli, balls, tmp_path
         nnet.load(tmp_path / "run")
     model = nnet.load(tmp_path / "run", config=tmp_path / "own.py")
     assert model.evaluate(nnet.datasets.Scene(balls).test)["iou"] > 0.55
+    cli("-c", "own.py", "width=8", "--callback_path", "run", "--load_last").refused("another architecture")
+    (tmp_path / "own.py").write_text(OWN_FIELD.replace("[..., 0]", "[..., :1]"))
+    cli("-c", "own.py", f"data={balls}").refused("Tiny gives a value of shape [256, 8, 1]")
 
 
 @pytest.fixture(scope="module")
@@ -142,10 +152,12 @@ def test_a_few_view_render_does_not_depend_on_the_worlds_unit_or_on_the_order_of
     view = nnet.datasets.Category().test[2]
 
     def moved(each, shift):
-        return replace(each, camera=replace(each.camera, position=10 * each.camera.position + shift))
+        return replace(each, camera=replace(each.camera, position=10 * each.camera.position + shift), centre=None)
 
     near, far = (replace(moved(view, x), sources=tuple(moved(y, x) for y in view.sources[::-1])) for x in (0, 500))
     rows = nnet.load(few_view).predict([view, near, far])
+    with pytest.raises(nnet.UserError, match="do not say where their object is"):
+        nnet.load(few_view).predict([replace(far, sources=far.sources[:1])])
     np.testing.assert_allclose(rows[1]["image"], rows[0]["image"], atol=1e-3)
     np.testing.assert_allclose(rows[1]["depth"], 10 * rows[0]["depth"], atol=1e-2)
     assert np.abs(rows[2]["mask"] - rows[0]["mask"]).mean() < 0.03  # its centre is triangulated
@@ -162,6 +174,10 @@ def test_a_few_view_model_takes_photographs_with_their_cameras(cli, few_view, tm
     expected, *rows = model.predict([view, *({"camera": poses[0], "sources": x} for x in (dicts, tmp_path))])
     for row in rows:
         np.testing.assert_allclose(row["image"], expected["image"], atol=1e-4)
+
+    model._scene["sizing"]["crop"] = 24  # the sources are cropped, and the new view is not
+    (cropped,) = model.predict([{"camera": poses[0], "sources": dicts}])
+    assert np.abs(cropped["mask"] - expected["mask"]).mean() < 0.03
 
     words = *config("nerf_wce"), "--callback_path", shutil.copytree(few_view, tmp_path / "run"), "--mode"
     cli(*words, "prediction", "--input", ".").succeeded()  # the frame without an image is rendered

@@ -103,9 +103,16 @@ def test_a_path_from_nerfstudios_viewer_renders_the_cameras_that_it_showed(grid,
     shown = np.vstack([moved @ pose * [1 / 3, 1 / 3, 1 / 3, 0.2], [0, 0, 0, 1]])
     for matrix, warns in (pose, True), (shown, False):
         cameras = [{"camera_to_world": matrix.ravel().tolist(), "fov": math.degrees(content["camera_angle_x"])}]
-        path = {"camera_type": "perspective", "render_width": 48.0, "render_height": 32.0, "camera_path": cameras}
+        path = {
+            "camera_type": "perspective",
+            "render_width": 48.0,
+            "render_height": 32.0,
+            "seconds": 0.2,
+            "camera_path": cameras,
+        }
         (tmp_path / "camera_path.json").write_text(json.dumps(path))
         assert ("own coordinates" in grid("prediction", "--input", "camera_path.json").succeeded().err) == warns
+        assert next(imageio_ffmpeg.read_frames(str(tmp_path / "run/results/fly_around.mp4")))["fps"] == 5
         frame = np.array(Image.open(tmp_path / "run/results/frames/0000.png"))
         assert np.abs(frame[:, 8:40] - 255 * row["image"]).max() < 2
         (tmp_path / "dataparser_transforms.json").write_text(json.dumps({"transform": moved.tolist(), "scale": 0.2}))
@@ -170,6 +177,16 @@ def test_cut_outs_in_mask_files_train_as_they_do_in_alpha(cli, cases, tmp_path):
     assert own["psnr"] == pytest.approx(alpha["psnr"], abs=0.1) and own["iou"] > 0.9
     warnings = cli(*files, "masks=none").succeeded().err
     assert "worse than its baseline on test" in warnings and "turntable" in warnings.rpartition("Likely causes")[2]
+
+
+def test_a_model_that_python_saved_is_scored_with_the_masks(cli, cases, tmp_path):
+    scene = nnet.datasets.Scene(cases / "turntable_mask_path", batch_size=128)
+    model = nnet.models.ViewSynthesis(nnet.networks.RadianceGrid())
+    expected = model.fit(scene.training, scene.test, steps_per_epoch=1)["val"]
+    model.save(tmp_path / "saved.ckpt")
+    words = f"data={cases}/turntable_mask_path", "--mode", "evaluation", "-i", "saved.ckpt", "--callback_path", "run"
+    cli(*GRID, *words).succeeded()
+    assert scored(tmp_path / "run")["test"]["psnr"] == pytest.approx(expected["psnr"])
 
 
 def test_a_masked_passer_by_is_not_learned(cli, cases, tmp_path):
