@@ -93,8 +93,8 @@ def serve(kind: str, setting: str) -> None:
     if not is_mace:
         import nnet
 
-        options: Any = {"compile": setting} if setting else {}
-        calculator = nnet.Calculator(nnet_model(kind), device="cpu", **options)
+        compile_setting: Any = setting
+        calculator = nnet.Calculator(nnet_model(kind), device="cpu", compile=compile_setting)
     warm: dict[str, Any] = {}
     for name in map(str.strip, sys.stdin):
         atoms = structure(name)
@@ -164,7 +164,8 @@ def main() -> None:
 
     contenders = {f"nnet {size}": Contender(size, "on") for size in arguments.sizes}
     if arguments.against:
-        contenders[f"{arguments.against.name} small"] = Contender("small", "", arguments.against.resolve())
+        other = arguments.against.resolve()
+        contenders |= {f"{other.name} {size}": Contender(size, "on", other) for size in arguments.sizes}
     if arguments.mace:
         contenders["MACE eager"] = Contender("mace", "", python=arguments.mace)
         contenders["MACE compiled"] = Contender("mace", "default", python=arguments.mace)

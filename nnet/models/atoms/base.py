@@ -334,6 +334,7 @@ class AtomModel(Model):
         if refit and self.network._rescaled_for_new_elements and len(new) == len(statistics.elements):
             self.network.calibrate(statistics.mean_degree, statistics.mean_atoms)
             log.info("No element is known, so the scales are fitted anew: %s.", self._take_statistics(statistics))
+            log.info("The model will no longer serve its earlier elements. replay= would keep them.")
         parts = self._by_head(statistics)
         for part in parts:
             if refitted := [each for each in part.elements if refit or part.head in new_heads or each in new]:

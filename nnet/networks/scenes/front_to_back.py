@@ -5,6 +5,8 @@ Training takes all segments at once, which suits its few scattered rays. Most of
 
 import math
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -32,6 +34,7 @@ SEGMENTS_AT_ONCE = 4  # after so many, the opaque rays are dropped
 COARSE_SIDE = 64  # cells
 MAX_COLOURS_IF_COARSE = 32
 MIN_WEIGHT = 1e-4  # of a sample that gets a depth or a colour
+MIN_RAYS_OF_THREAD = 2**14  # with fewer, threads would mostly wait for Python
 COLOURS_AT_ONCE = 2**13  # their features then stay in a processor's cache
 
 
@@ -112,8 +115,23 @@ def _visible(baked: Baked, space: Space, rays: Rays) -> tuple[list[Visible], Ten
     return found, 1 - (-thickness).exp()
 
 
-@torch.no_grad()
 def render_image(field: GridField, baked: Baked, space: Space, rays: Rays) -> Render:
+    """On a CPU, threads take a part of the rays each. Most operations here are too small for torch to divide."""
+    threads = torch.get_num_threads()
+    order = torch.arange(len(rays.origins), device=rays.origins.device)
+    parts = min(threads, len(order) // MIN_RAYS_OF_THREAD) if order.is_cpu else 1
+    if parts < 2:
+        return _render(field, baked, space, rays)
+    try:
+        with ThreadPoolExecutor(parts, initializer=torch.set_num_threads, initargs=(threads // parts,)) as pool:
+            renders = list(pool.map(partial(_render, field, baked, space), map(rays.only, order.chunk(parts))))
+    finally:
+        torch.set_num_threads(threads)
+    return Render.joined(renders, order)
+
+
+@torch.no_grad()
+def _render(field: GridField, baked: Baked, space: Space, rays: Rays) -> Render:
     with full_precision(rays.origins):
         parts, mask = _visible(baked, space, rays)
     if not parts:

@@ -151,5 +151,12 @@ def test_skipping_empty_space_and_sampling_colours_gives_the_plain_integral(spac
     close([quick.colour, quick.mask], [plain.colour, plain.mask], 0.1)  # a faint haze is skipped
     assert (quick.colour - plain.colour).abs().mean() < 0.01
     close(quick.distance[plain.mask > 0.99], plain.distance[plain.mask > 0.99], 0.05)
+    many = Rays(origins, directions, rays).only(torch.arange(2**15) % 300)
+    torch.set_num_threads(2)
+    try:
+        close(network(many)[0].colour[-300:], quick.colour[many.sequences[-300:]], 1e-5)
+        assert torch.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(1)
     drawn = [network(Rays(origins, directions, rays, torch.rand(300, 2)))[0].colour for _ in range(30)]
     close(torch.stack(drawn).mean(dim=0), quick.colour, 0.03)
