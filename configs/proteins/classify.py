@@ -6,6 +6,14 @@ data = nnet.option("data", None, help="a folder of structures, with a labels.csv
 pretrained = nnet.option("pretrained", None, help="a run folder or checkpoint to take the encoder from")
 default_size = "paper" if str(pretrained).endswith(".pth") else "small"  # the authors' checkpoints end in .pth
 size = nnet.option("size", default_size, help="size of the network, with its recipe", choices=("small", "paper"))
+encoder = nnet.option(
+    "encoder", "gearnet", help="esm_gearnet adds a language model", choices=("gearnet", "esm_gearnet")
+)
+ESM = {"small": "facebook/esm2_t6_8M_UR50D", "paper": "facebook/esm2_t33_650M_UR50D"}
+esm = nnet.option("esm", None, help=f"the ESM-2 of esm_gearnet, by name or as a folder; by default {ESM[size]}")
+with_esm = encoder == "esm_gearnet"
+if (esm and not with_esm) or (pretrained and with_esm):
+    raise nnet.UserError("esm= needs encoder=esm_gearnet, and pretrained= brings its own encoder. Leave one out.")
 
 NETWORKS = {
     "small": {"blocks": 3, "channels": 32, "edge_messages": True, "readout": "mean"},
@@ -22,12 +30,15 @@ batch_size = nnet.option(
 )
 epochs = nnet.option("epochs", recipe["epochs"], help="number of passes over the training set")
 lr = nnet.option("lr", recipe["lr"], help="peak learning rate")
-lr_ratio = 0.1 if pretrained and size == "paper" else 1.0
-lr_ratio = nnet.option("lr_ratio", lr_ratio, help="learning rate of the encoder, as a multiple of lr; 0 freezes it")
+lr_ratio = 0.1 if (pretrained or with_esm) and size == "paper" else 0.0 if with_esm else 1.0
+lr_ratio = nnet.option(
+    "lr_ratio", lr_ratio, help="learning rate of the encoder, or of ESM alone, as a multiple of lr; 0 freezes it"
+)
+encoder_ratio = 1.0 if with_esm else lr_ratio
 
 proteins = nnet.datasets.Proteins(
     data,
-    column=nnet.option("column", None, help="the column of labels.csv to learn, if it is not label or labels"),
+    column=nnet.option("column", None, help="the column of labels.csv to learn, or several of yes or no, as in a,b"),
     batch_size=batch_size,
     training_share=nnet.option("training_share", 1.0, help="fraction of the training set to train on"),
     split_seed=nnet.option("split_seed", 0, help="seed of training_share=, and of the split if labels.csv has none"),
@@ -44,9 +55,9 @@ def classifier(network):
         dropout=0.2,
         label_smoothing=0.1,
         noise=0.1,
-        masking=1.0 if lr_ratio else 0.0,  # a frozen encoder cannot adapt to masked residue types
+        masking=1.0 if encoder_ratio else 0.0,  # a frozen encoder cannot adapt to masked residue types
         cropping=0.1,
-        lr_ratio=lr_ratio,
+        lr_ratio=encoder_ratio,
         optimizer=nnet.Muon(lr=lr, weight_decay=0.05),
         schedule=nnet.WarmupCosine(warmup_epochs=epochs / 20),
     )
@@ -54,5 +65,7 @@ def classifier(network):
 
 if pretrained:
     model = nnet.fine_tuning(pretrained, lambda trained: classifier(trained.network))
+elif with_esm:
+    model = classifier(nnet.networks.ESMGearNet(esm or ESM[size], lr_ratio=lr_ratio, esm_dropout=0.5, **NETWORKS[size]))
 else:
     model = classifier(nnet.networks.GearNet(**NETWORKS[size]))

@@ -8,7 +8,15 @@ data = nnet.option("data", None, help="path of the dataset's folder fold3d, or d
 size = nnet.option("size", "paper", help="size of the network, with its recipe", choices=("small", "paper"))
 pretrained = nnet.option("pretrained", None, help="a run folder or checkpoint to take the encoder from")
 edge_messages = nnet.option("edge_messages", True, help="pass messages between edges too; ignored with pretrained=")
-ieconv = nnet.option("ieconv", True, help="add intrinsic-extrinsic convolutions (IEConv); ignored with pretrained=")
+ieconv = nnet.option("ieconv", True, help="add intrinsic-extrinsic convolutions; not with pretrained= or ESM")
+encoder = nnet.option(
+    "encoder", "gearnet", help="esm_gearnet adds a language model", choices=("gearnet", "esm_gearnet")
+)
+ESM = {"small": "facebook/esm2_t6_8M_UR50D", "paper": "facebook/esm2_t33_650M_UR50D"}
+esm = nnet.option("esm", None, help=f"the ESM-2 of esm_gearnet, by name or as a folder; by default {ESM[size]}")
+with_esm = encoder == "esm_gearnet"
+if (esm and not with_esm) or (pretrained and with_esm):
+    raise nnet.UserError("esm= needs encoder=esm_gearnet, and pretrained= brings its own encoder. Leave one out.")
 
 NETWORKS = {
     "small": {"blocks": 3, "channels": 32, "readout": "mean"},
@@ -24,7 +32,10 @@ recipe = RECIPES[size]
 batch_size = nnet.option("batch_size", recipe["batch_size"], help="proteins per step, over all processes")
 epochs = nnet.option("epochs", recipe["epochs"], help="number of passes over the training set")
 lr = nnet.option("lr", recipe["lr"], help="initial learning rate")
-lr_ratio = nnet.option("lr_ratio", 1.0, help="learning rate of the encoder, as a multiple of lr; 0 freezes it")
+lr_ratio = (0.1 if size == "paper" else 0.0) if with_esm else 1.0
+lr_ratio = nnet.option(
+    "lr_ratio", lr_ratio, help="learning rate of the encoder, or of ESM alone, as a multiple of lr; 0 freezes it"
+)
 eval_period_epoch = math.ceil(epochs / 50)
 
 proteins = nnet.datasets.Proteins(data, official="fold", batch_size=batch_size)
@@ -37,7 +48,7 @@ def classifier(network):
         proteins,
         head_norm=True,
         dropout=0.5,
-        lr_ratio=lr_ratio,
+        lr_ratio=1.0 if with_esm else lr_ratio,
         optimizer=nnet.SGD(lr=lr, momentum=0.98, weight_decay=5e-4),
         schedule=nnet.WarmupSteps(milestones=range(50, epochs, 50), decay=0.5),
     )
@@ -45,5 +56,8 @@ def classifier(network):
 
 if pretrained:
     model = nnet.fine_tuning(pretrained, lambda trained: classifier(trained.network))
+elif with_esm:
+    sizes = NETWORKS[size] | {"edge_messages": edge_messages}
+    model = classifier(nnet.networks.ESMGearNet(esm or ESM[size], lr_ratio=lr_ratio, **sizes))
 else:
     model = classifier(nnet.networks.GearNetIEConv(**NETWORKS[size], edge_messages=edge_messages, ieconv=ieconv))

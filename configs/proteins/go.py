@@ -20,6 +20,14 @@ test_cutoff = nnet.option(
     help="test on proteins with at most this sequence identity to the training set",
     choices=(0.3, 0.4, 0.5, 0.7, 0.95),
 )
+encoder = nnet.option(
+    "encoder", "gearnet", help="esm_gearnet adds a language model", choices=("gearnet", "esm_gearnet")
+)
+ESM = {"small": "facebook/esm2_t6_8M_UR50D", "paper": "facebook/esm2_t33_650M_UR50D"}
+esm = nnet.option("esm", None, help=f"the ESM-2 of esm_gearnet, by name or as a folder; by default {ESM[size]}")
+with_esm = encoder == "esm_gearnet"
+if (esm and not with_esm) or (pretrained and with_esm):
+    raise nnet.UserError("esm= needs encoder=esm_gearnet, and pretrained= brings its own encoder. Leave one out.")
 
 NETWORKS = {
     "small": {"blocks": 3, "channels": 32, "readout": "mean"},
@@ -35,7 +43,10 @@ recipe = RECIPES[size]
 batch_size = nnet.option("batch_size", recipe["batch_size"], help="proteins per step, over all processes")
 epochs = nnet.option("epochs", recipe["epochs"], help="number of passes over the training set")
 lr = nnet.option("lr", recipe["lr"], help="initial learning rate")
-lr_ratio = nnet.option("lr_ratio", 1.0, help="learning rate of the encoder, as a multiple of lr; 0 freezes it")
+lr_ratio = (0.1 if size == "paper" else 0.0) if with_esm else 1.0
+lr_ratio = nnet.option(
+    "lr_ratio", lr_ratio, help="learning rate of the encoder, or of ESM alone, as a multiple of lr; 0 freezes it"
+)
 eval_period_epoch = math.ceil(epochs / 50)
 
 proteins = nnet.datasets.Proteins(data, official="go", branch=branch, batch_size=batch_size, test_cutoff=test_cutoff)
@@ -46,7 +57,7 @@ def classifier(network):
     return nnet.models.ProteinClassifier(
         network,
         proteins,
-        lr_ratio=lr_ratio,
+        lr_ratio=1.0 if with_esm else lr_ratio,
         optimizer=nnet.AdamW(lr=lr),
         schedule=nnet.Plateau(decay=0.6, patience=5),
     )
@@ -54,5 +65,8 @@ def classifier(network):
 
 if pretrained:
     model = nnet.fine_tuning(pretrained, lambda trained: classifier(trained.network))
+elif with_esm:
+    sizes = NETWORKS[size] | {"edge_messages": edge_messages}
+    model = classifier(nnet.networks.ESMGearNet(esm or ESM[size], lr_ratio=lr_ratio, **sizes))
 else:
     model = classifier(nnet.networks.GearNet(**NETWORKS[size], edge_messages=edge_messages))

@@ -12,6 +12,17 @@ task = nnet.option(
 size = nnet.option("size", "small", help="size of the network, with its recipe", choices=("small", "paper"))
 ieconv = nnet.option("ieconv", False, help="train GearNet-Edge-IEConv, as fold.py uses, in place of GearNet-Edge")
 pretrained = nnet.option("pretrained", None, help="a run folder or checkpoint to take the encoder from")
+encoder = nnet.option(
+    "encoder", "gearnet", help="esm_gearnet adds a language model", choices=("gearnet", "esm_gearnet")
+)
+ESM = {"small": "facebook/esm2_t6_8M_UR50D", "paper": "facebook/esm2_t33_650M_UR50D"}
+esm = nnet.option("esm", None, help=f"the ESM-2 of esm_gearnet, by name or as a folder; by default {ESM[size]}")
+with_esm = encoder == "esm_gearnet"
+if (esm and not with_esm) or (pretrained and with_esm):
+    raise nnet.UserError("esm= needs encoder=esm_gearnet, and pretrained= brings its own encoder. Leave one out.")
+lr_ratio = nnet.option("lr_ratio", 0.0, help="learning rate of ESM, as a multiple of lr; 0 freezes it")
+if (ieconv and with_esm) or (lr_ratio and not with_esm):
+    raise nnet.UserError("lr_ratio= is for encoder=esm_gearnet, and ieconv= is not. Leave one out.")
 
 NETWORKS = {
     "small": {"blocks": 3, "channels": 32, "edge_messages": True, "readout": "mean"},
@@ -59,6 +70,8 @@ def pretraining_model(network):
 
 if pretrained:
     model = nnet.fine_tuning(pretrained, lambda trained: pretraining_model(trained.network))
+elif with_esm:
+    model = pretraining_model(nnet.networks.ESMGearNet(esm or ESM[size], lr_ratio=lr_ratio, **NETWORKS[size]))
 elif ieconv:
     model = pretraining_model(nnet.networks.GearNetIEConv(**NETWORKS[size]))
 else:

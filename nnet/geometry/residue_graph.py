@@ -20,6 +20,7 @@ _COSINES = np.sin(np.pi * (0.5 - np.arange(1, ANGLE_BINS) / ANGLE_BINS))
 SAME_POINT = 1e-10  # Å
 TYPES = 20  # the standard residues; any other has this type
 MASKED = TYPES + 1  # the type of a residue that the network may not see
+HIDDEN_LETTER = "#"  # in a chain's sequence, of a residue that a language model may not see either
 
 
 @dataclass(frozen=True)
@@ -79,13 +80,26 @@ class Protein(NamedTuple):
     types: np.ndarray
     places: np.ndarray  # along the sequence; a crop leaves gaps
     edges: ResidueEdges
+    chains: tuple[str, ...] = ()  # the sequences of the whole protein, whatever part of it this graph has
+    chain_places: np.ndarray | None = None  # of each residue, in those sequences end to end
 
     def crop(self, inside: np.ndarray) -> "Protein":
         """Keep the residues of a mask, and the edges among them."""
         source, target, relation = self.edges.only(inside[self.edges.source] & inside[self.edges.target])
         numbers = np.cumsum(inside) - 1
         edges = ResidueEdges(numbers[source], numbers[target], relation)
-        return Protein(self.positions[inside], self.types[inside], self.places[inside], edges)
+        chain_places = None if self.chain_places is None else self.chain_places[inside]
+        return Protein(
+            self.positions[inside], self.types[inside], self.places[inside], edges, self.chains, chain_places
+        )
+
+    def with_masked_letters(self) -> "Protein":
+        """Hide the masked residues in the sequences too."""
+        assert self.chain_places is not None
+        letters = np.array(list("".join(self.chains)))
+        letters[self.chain_places[self.types == MASKED]] = HIDDEN_LETTER
+        chains = np.split(letters, np.cumsum([len(chain) for chain in self.chains[:-1]], dtype=int))
+        return self._replace(chains=tuple("".join(chain) for chain in chains))
 
     def without_edges(self, numbers: np.ndarray) -> "Protein":
         return self._replace(edges=self.edges.only(np.delete(np.arange(len(self.edges.source)), numbers)))
@@ -155,6 +169,8 @@ class ProteinGraph:
     lines: LineGraph | None
     proteins: int
     max_in_edges: int  # kept on the host, so that no step waits for the device to learn a shape
+    chains: tuple[str, ...]  # the sequences of all proteins
+    chain_places: Tensor  # [residues]: in those sequences end to end
 
     @classmethod
     def join(cls, proteins: Sequence[Protein], lines: bool) -> "ProteinGraph":
@@ -165,6 +181,8 @@ class ProteinGraph:
         source, target, relation = map(np.concatenate, zip(*edges, strict=True))
         joined = ResidueEdges(source + firsts, target + firsts, relation)
         residues = int(sizes.sum())
+        starts = np.cumsum([0, *(sum(map(len, each.chains)) for each in proteins)])
+        chain_places = [each.places if each.chain_places is None else each.chain_places for each in proteins]
         return cls(
             positions=torch.from_numpy(positions),
             types=torch.from_numpy(np.concatenate([each.types for each in proteins])),
@@ -179,4 +197,6 @@ class ProteinGraph:
             lines=line_graph(positions, joined) if lines else None,
             proteins=len(sizes),
             max_in_edges=int(np.bincount(joined.target).max(initial=1)),
+            chains=tuple(chain for each in proteins for chain in each.chains),
+            chain_places=torch.from_numpy(np.concatenate(chain_places) + np.repeat(starts[:-1], sizes)),
         )

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from nnet.models.atoms.relaxed_positions import RelaxedPositions
     from nnet.models.proteins.classifier import ProteinClassifier
     from nnet.models.proteins.multiview import MultiviewContrast
+    from nnet.models.proteins.regressor import ProteinRegressor
+    from nnet.models.proteins.residue_classifier import ResidueClassifier
     from nnet.models.proteins.self_prediction import SelfPrediction
     from nnet.models.scenes.few_view import FewViewSynthesis
     from nnet.models.scenes.view_synthesis import ViewSynthesis
@@ -27,8 +29,10 @@ __all__ = [
     "NoisyNodes",
     "Property",
     "ProteinClassifier",
+    "ProteinRegressor",
     "RelaxedEnergy",
     "RelaxedPositions",
+    "ResidueClassifier",
     "SelfPrediction",
     "Supervised",
     "ViewSynthesis",

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from nnet.networks.atoms.gaunt.v2 import GauntNetV2
     from nnet.networks.atoms.pyg.network import PyGAdapter
     from nnet.networks.atoms.schnet.network import SchNet
+    from nnet.networks.proteins.esm_gearnet import ESMGearNet
     from nnet.networks.proteins.gearnet.network import GearNet, GearNetIEConv
     from nnet.networks.scenes.field import Field, Query
     from nnet.networks.scenes.grid import RadianceGrid
@@ -37,6 +38,7 @@ __all__ = [
     "AtomGraph",
     "AtomOutputs",
     "AtomisticNetwork",
+    "ESMGearNet",
     "Equiformer",
     "EquiformerV2",
     "EquiformerV3",

@@ -22,7 +22,14 @@ def unlabelled_proteins(folder):
         write_protein(folder / f"new{number}.pdb", shape, seed=100 + number)
 
 
+def measured_proteins(folder):
+    names = [write_protein(folder / f"{number}.pdb", seed=number).name for number in range(20)]
+    rows = [f"{name},{50 + number},{'01' * 10}" for number, name in enumerate(names)]
+    (folder / "labels.csv").write_text("\n".join(["file,tm,site", *rows]))
+
+
 STAND_INS = {
+    "measured_proteins": measured_proteins,
     "my_calculations": calculations,
     "train.extxyz": lambda path: ase.io.write(path, crystals(24, seed=10)),
     "val.extxyz": lambda path: ase.io.write(path, crystals(6, seed=11)),

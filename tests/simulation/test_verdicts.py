@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 
-from nnet.simulation.report import errors, html
+from nnet.inference import html
+from nnet.inference.curves import curves
+from nnet.simulation.report import errors
 
 
 def compared_frames():
@@ -32,9 +34,9 @@ def test_one_prediction_that_is_not_finite_fails_and_is_named(label, value):
 
 def test_a_curve_that_ends_in_nan_has_not_levelled_off():
     records = [{"split": "val", "step": step, "samples": 4, "forces_mae": 0.1} for step in range(50, 300, 50)]
-    assert errors.curves(records, 250, 250).verdict == "pass"
+    assert curves(records, 250, 250).verdict == "pass"
     records[-1]["forces_mae"] = None
-    assert errors.curves(records, 250, 250).verdict == "fail"
+    assert curves(records, 250, 250).verdict == "fail"
 
 
 def test_a_poor_stress_alone_calls_for_caution():

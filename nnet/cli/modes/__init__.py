@@ -26,7 +26,12 @@ MODES = {
         uses_weights=True,
         flags=("input", "fmax", "relaxation_steps", "max_move", "trajectories"),
     ),
-    "report": Mode("report", "writes an HTML page on a potential", uses_weights=True, flags=("input", "md_steps")),
+    "report": Mode(
+        "report",
+        "writes an HTML page on a potential or a model of proteins",
+        uses_weights=True,
+        flags=("input", "md_steps"),
+    ),
     "export": Mode("export", "writes a potential for LAMMPS, or a scene's mesh", uses_weights=True, flags=("input",)),
     "compute_stats": Mode("statistics", "describes the datasets", flags=("input",)),
     "pass": Mode("prepare", "only downloads, converts and checks the data"),

@@ -67,6 +67,16 @@ class ResidueStore:
         shard, offset, count = self._locations[index]
         return np.fromfile(self.shards[shard], RESIDUE, count, offset=offset)
 
+    @property
+    def lengths(self) -> list[int]:
+        return [int(count) for _, _, count in self._locations]
+
+    def sequences(self) -> list[str]:
+        return [self.residues(index)["letter"].tobytes().decode() for index in range(len(self.entries))]
+
+    def has_one_chain(self, index: int) -> bool:
+        return len(np.unique(self.residues(index)["chain"])) == 1
+
     def fingerprints(self) -> dict[Entry, Fingerprint]:
         """Identify each entry by its residues, whatever the name or format of its file."""
         found = {}

@@ -31,6 +31,15 @@ _OTHER_FILE = re.compile(
 _EXTENSION = re.compile(r"(\.(pdb\d*|ent|cif|mmcif|hdf5))?(\.gz)?$", re.IGNORECASE)
 
 
+class ResidueRow(NamedTuple):
+    """A row of a table that labels one residue."""
+
+    line: int
+    chain: str  # empty if the row names none
+    number: str  # with any insertion code
+    label: str
+
+
 class Entry(NamedTuple):
     """One structure: a file or a member of an archive, with what a table says of it."""
 
@@ -41,6 +50,14 @@ class Entry(NamedTuple):
     labels: tuple[str, ...] = ()
     chain: str = ""  # if only one is meant
     cluster: str = ""
+    values: tuple[float | None, ...] = ()  # of the columns of numbers, or of yes or no. None is a gap
+    letters: str = ""  # a label for each residue
+    residue_rows: tuple[ResidueRow, ...] = ()  # or else labels by number
+
+    @property
+    def label(self) -> str:
+        """What outputs and messages call it."""
+        return f"{self.name}:{self.chain}" if self.chain else self.name
 
     @property
     def origin(self) -> str:

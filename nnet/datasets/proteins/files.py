@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterator
 from functools import cache
 from itertools import count
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import gemmi
 import numpy as np
@@ -19,6 +19,7 @@ from nnet.errors import UserError, first_line
 
 # In the order of GearNet's residue types. Any other residue, selenomethionine too, has the type after the last.
 NAMES = "GLY ALA SER PRO VAL THR CYS ILE LEU ASN ASP GLN LYS GLU MET HIS PHE ARG TYR TRP".split()  # noqa: SIM905
+LETTERS = "GASPVTCILNDQKEMHFRYWX"
 RESIDUE = np.dtype([("pos", "<f4", 3), ("chain", "<u4"), ("type", "u1"), ("letter", "S1")])
 MAX_BYTES = 2**31  # unpacked; the largest entries of the PDB have a few hundred million
 _MAX_HELD_BYTES = 2**26  # a gzip that unpacks to more is measured first
@@ -42,7 +43,7 @@ _COORDINATE = re.compile(rb" *[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)? *")
 class AlphaCarbon(NamedTuple):
     chain: str
     segment: str
-    residue_id: Hashable  # its number in the file, with any insertion code
+    residue_id: tuple[int, str]  # its number in the file, and any insertion code
     residue: str
     position: list[float]
 
@@ -98,16 +99,24 @@ def refuse_oversized(size: int) -> None:
         raise UserError(f"holds over {MAX_BYTES / 2**30:g} GiB, the most that is read. Split it.")
 
 
-def parse_residues(content: bytes, only_chain: str = "") -> np.ndarray:
-    """Return an array of `RESIDUE`. An error's message is meant to follow the file's name."""
-    rows = []
+class KeptResidue(NamedTuple):
+    place: int  # among the file's residues that have an atom named CA
+    carbon: AlphaCarbon
+    chain_number: int
+    kind: tuple[int, str]  # its type and its letter
+
+
+def kept_residues(content: bytes, only_chain: str = "") -> list[KeptResidue]:
+    """Return the residues that the reader takes. An error's message is meant to follow the file's name."""
+    kept = []
     names: dict[str, None] = {}  # of the chains, in order
     previous = None
     # By chain and segment: the number of the chain that is being read, and the ids of its residues so far.
     chains: dict[tuple[str, str], tuple[int, set[Hashable]]] = {}
     numbers = count()
     try:
-        for chain, segment, residue_id, name, position in _alpha_carbons(content):
+        for place, carbon in enumerate(_alpha_carbons(content)):
+            chain, segment, residue_id, name, _ = carbon
             kind = _amino_acid(name)
             # A calcium ion has an atom named CA too. Of alternative residues with one id, the first counts.
             if kind is None or (chain, segment, residue_id) == previous:
@@ -120,19 +129,31 @@ def parse_residues(content: bytes, only_chain: str = "") -> np.ndarray:
             chain_number, seen = chains[chain, segment]
             seen.add(residue_id)
             if not (only_chain and chain.strip()) or chain == only_chain:
-                rows.append((position, chain_number, *kind))
+                kept.append(KeptResidue(place, carbon, chain_number, kind))
     except UserError:
         raise
     except (RuntimeError, ValueError, OSError, LookupError) as error:
         raise UserError(f"cannot be read ({first_line(error)}). Give a whole PDB or mmCIF file.") from None
-    if names and not rows:
+    if names and not kept:
         raise UserError(f"has no protein in chain {only_chain}. Name one of its chains: {', '.join(names)}.")
-    if not rows:
+    if not kept:
         raise UserError("has no protein residue with a CA atom. Give a PDB or mmCIF file of a protein.")
+    return kept
+
+
+def parse_residues(content: bytes, only_chain: str = "") -> np.ndarray:
+    """Return an array of `RESIDUE`. An error's message is meant to follow the file's name."""
+    rows = [(carbon.position, chain, *kind) for _, carbon, chain, kind in kept_residues(content, only_chain)]
     residues = np.array(rows, dtype=RESIDUE)
     if not np.isfinite(residues["pos"]).all():
         raise UserError("has a coordinate that is not a finite number. Correct the file.")
     return residues
+
+
+def residue_names(content: bytes, only_chain: str = "") -> list[tuple[str, str]]:
+    """Return each residue's chain, and its number with any insertion code, as the file has them."""
+    carbons = [each.carbon for each in kept_residues(content, only_chain)]
+    return [(each.chain.strip(), "".join(map(str, each.residue_id)).strip().upper()) for each in carbons]
 
 
 @cache
@@ -145,12 +166,16 @@ def _amino_acid(name: str) -> tuple[int, str] | None:
     return _TYPES.get(name, len(NAMES)), kind.one_letter_code.upper().strip() or "X"
 
 
+def unpacked(content: bytes) -> bytes:
+    """Undo gzip, and drop a byte-order mark."""
+    return (_unpacked(io.BytesIO(content)) if content.startswith(_GZIP) else content).removeprefix(b"\xef\xbb\xbf")
+
+
 def _alpha_carbons(content: bytes) -> Iterator[AlphaCarbon]:
-    if content.startswith(_GZIP):
-        content = _unpacked(io.BytesIO(content))
+    content = unpacked(content)
     if content.startswith(b"PK\x03\x04") or content[257:262] == b"ustar":
         raise UserError("is an archive, or a damaged one, and not one structure. Unpack it.")
-    return _of_hdf5(content) if content.startswith(b"\x89HDF") else _of_text(content.removeprefix(b"\xef\xbb\xbf"))
+    return _of_hdf5(content) if content.startswith(b"\x89HDF") else _of_text(content)
 
 
 def _unpacked(packed: BinaryIO) -> bytes:
@@ -204,24 +229,33 @@ def _is_aligned(line: bytes) -> bool:
     )
 
 
-def _of_text(content: bytes) -> Iterator[AlphaCarbon]:
+def is_mmcif(content: bytes) -> bool:
+    return bool(_MMCIF.match(content))
+
+
+def gemmi_structure(content: bytes) -> Any:
     if b"\r" in content:
         content = content.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-    if _MMCIF.match(content):
-        structure = gemmi.make_structure_from_block(gemmi.cif.read_string(content)[0])
-    else:
-        _check_columns(content)
-        # Old entries have their own notes where the element and charge now are.
-        structure = gemmi.read_pdb_string(content, max_line_length=76, split_chain_on_ter=True)
+    if is_mmcif(content):
+        return gemmi.make_structure_from_block(gemmi.cif.read_string(content)[0])
+    _check_columns(content)
+    # Old entries have their own notes where the element and charge now are.
+    return gemmi.read_pdb_string(content, max_line_length=76, split_chain_on_ter=True)
+
+
+def residues_with_ca(structure: Any) -> Iterator[tuple[str, Any]]:
+    """Yield those of the first model, each with its chain's name."""
     for chain in structure[0] if len(structure) else ():
         name = chain.name
-        for residue in chain:
-            if atom := residue.find_atom("CA", "*"):
-                same, seqid = residue["CA"], residue.seqid
-                if len(same) > 1 and not any(each.has_altloc() for each in same):
-                    raise UserError(f"has residue {seqid} twice in chain '{name}'. Give each chain its own letter.")
-                residue_id = seqid.num, seqid.icode
-                yield AlphaCarbon(name, residue.segment, residue_id, residue.name, atom.pos.tolist())
+        yield from ((name, residue) for residue in chain if residue.find_atom("CA", "*"))
+
+
+def _of_text(content: bytes) -> Iterator[AlphaCarbon]:
+    for chain, residue in residues_with_ca(gemmi_structure(content)):
+        same, seqid = residue["CA"], residue.seqid
+        if len(same) > 1 and not any(each.has_altloc() for each in same):
+            raise UserError(f"has residue {seqid} twice in chain '{chain}'. Give each chain its own letter.")
+        yield AlphaCarbon(chain, residue.segment, (seqid.num, seqid.icode), residue.name, same[0].pos.tolist())
 
 
 def _of_hdf5(content: bytes) -> Iterator[AlphaCarbon]:
@@ -233,4 +267,4 @@ def _of_hdf5(content: bytes) -> Iterator[AlphaCarbon]:
         residue_ids = file["atom_residue_id"][()][chosen]
         names = file["atom_residue_names"][()][chosen].astype(str)
         for residue_id, name, position in zip(residue_ids, names, file["atom_pos"][0][chosen], strict=True):
-            yield AlphaCarbon("", "", residue_id, name.strip(), position.tolist())
+            yield AlphaCarbon("", "", (residue_id, ""), name.strip(), position.tolist())

@@ -6,13 +6,15 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache
 from itertools import islice
 from pathlib import Path
 
 from nnet.datasets.proteins.entries import Entry, find_entries, without_duplicates, without_extension
-from nnet.datasets.proteins.label_cells import labels_in
+from nnet.datasets.proteins.label_columns import Labelling, Rows, by_protein, labelling
 from nnet.datasets.proteins.manifest import Manifest
+from nnet.datasets.proteins.residue_labels import RESIDUE_COLUMNS
 from nnet.datasets.tables import TableReader
 from nnet.errors import UserError, first_line, suggestion
 
@@ -26,8 +28,6 @@ SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "tes
 SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev"), "val")
 MAX_ABOVE_HEADER = 50  # rows
 MAX_BYTES = 2**30
-
-Rows = list[tuple[int, dict[str, str]]]  # each with its line
 
 
 def find_table(location: Path) -> Path | None:
@@ -48,8 +48,10 @@ def read_text(path: Path) -> str:
         raise UserError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
 
 
-def read_table(table: Path, column: str | None, labelled: bool) -> Manifest:
-    """Read a table whose `column` holds the labels.
+def read_table(
+    table: Path, column: str | None, labelled: bool, kind: str = "classes", unlisted: str | None = None
+) -> Manifest:
+    """Read a table whose `column`, or several with commas between them, hold labels of a `kind`.
 
     Without `labelled` they are still read if the split has to be drawn, so that the same split is drawn either way.
     """
@@ -60,22 +62,16 @@ def read_table(table: Path, column: str | None, labelled: bool) -> Manifest:
     file_column = _file_column(table, rows, find)
     if not states_split:
         _warn_of_unread_split(table, rows, column)
-    labels: list[tuple[str, ...]] = [()] * len(rows)
+    found_labels = Labelling([{}] * len(rows), needs_label=False)
     if labelled or not (states_split or {*header} <= {*FILE_COLUMNS, *OTHER_COLUMNS}):
-        column = _label_column(table, header, column)
-        log.info("%s: the files are in the column '%s', and the labels in '%s'.", table, file_column, column)
-        labels = labels_in(table, column, {line: cells[column] for line, cells in rows})
-        if not any(labels):
-            raise UserError(f"{table}: the column '{column}' is empty. Fill it, or name another with column=.")
-    multi_label = any(len(each) > 1 for each in labels)
-    needs_label = any(labels) and not multi_label
+        rows, found_labels = _labelled_rows(table, rows, file_column, column, kind, unlisted)
 
     sets = defaultdict(list)
     faults = defaultdict(list)
     errors: dict[str, str] = {}
     unlabelled = []
     lines: dict[tuple[str, str, str], int] = {}
-    for (line, cells), own in zip(rows, labels, strict=True):
+    for (line, cells), own in zip(rows, found_labels.fields, strict=True):
         place = f"{table}, line {line}"
         name = cells[file_column]
         chain = cells.get("chain", "")
@@ -90,11 +86,11 @@ def read_table(table: Path, column: str | None, labelled: bool) -> Manifest:
             if split != "train":  # scores on a part of the stated set would pass for those on the whole
                 errors.setdefault(split, f"{faults[split][-1]} Or remove the row.")
             continue
-        entry = found[0]._replace(labels=own, chain=chain, cluster=cells.get("cluster", ""))
+        entry = found[0]._replace(**own, chain=chain, cluster=cells.get("cluster", ""))
         earlier = lines.setdefault((*_file_of(entry), chain), line)
         if earlier != line:
             raise UserError(f"{place}: {name} is on line {earlier} too. Give it one row, with ; between its labels.")
-        if own or not needs_label:
+        if own or not found_labels.needs_label:
             sets[split].append(entry)
         elif labelled:
             faults[split].append(f"{place}: {name} has no label.")
@@ -112,10 +108,65 @@ def read_table(table: Path, column: str | None, labelled: bool) -> Manifest:
             entry for entry in without_duplicates(find_entries(table.parent)) if _file_of(entry) not in listed
         ]
     faults["train"] += [f"{entry.origin} has no row in {table.name}." for entry in unlabelled if labelled]
-    names = sorted({label for entries in sets.values() for entry in entries for label in entry.labels})
+    names = found_labels.names or sorted({x for entries in sets.values() for entry in entries for x in entry.labels})
     ordered = {name: sorted(entries) for name, entries in sets.items()}
     ordered |= {name: [] for name in errors if name not in sets}
-    return Manifest(ordered, names, multi_label, states_split, faults, errors, unlabelled)
+    manifest = Manifest(ordered, names, found_labels.multi_label, states_split, faults, errors, unlabelled)
+    return replace(manifest, table=table, kind=kind, unlisted=found_labels.unlisted)
+
+
+def _labelled_rows(
+    table: Path, rows: Rows, file_column: str, column: str | None, kind: str, unlisted: str | None
+) -> tuple[Rows, Labelling]:
+    """Return a row for each protein, and their labels."""
+    header = list(rows[0][1])
+    residue_column = next((name for name in RESIDUE_COLUMNS if name in header), None) if kind == "residues" else None
+    if residue_column and not column and {*header} <= {*FILE_COLUMNS, *OTHER_COLUMNS, residue_column}:
+        return by_protein(table, rows, file_column, residue_column, None, unlisted)
+    asked = _asked_columns(header, column)
+    columns = [_label_column(table, header, each) for each in asked]
+    log.info("%s: the files are in the column '%s', and the labels in '%s'.", table, file_column, "', '".join(columns))
+    if residue_column and len(columns) == 1:
+        return by_protein(table, rows, file_column, residue_column, columns[0], unlisted)
+    if unlisted is not None:
+        raise UserError(f"unlisted= is for a table with a row for each residue, and {table} has no column 'residue'.")
+    found = labelling(table, rows, columns, kind, [name or own for name, own in zip(asked, columns, strict=True)])
+    if not any(found.fields):
+        raise UserError(f"{table}: the column '{columns[0]}' is empty. Fill it, or name another with column=.")
+    return rows, found
+
+
+def _asked_columns(header: Sequence[str], column: str | None) -> list[str | None]:
+    """A comma parts several names, unless it is in a heading."""
+    if not column or _column_name(column) in header:
+        return [column]
+    return list({_column_name(name): name.strip() for name in column.split(",") if name.strip()}.values()) or [column]
+
+
+def read_inputs(table: Path, column: str | None, kind: str, unlisted: str | None) -> Manifest:
+    """Read a table of proteins to predict, in its order. It may have labels, and its split does not matter."""
+    rows = _rows(table, column, may_be_list=True)
+    header = list(rows[0][1])
+    find = _finder(table.parent)
+    file_column = _file_column(table, rows, find)
+    headings = [_column_name(name) for name in _asked_columns(header, column) if name] or LABEL_COLUMNS
+    found_labels = Labelling([{}] * len(rows))
+    has_labels = any(cells.get(name) for name in headings for _, cells in rows)
+    if has_labels or (kind == "residues" and {*header} & {*RESIDUE_COLUMNS}):
+        rows, found_labels = _labelled_rows(table, rows, file_column, column, kind, unlisted)
+    entries = {}
+    for (line, cells), own in zip(rows, found_labels.fields, strict=True):
+        found = find(cells[file_column])
+        if len(found) != 1:
+            raise UserError(
+                f"{table}, line {line}: {len(found) or 'no'} files are named '{cells[file_column]}'. "
+                "Give its path from the table's folder, or remove the row."
+            )
+        entry = found[0]._replace(**own, chain=cells.get("chain", ""))
+        entries[entry.label] = entry
+    names = found_labels.names or sorted({label for entry in entries.values() for label in entry.labels})
+    manifest = Manifest({"input": list(entries.values())}, names, found_labels.multi_label)
+    return replace(manifest, table=table, kind=kind, unlisted=found_labels.unlisted)
 
 
 def _file_column(table: Path, rows: Rows, find: Callable[[str], list[Entry]]) -> str:
@@ -154,15 +205,20 @@ def _column_name(heading: str) -> str:
     return key.removesuffix("_id") if key in ("chain_id", "cluster_id") else key
 
 
-def _rows(table: Path, label_column: str | None) -> Rows:
-    """Return the rows under the header, which is the first row of several cells to name a column of files."""
+def _rows(table: Path, label_column: str | None, may_be_list: bool = False) -> Rows:
+    """Return the rows under the header, which is the first row of several cells to name a column of files.
+
+    With `may_be_list`, that column may be the only one.
+    """
     text = read_text(table)
-    for separator in ",;\t| ":
+    for separator, width in [*((each, 2) for each in ",;\t| "), *([(",", 1)] if may_be_list else [])]:
         reader = TableReader(text, separator, strict=True)
         header = None
         try:
             headers = (list(map(_column_name, cells)) for _, cells in islice(reader, MAX_ABOVE_HEADER))
-            header = next((keys for keys in headers if sum(map(bool, keys)) > 1 and {*keys} & {*FILE_COLUMNS}), None)
+            header = next(
+                (keys for keys in headers if sum(map(bool, keys)) >= width and {*keys} & {*FILE_COLUMNS}), None
+            )
             if header:
                 _refuse_repeated(table, reader.line, header, label_column)
                 return _rows_under(header, list(reader), table)
@@ -173,7 +229,7 @@ def _rows(table: Path, label_column: str | None) -> Rows:
 
 
 def _refuse_repeated(table: Path, line: int, header: Sequence[str], label_column: str | None) -> None:
-    of_labels = (*LABEL_COLUMNS, _column_name(label_column or "label"))
+    of_labels = (*LABEL_COLUMNS, *(_column_name(name or "label") for name in _asked_columns(header, label_column)))
     for name in filter(None, (*FILE_COLUMNS, *of_labels, *OTHER_COLUMNS)):
         if header.count(name) > 1:
             cure = "Keep one, with ; between several labels." if name in of_labels else "Remove or rename one."

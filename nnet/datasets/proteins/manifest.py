@@ -5,10 +5,13 @@ import logging
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 from nnet.datasets.proteins.cache import Fingerprint, ResidueStore
 from nnet.datasets.proteins.entries import Entry
+from nnet.datasets.proteins.leaks import family_names
 
 log = logging.getLogger(__name__)
 
@@ -28,13 +31,16 @@ class Manifest:
     errors: Mapping[str, str] = field(default_factory=dict)  # why a set cannot be used at all
     unlabelled: Sequence[Entry] = ()  # structures without a label, which only pre-training can use
     drawn: Mapping[str, Any] | None = None  # the seed of a split that was drawn, and the names that it held out
+    table: Path | None = None  # a user's, if the entries come from one
+    kind: str = "classes"  # of the labels: one of `KINDS`
+    unlisted: str | None = None  # the label of a residue that the table has no row for
 
 
-def with_splits(manifest: Manifest, seed: int, earlier: Mapping[str, Any] | None) -> Manifest:
+def with_splits(manifest: Manifest, seed: int, earlier: Mapping[str, Any] | None, by_family: bool = False) -> Manifest:
     """Draw the validation and test sets that the data do not state.
 
     `earlier` is the draw of the run that is continued. It is kept, even if files were added, moved or renamed, as long
-    as more than half of a set's entries are still there.
+    as more than half of a set's entries are still there. With `by_family`, a new draw keeps similar sequences together.
     """
     sets = dict(manifest.sets)
     pool = manifest.sets["train"]
@@ -46,6 +52,7 @@ def with_splits(manifest: Manifest, seed: int, earlier: Mapping[str, Any] | None
     def key(entry: Entry) -> str:
         return entry.key if key_counts[entry.key] == 1 else f"{entry.name}:{entry.chain}"
 
+    families = cache(lambda: family_names(pool) if by_family else {})
     for name in wanted:
         rest = sets["train"]
         keys = set(earlier.get("sets", {}).get(name, ()))
@@ -65,7 +72,7 @@ def with_splits(manifest: Manifest, seed: int, earlier: Mapping[str, Any] | None
             log.warning(
                 "the run's %s set is not among these files, so another is drawn. It may hold trained ones.", name
             )
-        sets[name], sets["train"] = take_share(rest, share * len(pool) / max(len(rest), 1), seed)
+        sets[name], sets["train"] = take_share(rest, share * len(pool) / max(len(rest), 1), seed, families())
     drawn = {"seed": seed, "sets": {name: list(map(key, sets[name])) for name in wanted}}
     return replace(manifest, sets=sets, drawn=drawn if wanted else None)
 
@@ -98,14 +105,17 @@ def _partition(entries: Sequence[Entry], groups: Collection[str]) -> tuple[list[
     return [each for each in entries if each.group in groups], [each for each in entries if each.group not in groups]
 
 
-def take_share(entries: Sequence[Entry], share: float, seed: int) -> tuple[list[Entry], list[Entry]]:
+def take_share(
+    entries: Sequence[Entry], share: float, seed: int, families: Mapping[str, str] | None = None
+) -> tuple[list[Entry], list[Entry]]:
     """Return about `share` of the entries, and the rest. The split is stratified by label, and divides no cluster.
 
     The choice depends on names alone, not on their order. With two clusters or more, neither part is empty.
+    `families` renames groups, and so joins them.
     """
     groups = defaultdict(list)
     for entry in entries:
-        groups[entry.group].append(entry)
+        groups[(families or {}).get(entry.group, entry.group)].append(entry)
     counts = Counter(label for entry in entries for label in entry.labels)
 
     def sort_key(group: str) -> tuple[tuple[int, str], bytes]:
@@ -122,4 +132,4 @@ def take_share(entries: Sequence[Entry], share: float, seed: int) -> tuple[list[
             owed -= len(groups[group])
     if not taken and len(groups) > 1:
         taken.add(min(reversed(order), key=lambda group: len(groups[group])))
-    return _partition(entries, taken)
+    return _partition(entries, {entry.group for group in taken for entry in groups[group]})

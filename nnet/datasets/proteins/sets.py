@@ -1,26 +1,20 @@
 """Proteins as training, validation and test sets."""
 
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any
-
-import torch
-from torch.utils.data import Dataset
-from torch_geometric.data import Data
 
 from nnet.batch_size import DEFAULT_BATCH_SIZE
 from nnet.datasets.proteins import downloads
-from nnet.datasets.proteins.cache import ResidueStore
-from nnet.datasets.proteins.entries import Entry, find_entries, without_duplicates
-from nnet.datasets.proteins.files import to_sample
+from nnet.datasets.proteins.entries import find_entries, without_duplicates
+from nnet.datasets.proteins.label_columns import KINDS
 from nnet.datasets.proteins.label_table import find_table, read_table
 from nnet.datasets.proteins.layouts import BRANCHES, LAYOUTS, TEST_CUTOFFS, layout_of, read_layout, test_sets
 from nnet.datasets.proteins.manifest import Manifest, take_share, with_splits
-from nnet.errors import DataError, UserError, one_of, reading_data
+from nnet.datasets.proteins.protein_set import LabelColumns, ProteinSet
+from nnet.errors import UserError, one_of, reading_data
 from nnet.files import cache_folder
 from nnet.options import earlier_run, only_help
 
@@ -33,120 +27,13 @@ OWN_LAYOUT = (
 )
 
 
-class ProteinSet(Dataset[Data]):
-    """One split of `Proteins`.
-
-    Samples are those of `read_protein`, with a `name`. With labels they also have `labels`, the names, and `y`, their
-    indices by `self.labels`.
-    """
-
-    def __init__(
-        self,
-        title: str,
-        manifest: Callable[[], Manifest],
-        split: str,
-        batch_size: int,
-        earlier_split: Mapping[str, Any] | None = None,
-    ) -> None:
-        self._earlier_split = earlier_split or {}
-        self.title = title
-        self._manifest = manifest
-        self._split = split
-        self.batch_size = batch_size
-        self.shuffle = split == "train"
-
-    @classmethod
-    def at(cls, path: str | Path, batch_size: int) -> "ProteinSet":
-        """Return every structure at a path, without labels."""
-
-        @cache
-        def manifest() -> Manifest:
-            with reading_data(path):
-                return Manifest({"input": find_entries(path)})
-
-        return cls(str(path), manifest, "input", batch_size)
-
-    @cached_property
-    def _store(self) -> ResidueStore:
-        if error := self._manifest().errors.get(self._split):
-            raise DataError(error)
-        entries = self._manifest().sets.get(self._split, ())
-        store = ResidueStore(entries)
-        faults = [*store.faults, *self._manifest().faults.get(self._split, ())]
-        if not store.entries:
-            cause = faults[0] if faults else "Give it PDB or mmCIF files."
-            where = f" in {len(entries):,} files" if entries else ""
-            raise UserError(f"{self.title} has no protein{where}. {cause}")
-        if faults:
-            log.warning("%s: %s left out:\n  %s", self.title, f"{len(faults):,}", "\n  ".join(faults))
-        self._warn_of_new_proteins(store)
-        return store
-
-    def _warn_of_new_proteins(self, store: ResidueStore) -> None:
-        """Name the proteins of a held-out set that the continued run did not hold out."""
-        held_out = {each for contents in self._earlier_split.get("contents", {}).values() for each in contents}
-        if self._split == "train" or not held_out:
-            return
-        if new := [entry for entry, content in store.fingerprints().items() if ":".join(content) not in held_out]:
-            log.warning(
-                "%s: the run did not hold out %d of these %d proteins, such as %s, or their files have changed. "
-                "If it trained on them, the scores are too high.",
-                self.title,
-                len(new),
-                len(store.entries),
-                new[0].origin,
-            )
-
-    @cached_property
-    def labels(self) -> Mapping[str, int]:
-        return {label: index for index, label in enumerate(self._manifest().labels)}
-
-    @property
-    def entries(self) -> Sequence[Entry]:
-        return self._store.entries
-
-    @property
-    def stamp(self) -> list[str]:
-        """The names of the cache's shards, which change when a file does."""
-        return [shard.name for shard in self._store.shards]
-
-    def __len__(self) -> int:
-        return len(self.entries)
-
-    @cached_property
-    def stored_split(self) -> Mapping[str, Any]:
-        """What the run remembers of its held-out sets: the names if they were drawn, and the contents."""
-        manifest = self._manifest()
-        contents = {
-            name: list(map(":".join, ResidueStore(entries).fingerprints().values()))
-            for name, entries in manifest.sets.items()
-            if name != "train"
-        }
-        return {**(manifest.drawn or {}), "contents": contents}
-
-    def labels_of(self, index: int) -> SimpleNamespace:
-        """Return a sample without its residues."""
-        entry = self.entries[index]
-        name = f"{entry.name}:{entry.chain}" if entry.chain else entry.name
-        sample = SimpleNamespace(name=name, origin=entry.origin)
-        if self.labels:
-            sample.labels = entry.labels
-            sample.y = torch.tensor([self.labels[label] for label in entry.labels], dtype=torch.int64)
-        return sample
-
-    def __getitem__(self, index: int) -> Data:
-        return to_sample(self._store.residues(index), **vars(self.labels_of(index)))
-
-    def __repr__(self) -> str:
-        return self.title
-
-
 class Proteins:
     """Protein structures with their labels, as training, validation and test sets.
 
     The layout is recognised from the folder. Your own data are PDB or mmCIF files with a `labels.csv`, whose columns
     are `file`, `label` and, optionally, `split`, `chain` and `cluster`. If the table has no `split`, a tenth is held
-    out for validation and a tenth for testing. Samples are those of `read_protein`, with a `name` and any `labels`.
+    out for validation and a tenth for testing, with similar sequences on one side.
+    Samples are those of `read_protein`, with a `name` and any `labels`.
 
     In a config that continues a run, the constructor reads which proteins that run held out, and holds out the same
     ones even if files were added, moved or renamed. Outside a config, or with another seed, the split is drawn anew.
@@ -160,6 +47,12 @@ class Proteins:
         official: The public data set that `data` holds, or that is downloaded: "ec" (Enzyme Commission numbers),
             "go" (Gene Ontology terms), "fold" (fold classes) or "alphafold" (AlphaFold DB, which has no labels).
         column: The table's column of labels. With None, it is `label`, `labels`, `class`, `classes` or `target`.
+            Several columns, with commas between them, hold numbers, or else yes or no. Their cells may be empty.
+        kind: What the labels are: the `"classes"` of proteins, `"numbers"` that were measured on them, or the classes
+            of their `"residues"`. Those are a string with a letter each, or rows with a `chain` and a `residue`.
+        unlisted: The label of the residues that such a table has no row for. By default they have none, unless the
+            table has only one label.
+        group_similar: Whether a split that is drawn keeps similar sequences on one side.
         branch: The branch of the Gene Ontology: "MF" (molecular function), "BP" (biological process) or "CC"
             (cellular component).
         test_cutoff: For EC and GO, the greatest sequence identity of a test chain to the training set: 0.3, 0.4,
@@ -190,6 +83,9 @@ class Proteins:
         labelled: bool = True,
         official: str | None = None,
         column: str | None = None,
+        kind: str = "classes",
+        unlisted: str | None = None,
+        group_similar: bool = True,
         branch: str = "MF",
         test_cutoff: float = 0.95,
         species: str = "all",
@@ -197,6 +93,7 @@ class Proteins:
         split_seed: int = 0,
     ) -> None:
         one_of("official", official, (*LAYOUTS, "alphafold", None))
+        one_of("kind", kind, KINDS)
         one_of("branch", branch.upper(), BRANCHES)
         one_of("test_cutoff", test_cutoff, TEST_CUTOFFS)
         if not 0 < training_share <= 1:
@@ -205,7 +102,9 @@ class Proteins:
         self._batch_size = batch_size
         self._labelled = labelled
         self._official = official
-        self._column = column
+        self._columns = LabelColumns(column, kind, unlisted)
+        self._kind = kind
+        self._group_similar = group_similar
         self._branch = branch.upper()
         self._test_cutoff = test_cutoff
         self._species = species
@@ -251,7 +150,9 @@ class Proteins:
 
     def _set(self, split: str) -> ProteinSet:
         source = self._official if self._data == DOWNLOAD and self._official else self._data
-        return ProteinSet(f"{source} ({split})", lambda: self._manifest, split, self._batch_size, self._earlier_split)
+        return ProteinSet(
+            f"{source} ({split})", lambda: self._manifest, split, self._batch_size, self._earlier_split, self._columns
+        )
 
     @cached_property
     def _manifest(self) -> Manifest:
@@ -259,7 +160,7 @@ class Proteins:
             manifest = self._find()
         if not manifest.sets.get("train"):
             return manifest
-        manifest = with_splits(manifest, self._seed, self._earlier_split)
+        manifest = with_splits(manifest, self._seed, self._earlier_split, self._group_similar and bool(manifest.table))
         if manifest.drawn and not manifest.sets["val"]:
             raise UserError(f"{self._data} has too few structures or clusters to hold some out. Give more.")
         training = manifest.sets["train"]
@@ -286,9 +187,11 @@ class Proteins:
         if layout := layout_of(path):
             if official in LAYOUTS and layout != official:
                 raise UserError(f"{path} is the data set {LAYOUTS[layout][0]}. Use configs/proteins/{layout}.py.")
+            if self._kind != "classes":
+                raise UserError(f"{path} is the data set {LAYOUTS[layout][0]}, whose labels are classes of proteins.")
             return read_layout(path, layout, self._branch, self._test_cutoff)
         if table := find_table(path):
-            return read_table(table, self._column, self._labelled)
+            return read_table(table, self._columns.column, self._labelled, self._kind, self._columns.unlisted)
         if self._labelled:
             raise UserError(f"{path} {'has no labels' if path.exists() else 'does not exist'}. {self._data_hint()}")
         return Manifest({"train": without_duplicates(find_entries(path))})

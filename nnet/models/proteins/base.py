@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nnet.datasets.proteins.files import read_protein
+from nnet.datasets.proteins.files import LETTERS, read_protein
 from nnet.errors import UserError
 from nnet.geometry.residue_graph import Protein, ProteinGraph, residue_edges
 from nnet.models.model import Model
-from nnet.networks.proteins.gearnet.network import ProteinNetwork
+from nnet.networks.proteins.gearnet.network import Embeddings, ProteinNetwork
 from nnet.training.collate import to_device
 from nnet.training.data.attributes import DEFAULT_BATCH_SIZE, attributes_of
 from nnet.training.data.micro_batches import MicroBatchBudget, SampleCost
@@ -47,10 +47,12 @@ class ProteinModel(Model):
             raise UserError(f"the network is a {type(network).__name__}, which is not for proteins. Give a GearNet.")
         self.network = network
         self.source: str | None = None  # of a pretrained encoder
+        if network.lr_ratios:
+            self.lr_ratios = {f"network.{part}": ratio for part, ratio in network.lr_ratios.items()}
 
     # What a task defines.
 
-    def _outputs(self, embeddings: Tensor) -> dict[str, Sequence[Any]]:
+    def _outputs(self, embeddings: Embeddings, graph: ProteinGraph) -> dict[str, Sequence[Any]]:
         """Return what is predicted besides the embeddings, with a value per protein under each name."""
         return {}
 
@@ -59,7 +61,9 @@ class ProteinModel(Model):
     def _graph_of(self, sample: Any, part: slice = slice(None), positions: np.ndarray | None = None) -> Protein:
         positions = (sample.pos.numpy() if positions is None else positions)[part]
         edges = residue_edges(positions, sample.chain.numpy()[part], self.network.graph_settings)
-        return Protein(positions, sample.residue_type.numpy()[part], np.arange(len(positions)), edges)
+        chains, chain_places = _chains_of(sample)
+        types = sample.residue_type.numpy()[part]
+        return Protein(positions, types, np.arange(len(positions)), edges, chains, chain_places[part])
 
     def _join(self, proteins: Sequence[Protein]) -> ProteinGraph:
         return ProteinGraph.join(proteins, self.network.edge_messages)
@@ -78,11 +82,16 @@ class ProteinModel(Model):
         self.source = source
 
     def prepare(self, dataset: Dataset) -> None:
+        self.network._load_pretrained()
         if self.source:
             log.info("Starting from the encoder of %s. The head is new.", self.source)
         world_size = DistributedContext.current().world_size
         if attributes_of(dataset).batch_size < 2 * world_size and self.network.training:
             log.warning("batch norm learns little from one protein. Give a batch_size of at least %d.", 2 * world_size)
+
+    def before_step(self) -> bool:
+        self.network._before_step()
+        return False
 
     def hot_blocks(self) -> Sequence[nn.Module]:
         return self.network.hot_blocks()
@@ -108,13 +117,33 @@ class ProteinModel(Model):
 
     def _predict_inputs(self, inputs: Sequence[ProteinInput], budget: MicroBatchBudget) -> list[dict[str, Any]]:
         def rows(group: list[ProteinInput]) -> list[dict[str, Any]]:
-            proteins, residues = self.network(to_device(self._join([each.graph for each in group]), device_of(self)))
-            ends = np.cumsum([each.residues.cost for each in group[:-1]], dtype=int)
-            columns = {"embedding": proteins.numpy(force=True)}
-            columns |= {"residue_embeddings": np.split(residues.numpy(force=True), ends), **self._outputs(proteins)}
+            graph = to_device(self._join([each.graph for each in group]), device_of(self))
+            embeddings = self.network(graph)
+            columns = {"embedding": embeddings.proteins.numpy(force=True)}
+            columns |= {
+                "residue_embeddings": per_protein(embeddings.residues, graph),
+                **self._outputs(embeddings, graph),
+            }
             return [{name: values[row] for name, values in columns.items()} for row in range(len(group))]
 
         return budget.map(rows, inputs, [each.residues for each in inputs])
+
+
+def per_protein(values: Tensor, graph: ProteinGraph) -> list[np.ndarray]:
+    """Cut a row for each residue into an array for each protein."""
+    return np.split(values.numpy(force=True), np.bincount(graph.protein.numpy(force=True)).cumsum()[:-1])
+
+
+def _chains_of(sample: Any) -> tuple[tuple[str, ...], np.ndarray]:
+    """Return the sequence of each chain, and each residue's place in those end to end."""
+    sequence = getattr(sample, "sequence", "")
+    if len(sequence) != len(sample.pos):  # a user's own sample may have only types
+        sequence = "".join(LETTERS[min(kind, len(LETTERS) - 1)] for kind in sample.residue_type.tolist())
+    chain = sample.chain.numpy()
+    order = np.argsort(chain, kind="stable")
+    letters = np.frombuffer(sequence.encode(), np.uint8)[order]
+    chains = np.split(letters, np.flatnonzero(np.diff(chain[order])) + 1)
+    return tuple(each.tobytes().decode() for each in chains), np.argsort(order)
 
 
 def as_sample(given: Any) -> Any:

@@ -2,36 +2,30 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
-from nnet.datasets.proteins.sets import Proteins, ProteinSet
+from nnet.datasets.proteins.protein_set import ProteinSet
+from nnet.datasets.proteins.sets import Proteins
 from nnet.errors import UserError, suggestion
-from nnet.geometry.residue_graph import MASKED, Protein, ProteinGraph
-from nnet.models.proteins.base import ProteinModel, as_sample, window
+from nnet.geometry.residue_graph import Protein, ProteinGraph
+from nnet.models.proteins.base import as_sample
 from nnet.models.proteins.metrics import aupr, f1_max
-from nnet.networks.proteins.gearnet.layers import MLP, BatchNorm
-from nnet.networks.proteins.gearnet.network import ProteinNetwork
+from nnet.models.proteins.supervised import LabelledBatch, SupervisedProteinModel
+from nnet.networks.proteins.gearnet.network import Embeddings, ProteinNetwork
 from nnet.options import earlier_run
-from nnet.training.data.sources import describe, open_source
+from nnet.training.data.sources import describe
 from nnet.training.evaluation import BASELINE
 from nnet.training.protocol import Collate, Dataset, Rows, SumAndCount
 
 log = logging.getLogger(__name__)
 
-MAX_COUNTED = 100_000  # samples of a user's own dataset, for the frequencies of labels
 
-
-class LabelledBatch(NamedTuple):
-    graph: ProteinGraph
-    truth: Tensor  # [proteins, labels], boolean
-
-
-class ProteinClassifier(ProteinModel):
+class ProteinClassifier(SupervisedProteinModel):
     """Classifies whole proteins, with an MLP on the encoder's embedding.
 
     The main metric is `accuracy`, or `f1_max` with several labels. `predict` returns `embedding`, `residue_embeddings`,
@@ -79,6 +73,8 @@ class ProteinClassifier(ProteinModel):
     ) -> None:
         super().__init__(network, **training)
         if isinstance(labels, Proteins):  # a run keeps its labels, so that predicting needs no training files
+            if labels._kind != "classes":
+                raise UserError(f"a ProteinClassifier learns classes, and these Proteins have {labels._kind}.")
             saved = earlier_run().architecture
             own = saved["arguments"] if saved else {}
             labels, multi_label = (own["labels"], own["multi_label"]) if "labels" in own else labels.label_names()
@@ -87,38 +83,14 @@ class ProteinClassifier(ProteinModel):
         self.labels = list(map(str, range(labels) if isinstance(labels, int) else labels))
         self._places = {label: place for place, label in enumerate(self.labels)}
         self.main_metric = "f1_max" if multi_label else "accuracy"
-        widths = [network.width] * 2 if head_widths is None else list(map(int, head_widths))
         self._spec_arguments = {"labels": labels if self._numbered else self.labels, "multi_label": self.multi_label}
-        self._spec_arguments |= {
-            "head_widths": widths,
-            "head_norm": bool(head_norm),
-            "embedding_norm": bool(embedding_norm),
-        }
         shares = {"dropout": dropout, "label_smoothing": label_smoothing, "masking": masking, "cropping": cropping}
-        self._spec_settings = {name: float(x) for name, x in {**shares, "noise": noise, "lr_ratio": lr_ratio}.items()}
-        for name, value in self._spec_settings.items():
-            if not 0 <= value <= (1 if name in shares else np.inf):
-                raise UserError(f"{name} is {value}. Give a number {'from 0 to 1' if name in shares else 'from 0 up'}.")
-
-        self.norm = BatchNorm(network.width) if embedding_norm else nn.Identity()
-        # Without data there are no labels. Such a model only stands until the data's absence is reported.
-        self.head = MLP([network.width, *widths, max(len(self.labels), 1)], head_norm, dropout)
+        amounts = {"noise": noise, "lr_ratio": lr_ratio}
+        self._add_head(network.width, head_widths, head_norm, embedding_norm, shares, amounts)
         self.register_buffer("frequencies", torch.zeros(len(self.labels)))
-        self.lr_ratios = {"network": float(lr_ratio)} if lr_ratio != 1 else {}
-        network.requires_grad_(bool(lr_ratio))
-        self.train()
-
-    def train(self, mode: bool = True) -> Self:
-        super().train(mode)
-        # A frozen encoder's batch norm keeps its statistics too.
-        self.network.train(mode and self._spec_settings["lr_ratio"] > 0)
-        return self
 
     def forward(self, graph: ProteinGraph) -> Tensor:
         return self._logits(self.network(graph).proteins)
-
-    def _logits(self, embeddings: Tensor) -> Tensor:
-        return self.head(self.norm(embeddings)).to(embeddings.dtype)
 
     def _places_of(self, sample: Any) -> list[int]:
         origin = getattr(sample, "origin", "a protein")
@@ -140,16 +112,22 @@ class ProteinClassifier(ProteinModel):
             )
         return [self._places[name] for name in names]
 
+    def _truth_of(self, sample: Any) -> np.ndarray:
+        truth = np.zeros((1, len(self.labels)))
+        truth[0, self._places_of(sample)] = 1
+        truth[0, self._gaps_of(sample)] = np.nan
+        return truth
+
+    def _gaps_of(self, sample: Any) -> list[int]:
+        return [self._places[name] for name in getattr(sample, "unknown_labels", ()) if name in self._places]
+
     def _all_places(self, dataset: Dataset) -> list[list[int]]:
-        if isinstance(dataset, ProteinSet):
-            if self._numbered and len(dataset.labels) != len(self.labels):
-                raise UserError(
-                    f"{dataset} has {len(dataset.labels)} labels, and the model {len(self.labels)}. "
-                    "Give the data that it was trained on."
-                )
-            return [self._places_of(dataset.labels_of(index)) for index in range(len(dataset))]
-        source = open_source(dataset, "the dataset", needs_size=False)
-        return [self._places_of(source.read(index)) for index in source.subset(MAX_COUNTED).tolist()]
+        if isinstance(dataset, ProteinSet) and self._numbered and len(dataset.labels) != len(self.labels):
+            raise UserError(
+                f"{dataset} has {len(dataset.labels)} labels, and the model {len(self.labels)}. "
+                "Give the data that it was trained on."
+            )
+        return list(map(self._places_of, self._labelled_samples(dataset)))
 
     def prepare(self, dataset: Dataset) -> None:
         super().prepare(dataset)
@@ -160,12 +138,14 @@ class ProteinClassifier(ProteinModel):
         if not self.multi_label and len(places) >= 20 and (counts == 1).sum() > 0.9 * len(places):
             raise UserError(
                 f"nearly every protein of {describe(dataset)} has a label of its own. Labels are classes, not "
-                "measurements: put numbers into bins, or name another column with column=."
+                "measurements: predict numbers with configs/proteins/regress.py, or name another column with column=."
             )
         kind = "labels, any number to a protein" if self.multi_label else "classes, one to a protein"
         rarest = self.labels[counts.argmin()]
         log.info("%s %s. The rarest in training is '%s', with %d.", f"{len(counts):,}", kind, rarest, counts.min())
-        self.frequencies.copy_(torch.from_numpy(counts / len(places)))
+        gaps = [place for sample in self._labelled_samples(dataset) for place in self._gaps_of(sample)]
+        known = len(places) - np.bincount(gaps, minlength=len(self.labels))
+        self.frequencies.copy_(torch.from_numpy(counts / np.maximum(known, 1)))
 
     def check(self, dataset: Dataset) -> None:
         held = {place for each in self._all_places(dataset) for place in each}
@@ -174,46 +154,46 @@ class ProteinClassifier(ProteinModel):
             log.warning("%s has %d labels that training lacks, such as '%s'.", describe(dataset), len(new), new[0])
 
     def preprocess(self, sample: Any) -> tuple[Protein, list[int]]:
-        places = self._places_of(sample)
-        sample = as_sample(sample)
-        if not self.training:
-            return self._graph_of(sample), places
-        noise, masking, cropping = (self._spec_settings[name] for name in ("noise", "masking", "cropping"))
-        kept = max(round(len(sample.pos) * (1 - cropping * float(torch.rand(())))), 1)
-        moved = (sample.pos + noise * torch.randn_like(sample.pos)).numpy()
-        protein = self._graph_of(sample, window(len(sample.pos), kept), moved)
-        hidden = torch.rand(kept) < masking * torch.rand(())  # at one share, batch norm would never meet a whole chain
-        return protein._replace(types=np.where(hidden, MASKED, protein.types)), places
+        """A gap is listed as the complement of its place, which is negative."""
+        places = self._places_of(sample) + [~place for place in self._gaps_of(sample)]
+        return self._augmented(as_sample(sample)), places
 
     def collate(self, samples: list[tuple[Protein, list[int]]], collate_fn: Collate | None) -> LabelledBatch:
-        truth = torch.zeros(len(samples), len(self.labels), dtype=torch.bool)
+        truth, gaps = torch.zeros(2, len(samples), len(self.labels), dtype=torch.bool)
         for row, (_, places) in enumerate(samples):
-            truth[row, places] = True
-        return LabelledBatch(self._join([protein for protein, _ in samples]), truth)
+            truth[row, [place for place in places if place >= 0]] = True
+            gaps[row, [~place for place in places if place < 0]] = True
+        return LabelledBatch(self._join([protein for protein, _ in samples]), truth, ~gaps if gaps.any() else None)
 
-    def _loss(self, logits: Tensor, truth: Tensor) -> Tensor:
+    def _loss(self, logits: Tensor, truth: Tensor, known: Tensor | None = None) -> Tensor:
         smoothing = self._spec_settings["label_smoothing"] if self.training else 0.0
         truth = truth.to(logits.dtype)
         if self.multi_label:
             targets = truth.lerp(self.frequencies, smoothing)
-            return functional.binary_cross_entropy_with_logits(logits, targets, reduction="sum") / len(self.labels)
+            weights = None if known is None else known.to(logits.dtype)
+            total = functional.binary_cross_entropy_with_logits(logits, targets, weights, reduction="sum")
+            return total / len(self.labels)
         return functional.cross_entropy(logits, truth, reduction="sum", label_smoothing=smoothing)
 
     def losses(self, batch: LabelledBatch) -> dict[str, Tensor]:
-        return {"labels": self._loss(self(batch.graph), batch.truth)}
+        return {"labels": self._loss(self(batch.graph), batch.truth, batch.known)}
 
     def metrics(self, batch: LabelledBatch) -> dict[str, SumAndCount | Rows]:
         logits = self(batch.graph)
         scores = logits if self.multi_label else logits.log_softmax(dim=1)  # probabilities would round to ties
-        return {"scores": [(scores, batch.truth)], "loss_labels": (self._loss(logits, batch.truth), len(logits))}
+        known = torch.ones_like(batch.truth) if batch.known is None else batch.known
+        loss = self._loss(logits, batch.truth, batch.known)
+        return {"scores": [(scores, batch.truth)], "known": [known], "loss_labels": (loss, len(logits))}
 
     def metrics_of_rows(self, rows: Mapping[str, Rows]) -> dict[str, float]:
         predicted, truth = map(np.concatenate, zip(*rows["scores"], strict=True))
         rankings = {"": predicted}
         if self.frequencies.any():  # the authors' files have none
             rankings[BASELINE] = np.tile(self.frequencies.numpy(force=True), (len(truth), 1))
+        known = np.concatenate(rows["known"]) if "known" in rows else True
         metrics: dict[str, float] = {}
         for prefix, scores in rankings.items():
+            scores = np.where(known, scores, scores.min() - 1)  # a gap is never predicted
             accuracy = truth[np.arange(len(truth)), scores.argmax(axis=1)].mean()
             values = {"accuracy": accuracy, "f1_max": f1_max(scores, truth), "aupr": aupr(scores, truth)}
             metrics |= {prefix + name: float(x) if np.isfinite(scores).all() else np.nan for name, x in values.items()}
@@ -223,8 +203,8 @@ class ProteinClassifier(ProteinModel):
         order = np.argsort(-probabilities, kind="stable")
         return [self.labels[n] for n in (order[probabilities[order] >= 0.5] if self.multi_label else order[:1])]
 
-    def _outputs(self, embeddings: Tensor) -> dict[str, Sequence[Any]]:
-        logits = self._logits(embeddings)
+    def _outputs(self, embeddings: Embeddings, graph: ProteinGraph) -> dict[str, Sequence[Any]]:
+        logits = self._logits(embeddings.proteins)
         probabilities = list((logits.sigmoid() if self.multi_label else logits.softmax(dim=1)).numpy(force=True))
         chosen = list(map(self.chosen_labels, probabilities))
         named: dict[str, Sequence[Any]] = (

@@ -31,7 +31,7 @@ def residue_types(protein: Protein) -> Questions:
     types = protein.types.copy()
     asked = drawn[protein.types[drawn] < TYPES]
     types[drawn] = MASKED
-    return Questions(protein._replace(types=types), asked[:, None], protein.types[asked])
+    return Questions(protein._replace(types=types).with_masked_letters(), asked[:, None], protein.types[asked])
 
 
 def distances(protein: Protein) -> Questions:

@@ -2,31 +2,46 @@
 
 import base64
 import csv
-import re
 import zipfile
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from nnet.batch_size import DEFAULT_BATCH_SIZE
-from nnet.datasets.proteins.sets import ProteinSet
-from nnet.inference.prediction import PredictionWriter
+from nnet.datasets.proteins.entries import Entry, EntryReader
+from nnet.datasets.proteins.files import residue_names
+from nnet.datasets.proteins.protein_set import ProteinSet
+from nnet.datasets.proteins.scored_structures import with_scores
+from nnet.files import atomic_write
+from nnet.inference.prediction import PREDICTION, PredictionWriter
 from nnet.inference.runner import InferenceResults, InferenceRunner
-from nnet.models.proteins.base import MAX_PREDICTED, ProteinInput, ProteinModel
-from nnet.models.proteins.classifier import ProteinClassifier
+from nnet.models.proteins.base import MAX_PREDICTED, ProteinInput, ProteinModel, as_sample
+from nnet.models.proteins.residue_classifier import ResidueClassifier
+from nnet.models.proteins.supervised import SupervisedProteinModel
+from nnet.models.proteins.tables import TABLES, as_text
 from nnet.training.data.micro_batches import MicroBatchBudget
 from nnet.training.protocol import Dataset
 
 EMBEDDINGS = "embeddings.npz"
-LABELS = "predictions.csv"
+TABLE = "predictions.csv"
+STRUCTURES = "structures"
+# The arrays of a record, with their types. All but the embedding have a column for each label.
+ARRAYS = {"embedding": "<f4", "probabilities": "<f4", "residue_probabilities": "<f4", "values": "<f8", "truth": "<f8"}
 
 Record = dict[str, Any]
 
 
+class Prepared(NamedTuple):
+    protein: ProteinInput
+    truth: np.ndarray | None
+    sequence: str
+    entry: Entry | None  # where its file is, if it came from one of nnet's data sets
+
+
 class ProteinWriter(PredictionWriter[ProteinModel]):
-    outputs = (EMBEDDINGS, LABELS)
+    outputs = (EMBEDDINGS, TABLE, STRUCTURES)
 
     def __init__(self, model: ProteinModel, runner: InferenceRunner) -> None:
         super().__init__(model, runner)
@@ -36,51 +51,63 @@ class ProteinWriter(PredictionWriter[ProteinModel]):
     def open_inputs(model: ProteinModel, path: str | Path) -> Mapping[str, Dataset]:
         return {"input": ProteinSet.at(path, DEFAULT_BATCH_SIZE)}
 
-    def prepare(self, number: int, sample: Any) -> ProteinInput:
-        return self.model._input_of(sample, str(number))
+    def prepare(self, number: int, sample: Any) -> Prepared:
+        sample = as_sample(sample)
+        truth = self.model._known_truth(sample) if isinstance(self.model, SupervisedProteinModel) else None
+        protein = self.model._input_of(sample, str(number))
+        return Prepared(protein, truth, "".join(protein.graph.chains), getattr(sample, "entry", None))
 
-    def records(self, numbers: Sequence[int], samples: list[ProteinInput]) -> list[Record]:
-        rows = self.model._predict_inputs(samples, self.budget)
-        return [_encode(each.name, row) for each, row in zip(samples, rows, strict=True)]
+    def records(self, numbers: Sequence[int], samples: list[Prepared]) -> list[Record]:
+        rows = self.model._predict_inputs([each.protein for each in samples], self.budget)
+        records = []
+        with EntryReader() as reader:
+            for sample, row in zip(samples, rows, strict=True):
+                row |= {} if sample.truth is None else {"truth": sample.truth}
+                arrays = {key: row[key].astype(kind).tobytes() for key, kind in ARRAYS.items() if key in row}
+                record: Record = {key: base64.b64encode(value).decode() for key, value in arrays.items()}
+                if isinstance(self.model, ResidueClassifier):
+                    record["residues"] = self._save_structure(sample, row["residue_scores"], reader)
+                records.append({"name": sample.protein.name} | record)
+        return records
+
+    def _save_structure(self, sample: Prepared, scores: Sequence[float], reader: EntryReader) -> list[list[str]]:
+        """Return each residue's chain, number and letter. Without a file, the residues are counted from 1."""
+        if (entry := sample.entry) is None:
+            return [["", str(number), letter] for number, letter in enumerate(sample.sequence, 1)]
+        content = reader.read(entry)
+        if scored := with_scores(content, entry.chain, scores):
+            text, extension = scored
+            parts = [part for part in PurePosixPath(entry.name).parts if part.strip("/.")]  # a name may lead anywhere
+            name = "/".join(parts).removesuffix(".gz").removesuffix(extension)
+            chain = f"_{entry.chain.replace('/', '_')}" if entry.chain else ""
+            path = self.runner.staging(PREDICTION) / STRUCTURES / f"{name}{chain}{extension}"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with atomic_write(path) as file:
+                file.write(text.encode())
+        names = residue_names(content, entry.chain)
+        return [[*name, letter] for name, letter in zip(names, sample.sequence, strict=True)]
+
+    def _decoded(self, results: InferenceResults) -> Iterator[Record]:
+        """Yield the records in input order, with arrays. Of several sets, each is a folder in the names."""
+        sets = self.runner.datasets
+        labels = len(getattr(self.model, "labels", ()))
+        for name in sets:
+            folder = f"{name}/" if len(sets) > 1 else ""
+            for record in results.records(name):
+                record["name"] = folder + record["name"].encode(errors="backslashreplace").decode()
+                for key in ARRAYS.keys() & record.keys():
+                    values = np.frombuffer(base64.b64decode(record[key]), ARRAYS[key])
+                    record[key] = values if key == "embedding" else values.reshape(-1, labels)
+                yield record
 
     def write(self, results: InferenceResults) -> None:
-        write_embeddings(_decode(results, self.runner.datasets), results.folder)
-        if isinstance(self.model, ProteinClassifier):
-            write_labels(_decode(results, self.runner.datasets), self.model, results.folder)
-
-
-def _encode(name: str, row: Mapping[str, Any]) -> Record:
-    arrays = {key: row[key].astype("<f4").tobytes() for key in ("embedding", "probabilities") if key in row}
-    return {"name": name} | {key: base64.b64encode(value).decode() for key, value in arrays.items()}
-
-
-def _decode(results: InferenceResults, sets: Collection[str]) -> Iterator[Record]:
-    """Yield the records in input order, with arrays. Of several sets, each is a folder in the names."""
-    for name in sets:
-        folder = f"{name}/" if len(sets) > 1 else ""
-        for record in results.records(name):
-            file = folder + record.pop("name").encode(errors="backslashreplace").decode()
-            yield {"name": file} | {key: np.frombuffer(base64.b64decode(text), "<f4") for key, text in record.items()}
-
-
-def write_embeddings(rows: Iterator[Record], folder: Path) -> None:
-    with zipfile.ZipFile(folder / EMBEDDINGS, "w") as archive:  # as np.savez would, without holding them all
-        for row in rows:
-            with archive.open(f"{row['name']}.npy", "w") as member:
-                np.save(member, row["embedding"])
-
-
-def write_labels(rows: Iterator[Record], model: ProteinClassifier, folder: Path) -> None:
-    """Each row has a file's name, its predicted labels, and the probability of every label."""
-    with (folder / LABELS).open("w", newline="", encoding="utf-8") as file:
-        table = csv.writer(file)
-        table.writerow(["file", "label", *(f"p({label})" for label in model.labels)])
-        for row in rows:
-            chosen = ";".join(model.chosen_labels(row["probabilities"]))
-            table.writerow([_as_text(row["name"]), _as_text(chosen), *(f"{p:.6g}" for p in row["probabilities"])])
-
-
-def _as_text(cell: str) -> str:
-    """A spreadsheet would run these as formulas. A sign, alone or before a number, is none."""
-    is_formula = cell.startswith(("=", "+", "-", "@", "\t", "\r")) and not re.fullmatch(r"[+-][\d.]*", cell)
-    return f"'{cell}" if is_formula else cell
+        with_truth = False
+        with zipfile.ZipFile(results.folder / EMBEDDINGS, "w") as archive:  # as np.savez would, without holding all
+            for record in self._decoded(results):
+                with_truth |= "truth" in record
+                with archive.open(f"{record['name']}.npy", "w") as member:
+                    np.save(member, record["embedding"])
+        for rows_of in (rows_of for task, rows_of in TABLES.items() if isinstance(self.model, task)):
+            with (results.folder / TABLE).open("w", newline="", encoding="utf-8") as file:
+                rows = rows_of(self.model, self._decoded(results), with_truth)
+                csv.writer(file).writerows(map(as_text, row) for row in rows)

@@ -19,15 +19,14 @@ from nnet.console import Progress
 from nnet.datasets.atoms.fields import HEAD
 from nnet.datasets.atoms.sample import as_sample, origin_of
 from nnet.errors import first_line
-from nnet.files import atomic_write, make_folder, write_json
+from nnet.inference.html import Section, write_page
 from nnet.models.atoms import batch
 from nnet.models.atoms.fields.values import head_of
 from nnet.models.atoms.force_field import ForceField
 from nnet.models.atoms.output_atoms import to_atoms
 from nnet.simulation.calculator import Calculator
-from nnet.simulation.report import errors, html, physics
+from nnet.simulation.report import errors, physics
 from nnet.simulation.report.errors import ComparedFrame
-from nnet.simulation.report.html import Section
 from nnet.training.checkpointing.checkpoints import read_checkpoint
 from nnet.training.collate import to_device
 from nnet.training.data.sources import describe, open_source
@@ -90,14 +89,7 @@ def write_report(
         errors.worst_frames(frames),
         *_probe(model, samples, md_steps),
     ]
-
-    make_folder(folder, "Choose another with --callback_path.")
-    with atomic_write(folder / "report.html") as file:
-        file.write(html.render("Report on a potential", lines, sections).encode(errors="replace"))
-    checks = {each.name: {"verdict": each.verdict, "finding": each.finding} for each in sections}
-    write_json(folder / "report.json", {**about, "verdict": html.overall(sections), "checks": checks})
-    log.info("\n%s\n", "\n".join(f"{each.verdict:8} {each.title}: {each.finding}" for each in sections))
-    log.info("Wrote %s", folder / "report.html")
+    write_page("Report on a potential", lines, sections, about, folder)
 
 
 def _without_isolated_atom(model: ForceField) -> list[int]:

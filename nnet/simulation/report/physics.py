@@ -8,8 +8,8 @@ import ase
 import numpy as np
 from ase.calculators.calculator import Calculator
 
+from nnet.inference.html import Section, Verdict, grade, panels
 from nnet.simulation.report import probes
-from nnet.simulation.report.html import Section, Verdict, grade, panels
 
 CONTACT = 0.55  # of the sum of two covalent radii: nothing binds below it
 ROTATION_TOLERANCE = 0.001  # of the size of the forces

@@ -21,10 +21,10 @@ from nnet.datasets import Structures
 from nnet.datasets.atoms.frame import frame_from_atoms
 from nnet.datasets.atoms.labels import LabelKeys
 from nnet.datasets.atoms.sample import to_sample
+from nnet.inference.html import Section
 from nnet.models import DeNS, ForceField, NoisyNodes, Property, RelaxedEnergy, RelaxedPositions
 from nnet.models.atoms import statistics_report
 from nnet.simulation.report.build import write_report
-from nnet.simulation.report.html import Section
 
 RELEASED_RUN = Path(__file__).parent / "weighted_run"
 COLUMNS = {"energy": 0, "property": 0, "forces": 1, "denoising": 1, "positions": 1, "stress": 2}

@@ -134,7 +134,7 @@ def test_a_classifier_learns_is_tested_at_its_best_and_predicts_without_its_data
     shutil.copytree(shapes, tmp_path / "data")
     cli(*CLASSIFY, "data=data", "epochs=8", "batch_size=8").succeeded()
     folder = tmp_path / "callbacks/proteins/classify"
-    best = max(metrics(folder, "val"), key=lambda line: line["accuracy"])
+    best = max(metrics(folder, "val"), key=lambda line: (line["accuracy"], -line["loss"]))
     test = scored(folder)["datasets"]["test"]
     assert torch.load(folder / "best.ckpt")["step"] == scored(folder)["step"] == best["step"]
     assert (test["samples"], test["accuracy"], test["baseline_accuracy"]) == (4, 1, 0.5)

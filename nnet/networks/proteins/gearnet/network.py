@@ -1,5 +1,6 @@
 """The authors' two encoders. Their outputs are the features of all layers, side by side."""
 
+from collections.abc import Mapping
 from dataclasses import asdict
 from numbers import Integral
 from typing import Any, Literal, NamedTuple
@@ -24,6 +25,8 @@ class Embeddings(NamedTuple):
 class ProteinNetwork(HasArchitectureSpec, nn.Module):
     """The base class of the encoders. Each holds the settings of its graph, so that the two cannot disagree."""
 
+    lr_ratios: Mapping[str, float] = {}  # factors on the learning rate, by the name of a submodule
+
     def __init__(self, blocks: int, channels: int, edge_messages: bool, readout: str, graph: dict[str, Any]) -> None:
         super().__init__()
         if not all(isinstance(size, Integral) and size > 0 for size in (blocks, channels)):
@@ -36,6 +39,12 @@ class ProteinNetwork(HasArchitectureSpec, nn.Module):
         self._spec_arguments = {"blocks": int(blocks), "channels": int(channels)}
         self._spec_arguments |= {"edge_messages": self.edge_messages, "readout": readout, **asdict(self.graph_settings)}
         self._spec_settings = {}
+
+    def _load_pretrained(self) -> None:
+        """Fetch the weights that the network starts from, unless it has them."""
+
+    def _before_step(self) -> None:
+        """Be told that a run is training it."""
 
     def _one_hot(self, graph: ProteinGraph) -> Tensor:
         return functional.one_hot(graph.types, MASKED + 1)[:, :MASKED].to(next(self.parameters()).dtype)
@@ -99,7 +108,9 @@ class GearNet(ProteinNetwork):
         self.batch_norms = nn.ModuleList(BatchNorm(channels) for _ in range(blocks))
 
     def forward(self, graph: ProteinGraph) -> Embeddings:
-        x = self._one_hot(graph)
+        return self._read_out(self._hidden(self._one_hot(graph), graph), graph)
+
+    def _hidden(self, x: Tensor, graph: ProteinGraph) -> list[Tensor]:
         hidden = []
         messages = layers.edge_features(graph, x) if self.edge_messages else x
         for number, layer in enumerate(self.layers):
@@ -111,7 +122,7 @@ class GearNet(ProteinNetwork):
                 y = y + layer.linear(layers.sum_of_edges(messages, graph)).relu()
             x = self.batch_norms[number](y)
             hidden.append(x)
-        return self._read_out(hidden, graph)
+        return hidden
 
 
 class GearNetIEConv(ProteinNetwork):

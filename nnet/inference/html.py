@@ -2,18 +2,23 @@
 
 import base64
 import io
-from collections.abc import Sequence
+import logging
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
-from typing import Literal
+from pathlib import Path
+from typing import Any, Literal
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from nnet.arithmetic import ceil_div
+from nnet.files import atomic_write, make_folder, write_json
 
-Verdict = Literal["pass", "caution", "fail", "skipped"]
-SEVERITY: tuple[Verdict, ...] = ("skipped", "pass", "caution", "fail")
+log = logging.getLogger(__name__)
+
+Verdict = Literal["pass", "caution", "fail", "skipped", "listed"]  # the last is for what is only shown
+SEVERITY: tuple[Verdict, ...] = ("listed", "skipped", "pass", "caution", "fail")
 
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; color: #1c2330; background: #fff; max-width: 62rem; margin: 2rem auto;
@@ -28,7 +33,7 @@ th, .summary td:not(:last-child) { white-space: nowrap } .summary td { padding-r
 .verdict { display: inline-block; min-width: 4.2rem; border-radius: .3rem; text-align: center; font-size: .85rem;
            font-weight: 600; padding: .1rem .3rem; vertical-align: middle }
 .pass { background: #d9f2e0; color: #12552b } .caution { background: #fdeec8; color: #6b4700 }
-.fail { background: #fbdad7; color: #8a1810 } .skipped { background: #e9ecf1; color: #475064 }
+.fail { background: #fbdad7; color: #8a1810 } .skipped, .listed { background: #e9ecf1; color: #475064 }
 """
 
 
@@ -65,9 +70,22 @@ def overall(sections: Sequence[Section]) -> Verdict:
     return max((section.verdict for section in sections), key=SEVERITY.index)
 
 
+def write_page(
+    title: str, lines: Sequence[str], sections: Sequence[Section], about: Mapping[str, Any], folder: Path
+) -> None:
+    """Write `report.html` with `lines` under its title, and `report.json` with `about`. Log the verdicts."""
+    make_folder(folder, "Choose another with --callback_path.")
+    with atomic_write(folder / "report.html") as file:
+        file.write(render(title, lines, sections).encode(errors="replace"))
+    checks = {each.name: {"verdict": each.verdict, "finding": each.finding} for each in sections}
+    write_json(folder / "report.json", {**about, "verdict": overall(sections), "checks": checks})
+    log.info("\n%s\n", "\n".join(f"{each.verdict:8} {each.title}: {each.finding}" for each in sections))
+    log.info("Wrote %s", folder / "report.html")
+
+
 def render(title: str, about: Sequence[str], sections: Sequence[Section]) -> str:
     summary = "".join(
-        f'<tr><td>{_badge(each.verdict)}</td><td><a href="#{each.name}">{escape(each.title)}</a></td>'
+        f'<tr><td>{_badge(each.verdict)}</td><td><a href="#{escape(each.name)}">{escape(each.title)}</a></td>'
         f"<td>{escape(each.finding)}</td></tr>"
         for each in sections
     )
@@ -90,7 +108,7 @@ def _badge(verdict: Verdict) -> str:
 
 
 def _section(section: Section) -> str:
-    parts = [f'<h2 id="{section.name}">{escape(section.title)} {_badge(section.verdict)}</h2>']
+    parts = [f'<h2 id="{escape(section.name)}">{escape(section.title)} {_badge(section.verdict)}</h2>']
     parts += [f"<p>{escape(section.finding)}</p>", f'<p class="note">{escape(section.rule)}</p>']
     if section.figure is not None:
         picture = io.BytesIO()
