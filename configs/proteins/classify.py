@@ -39,6 +39,9 @@ encoder_ratio = 1.0 if with_esm else lr_ratio
 proteins = nnet.datasets.Proteins(
     data,
     column=nnet.option("column", None, help="the column of labels.csv to learn, or several of yes or no, as in a,b"),
+    group_similar=nnet.option(
+        "group_similar", True, help="keep similar sequences on one side of a split that is drawn"
+    ),
     batch_size=batch_size,
     training_share=nnet.option("training_share", 1.0, help="fraction of the training set to train on"),
     split_seed=nnet.option("split_seed", 0, help="seed of training_share=, and of the split if labels.csv has none"),

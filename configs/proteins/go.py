@@ -7,7 +7,17 @@ import nnet
 data = nnet.option("data", None, help="path of the dataset's folder GeneOntology, or download to fetch it")
 size = nnet.option("size", "paper", help="size of the network, with its recipe", choices=("small", "paper"))
 pretrained = nnet.option("pretrained", None, help="a run folder or checkpoint to take the encoder from")
-edge_messages = nnet.option("edge_messages", True, help="pass messages between edges too; ignored with pretrained=")
+encoder = nnet.option(
+    "encoder", "gearnet", help="esm_gearnet adds a language model", choices=("gearnet", "esm_gearnet")
+)
+ESM = {"small": "facebook/esm2_t6_8M_UR50D", "paper": "facebook/esm2_t33_650M_UR50D"}
+esm = nnet.option("esm", None, help=f"the ESM-2 of esm_gearnet, by name or as a folder; by default {ESM[size]}")
+with_esm = encoder == "esm_gearnet"
+if (esm and not with_esm) or (pretrained and with_esm):
+    raise nnet.UserError("esm= needs encoder=esm_gearnet, and pretrained= brings its own encoder. Leave one out.")
+edge_messages = nnet.option(
+    "edge_messages", not with_esm, help="pass messages between edges too; ignored with pretrained="
+)
 branch = nnet.option(
     "branch",
     "MF",
@@ -20,14 +30,6 @@ test_cutoff = nnet.option(
     help="test on proteins with at most this sequence identity to the training set",
     choices=(0.3, 0.4, 0.5, 0.7, 0.95),
 )
-encoder = nnet.option(
-    "encoder", "gearnet", help="esm_gearnet adds a language model", choices=("gearnet", "esm_gearnet")
-)
-ESM = {"small": "facebook/esm2_t6_8M_UR50D", "paper": "facebook/esm2_t33_650M_UR50D"}
-esm = nnet.option("esm", None, help=f"the ESM-2 of esm_gearnet, by name or as a folder; by default {ESM[size]}")
-with_esm = encoder == "esm_gearnet"
-if (esm and not with_esm) or (pretrained and with_esm):
-    raise nnet.UserError("esm= needs encoder=esm_gearnet, and pretrained= brings its own encoder. Leave one out.")
 
 NETWORKS = {
     "small": {"blocks": 3, "channels": 32, "readout": "mean"},

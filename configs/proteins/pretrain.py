@@ -40,13 +40,20 @@ batch_size = nnet.option("batch_size", recipe["batch_size"], help="proteins per 
 epochs = nnet.option("epochs", recipe["epochs"], help="number of passes over the training set")
 lr = nnet.option("lr", recipe["lr"], help="learning rate; with size=small, its peak")
 
+KINDS = ("classes", "numbers", "residues")
 proteins = nnet.datasets.Proteins(
     data,
     labelled=False,
     official="alphafold",
     species=nnet.option("species", "all", help="the species of AlphaFold DB to download, such as ecoli+yeast"),
+    group_similar=nnet.option(
+        "group_similar", True, help="keep similar sequences on one side of a split that is drawn"
+    ),
     batch_size=batch_size,
     column=nnet.option("column", None, help="column of labels.csv; match classify.py's to hold out the same proteins"),
+    kind=nnet.option(
+        "kind", "classes", help="numbers or residues, to match the split of regress.py or residues.py", choices=KINDS
+    ),
     split_seed=nnet.option(
         "split_seed", 0, help="seed of the split; match classify.py's to hold out the same proteins"
     ),

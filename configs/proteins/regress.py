@@ -40,6 +40,9 @@ proteins = nnet.datasets.Proteins(
     data,
     kind="numbers",
     column=nnet.option("column", None, help="the columns of labels.csv to predict, as in tm,ph; by default label"),
+    group_similar=nnet.option(
+        "group_similar", True, help="keep similar sequences on one side of a split that is drawn"
+    ),
     batch_size=batch_size,
     training_share=nnet.option("training_share", 1.0, help="fraction of the training set to train on"),
     split_seed=nnet.option("split_seed", 0, help="seed of training_share=, and of the split if labels.csv has none"),

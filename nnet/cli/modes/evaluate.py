@@ -18,7 +18,8 @@ log = logging.getLogger(__name__)
 
 
 def check(command: ResolvedCommand, config: Config) -> None:
-    if "input" in command.flags and config.model._domain in ("proteins", "scenes"):
+    is_table = str(command.flags.get("input")).lower().endswith((".csv", ".tsv"))
+    if "input" in command.flags and config.model._domain in (("scenes",) if is_table else ("proteins", "scenes")):
         raise UserError(f"--input reads {config.model._domain} without labels. To score others, name them with data=.")
 
 

@@ -12,6 +12,7 @@ from nnet.errors import UserError
 
 log = logging.getLogger(__name__)
 
+TO_REGRESS = "To predict a number, use configs/proteins/regress.py"
 KINDS = ("classes", "numbers", "residues")
 
 Rows = list[tuple[int, dict[str, str]]]  # each with its line
@@ -48,7 +49,7 @@ def labelling(table: Path, rows: Rows, columns: Sequence[str], kind: str, names:
     labels = labels_in(table, columns[0], _cells(rows, columns[0]))
     multi_label = any(len(each) > 1 for each in labels)
     if not multi_label:
-        warn_of_measurements(table, columns[0], {label for each in labels for label in each})
+        warn_of_measurements(table, columns[0], {label for each in labels for label in each}, TO_REGRESS)
     return Labelling([{"labels": each} if each else {} for each in labels], None, multi_label, not multi_label)
 
 
@@ -60,6 +61,13 @@ def _values(
         if set(values) == {None}:
             raise UserError(f"{table}: the column '{column}' is empty. Fill it, or name another with column=.")
     return list(zip(*by_column, strict=True))
+
+
+def _label(cells: Mapping[str, str], column: str | None) -> str:
+    """`none` is left as a class, since that is what residues outside a site are often called."""
+    if column is None:
+        return LISTED
+    return UNKNOWN if cells[column] in ("NA", "nan", "NaN", "N/A", "#N/A", "<NA>") else cells[column]
 
 
 def by_protein(
@@ -86,11 +94,12 @@ def by_protein(
             protein[heading] = first
         merged.append((own[0][0], protein))
         residues = (
-            residue_row(table, line, cells.get("chain", ""), cells[residue_column], cells[column] if column else LISTED)
+            residue_row(table, line, cells.get("chain", ""), cells[residue_column], _label(cells, column))
             for line, cells in own
         )
         fields.append({"residue_rows": tuple(residues)})
     labels = {row.label for each in fields for row in each["residue_rows"]} - {"", UNKNOWN}
+    warn_of_measurements(table, column or "", labels, "Give classes, since nnet predicts no numbers for residues")
     if unlisted is None and len(labels) == 1 and UNLISTED not in labels:
         unlisted = UNLISTED
     meaning = "are not trained on or scored. unlisted= gives them a label" if unlisted is None else f"are '{unlisted}'"

@@ -24,8 +24,14 @@ PLAIN_FILE_COLUMNS = ("file", "filename", "file_name", "path")
 FILE_COLUMNS = (*PLAIN_FILE_COLUMNS, "structure", "name", "id", "pdb", "pdb_id", "protein")
 LABEL_COLUMNS = ("label", "labels", "class", "classes", "target")
 OTHER_COLUMNS = ("split", "cluster", "chain", "")
+AMINO_ACID_COLUMNS = ("resname", "resn", "residue_name", "amino_acid", "aa")  # for the reader of a table by residue
 SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev"), "val")
+ONE_ROW = {
+    "classes": "Give it one row, with ; between its labels",
+    "numbers": "Average its replicates, or give each variant a structure file of its own",
+    "residues": "Give it one row, or give each residue one, with a column 'residue'",
+}
 MAX_ABOVE_HEADER = 50  # rows
 MAX_BYTES = 2**30
 
@@ -89,7 +95,7 @@ def read_table(
         entry = found[0]._replace(**own, chain=chain, cluster=cells.get("cluster", ""))
         earlier = lines.setdefault((*_file_of(entry), chain), line)
         if earlier != line:
-            raise UserError(f"{place}: {name} is on line {earlier} too. Give it one row, with ; between its labels.")
+            raise UserError(f"{place}: {name} is on line {earlier} too. {ONE_ROW[kind]}.")
         if own or not found_labels.needs_label:
             sets[split].append(entry)
         elif labelled:
@@ -121,7 +127,11 @@ def _labelled_rows(
     """Return a row for each protein, and their labels."""
     header = list(rows[0][1])
     residue_column = next((name for name in RESIDUE_COLUMNS if name in header), None) if kind == "residues" else None
-    if residue_column and not column and {*header} <= {*FILE_COLUMNS, *OTHER_COLUMNS, residue_column}:
+    if (
+        residue_column
+        and not column
+        and {*header} <= {*FILE_COLUMNS, *OTHER_COLUMNS, *AMINO_ACID_COLUMNS, residue_column}
+    ):
         return by_protein(table, rows, file_column, residue_column, None, unlisted)
     asked = _asked_columns(header, column)
     columns = [_label_column(table, header, each) for each in asked]
@@ -151,10 +161,13 @@ def read_inputs(table: Path, column: str | None, kind: str, unlisted: str | None
     file_column = _file_column(table, rows, find)
     headings = [_column_name(name) for name in _asked_columns(header, column) if name] or LABEL_COLUMNS
     found_labels = Labelling([{}] * len(rows))
-    has_labels = any(cells.get(name) for name in headings for _, cells in rows)
+    filled = [any(cells.get(name) for _, cells in rows) for name in headings]
+    has_labels = all(filled) if column else any(filled)
+    if any(filled) and not has_labels:
+        log.warning("%s lacks some of the columns %s, so its labels are not read.", table, column)
     if has_labels or (kind == "residues" and {*header} & {*RESIDUE_COLUMNS}):
         rows, found_labels = _labelled_rows(table, rows, file_column, column, kind, unlisted)
-    entries = {}
+    entries: dict[str, Entry] = {}
     for (line, cells), own in zip(rows, found_labels.fields, strict=True):
         found = find(cells[file_column])
         if len(found) != 1:
@@ -163,7 +176,8 @@ def read_inputs(table: Path, column: str | None, kind: str, unlisted: str | None
                 "Give its path from the table's folder, or remove the row."
             )
         entry = found[0]._replace(**own, chain=cells.get("chain", ""))
-        entries[entry.label] = entry
+        if entries.setdefault(entry.label, entry) is not entry:
+            log.warning("%s, line %d: %s has an earlier row, so this one is left out.", table, line, entry.label)
     names = found_labels.names or sorted({label for entry in entries.values() for label in entry.labels})
     manifest = Manifest({"input": list(entries.values())}, names, found_labels.multi_label)
     return replace(manifest, table=table, kind=kind, unlisted=found_labels.unlisted)

@@ -20,9 +20,9 @@ def family_names(entries: Sequence[Entry]) -> dict[str, str]:
         return {}
     numbers = families(store.sequences(), [entry.group for entry in store.entries]).tolist()
     sizes = Counter(numbers)
-    if len(sizes) < 3 or max(sizes.values()) > 0.8 * len(entries):
+    if len(sizes) < len(numbers) and _too_few(sizes, numbers, store.entries):
         log.warning(
-            "nearly all sequences are of one or two families, so the split cannot keep similar ones apart. "
+            "most sequences, or most classes, are of one or two families, so the split cannot keep similar ones apart. "
             "The scores then say how the model does on further variants, and not on other proteins."
         )
         return {}
@@ -33,6 +33,17 @@ def family_names(entries: Sequence[Entry]) -> dict[str, str]:
     if joined := sum(group != name for group, name in renamed.items()):
         log.info("%s structures have a sequence like another's. The split keeps those on one side.", f"{joined:,}")
     return renamed
+
+
+def _too_few(sizes: Counter[int], numbers: Sequence[int], entries: Sequence[Entry]) -> bool:
+    """Return whether holding out whole families would take far more than a tenth, or whole classes."""
+    of_label: dict[str, list[int]] = {}
+    for number, entry in zip(numbers, entries, strict=True):
+        for label in entry.labels:
+            of_label.setdefault(label, []).append(number)
+    at_risk = sum(len(own) for own in of_label.values() if len(set(own)) < min(3, len(own)))
+    in_large = sum(size for size in sizes.values() if size > max(0.2 * len(entries), 1))
+    return in_large > 0.7 * len(entries) or at_risk > 0.25 * len(entries)
 
 
 def leaking_pairs(held_out: ResidueStore, others: Sequence[ResidueStore]) -> list[tuple[Entry, Entry, float]]:

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
@@ -14,7 +15,7 @@ from torch.utils.data import Dataset
 from torch_geometric.data import Data
 
 from nnet.batch_size import DEFAULT_BATCH_SIZE
-from nnet.datasets.proteins.cache import ResidueStore
+from nnet.datasets.proteins.cache import ENTRIES_PER_SHARD, ResidueStore
 from nnet.datasets.proteins.entries import Entry, EntryReader, find_entries
 from nnet.datasets.proteins.files import residue_names, to_sample
 from nnet.datasets.proteins.label_table import find_table, read_inputs
@@ -22,10 +23,11 @@ from nnet.datasets.proteins.leaks import leaking_pairs, warn_of_leaks
 from nnet.datasets.proteins.manifest import Manifest
 from nnet.datasets.proteins.residue_labels import aligned_labels
 from nnet.errors import DataError, UserError, reading_data
+from nnet.options import earlier_run
 
 log = logging.getLogger(__name__)
 
-MAX_INSPECTED = 20_000  # training proteins, for their numbers of chains
+MAX_INSPECTED = 80 * ENTRIES_PER_SHARD  # training proteins, for their numbers of chains
 
 
 class LabelColumns(NamedTuple):
@@ -53,9 +55,10 @@ class ProteinSet(Dataset[Data]):
         columns: LabelColumns | None = None,
     ) -> None:
         self._columns = columns or LabelColumns()
-        # Once the set is open: each protein that is like one that the run learns from, with that one and their identity.
+        # Once the set is open: each protein that is like one of another set, with that one and their identity.
         self.leaks: list[tuple[Entry, Entry, float]] | None = None  # None if there are no training proteins to compare
         self._earlier_split = earlier_split or {}
+        self._continues_run = earlier_run().architecture is not None
         self.title = title
         self._manifest = manifest
         self._split = split
@@ -162,8 +165,9 @@ class ProteinSet(Dataset[Data]):
 
     @property
     def _has_single_chains(self) -> bool:
-        entries = self._manifest().sets.get(self._split, ())
-        store = ResidueStore(entries[:: len(entries) // MAX_INSPECTED + 1] if len(entries) > MAX_INSPECTED else entries)
+        if self._continues_run:  # a run keeps the way that it began with
+            return self._earlier_split.get("single_chains", False)
+        store = ResidueStore(self._manifest().sets.get(self._split, ())[:MAX_INSPECTED])
         return all(store.has_one_chain(index) for index in range(len(store.entries)))
 
     def labels_of(self, index: int) -> SimpleNamespace:
@@ -173,13 +177,15 @@ class ProteinSet(Dataset[Data]):
         sample = SimpleNamespace(name=entry.label, origin=entry.origin)
         if self._split == "input" or manifest.kind == "residues":  # predictions of residues are written into its file
             sample.entry = entry
-        if not self.labels:
+        is_blank = self._split == "input" and not (entry.labels or entry.values or entry.letters or entry.residue_rows)
+        if not self.labels or is_blank:
             return sample
         if manifest.kind == "residues":
             if entry in self._residue_labels:
-                sample.residue_labels = self._residue_labels[entry]
+                sample.residue_labels = labels = self._residue_labels[entry]
+                sample.label_checksum = zlib.crc32(repr(labels).encode())  # a resume compares only samples' numbers
         elif manifest.kind == "numbers":
-            values = [math.nan if value is None else value for value in entry.values or [None] * len(self.labels)]
+            values = [math.nan if value is None else value for value in entry.values]
             sample.y = torch.tensor(values, dtype=torch.float64)
             sample.targets = tuple(self.labels)
         else:

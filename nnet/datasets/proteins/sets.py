@@ -126,6 +126,13 @@ class Proteins:
         return list(self._manifest.labels), self._manifest.multi_label
 
     @property
+    def _has_columns(self) -> bool:
+        """Whether each label is a column of yes or no."""
+        if not self._data or self._only_help:
+            return False
+        return any(entry.values for entries in self._manifest.sets.values() for entry in entries[:1])
+
+    @property
     def _has_labelled_files(self) -> bool:
         """Whether there is a table to read now. The data may be gone, since a trained model predicts without them."""
         if not self._labelled or self._only_help or not self._data:

@@ -55,7 +55,7 @@ def answers_in(table: Path, column: str, cells: Mapping[int, str]) -> list[float
     return [ANSWERS.get(_plain(cell)) for cell in cells.values()]
 
 
-def warn_of_measurements(table: Path, column: str, labels: Collection[str]) -> None:
+def warn_of_measurements(table: Path, column: str, labels: Collection[str], cure: str) -> None:
     """Classes that are numbered from 0 or 1 are no measurements, however many."""
     texts = [_plain(label) for label in labels if _plain(label) not in GAPS]
     if len(texts) <= MAX_PLAIN_CLASSES or not all(map(_NUMBER.fullmatch, texts)):
@@ -64,6 +64,6 @@ def warn_of_measurements(table: Path, column: str, labels: Collection[str]) -> N
     if numbers not in (list(range(len(numbers))), list(range(1, len(numbers) + 1))):
         log.warning(
             "%s: the labels in '%s' look like measurements, from %g to %g, and are taken as %d classes with no order. "
-            "To predict a number, use configs/proteins/regress.py.",
-            *(table, column, numbers[0], numbers[-1], len(numbers)),
+            "%s.",
+            *(table, column, numbers[0], numbers[-1], len(numbers), cure),
         )

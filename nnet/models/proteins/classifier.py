@@ -14,8 +14,8 @@ from nnet.datasets.proteins.sets import Proteins
 from nnet.errors import UserError, suggestion
 from nnet.geometry.residue_graph import Protein, ProteinGraph
 from nnet.models.proteins.base import as_sample
-from nnet.models.proteins.metrics import aupr, f1_max
-from nnet.models.proteins.supervised import LabelledBatch, SupervisedProteinModel
+from nnet.models.proteins.metrics import aupr, auroc, confusion, f1_max, mcc, means_and_each
+from nnet.models.proteins.supervised import BatchWithGaps, LabelledBatch, SupervisedProteinModel
 from nnet.networks.proteins.gearnet.network import Embeddings, ProteinNetwork
 from nnet.options import earlier_run
 from nnet.training.data.sources import describe
@@ -37,6 +37,8 @@ class ProteinClassifier(SupervisedProteinModel):
         labels: The `nnet.datasets.Proteins` to learn, or the labels' names, or their number. Given `Proteins` in a
             config that continues a run, the model keeps that run's labels, so predicting needs no training files.
         multi_label: A protein may have any number of labels, each with a binary cross-entropy. `Proteins` set this.
+        by_label: Score each of those labels on its own, by `auroc`, `aupr` and `mcc`, whose means are reported too. The
+            mean `auroc` is then the main metric. `Proteins` with several columns set this.
         head_widths: The widths of the MLP's hidden layers. The default is two layers as wide as the embedding.
         head_norm: Use batch norm in the MLP.
         embedding_norm: Use batch norm on the embedding, before the MLP.
@@ -60,6 +62,7 @@ class ProteinClassifier(SupervisedProteinModel):
         labels: Proteins | Sequence[str] | int,
         *,
         multi_label: bool = False,
+        by_label: bool = False,
         head_widths: Sequence[int] | None = None,
         head_norm: bool = False,
         embedding_norm: bool = False,
@@ -77,20 +80,24 @@ class ProteinClassifier(SupervisedProteinModel):
                 raise UserError(f"a ProteinClassifier learns classes, and these Proteins have {labels._kind}.")
             saved = earlier_run().architecture
             own = saved["arguments"] if saved else {}
+            by_label = by_label or bool(
+                saved["settings"].get("by_label") if saved and "labels" in own else labels._has_columns
+            )
             labels, multi_label = (own["labels"], own["multi_label"]) if "labels" in own else labels.label_names()
         self._numbered = isinstance(labels, int)
         self.multi_label = bool(multi_label)
         self.labels = list(map(str, range(labels) if isinstance(labels, int) else labels))
         self._places = {label: place for place, label in enumerate(self.labels)}
-        self.main_metric = "f1_max" if multi_label else "accuracy"
+        self.by_label = bool(by_label)
+        if by_label and not multi_label:
+            raise UserError("by_label is for proteins with any number of labels. Give multi_label=True too.")
+        self.main_metric = "auroc" if by_label else "f1_max" if multi_label else "accuracy"
         self._spec_arguments = {"labels": labels if self._numbered else self.labels, "multi_label": self.multi_label}
         shares = {"dropout": dropout, "label_smoothing": label_smoothing, "masking": masking, "cropping": cropping}
         amounts = {"noise": noise, "lr_ratio": lr_ratio}
         self._add_head(network.width, head_widths, head_norm, embedding_norm, shares, amounts)
+        self._spec_settings |= {"by_label": True} if by_label else {}
         self.register_buffer("frequencies", torch.zeros(len(self.labels)))
-
-    def forward(self, graph: ProteinGraph) -> Tensor:
-        return self._logits(self.network(graph).proteins)
 
     def _places_of(self, sample: Any) -> list[int]:
         origin = getattr(sample, "origin", "a protein")
@@ -158,12 +165,13 @@ class ProteinClassifier(SupervisedProteinModel):
         places = self._places_of(sample) + [~place for place in self._gaps_of(sample)]
         return self._augmented(as_sample(sample)), places
 
-    def collate(self, samples: list[tuple[Protein, list[int]]], collate_fn: Collate | None) -> LabelledBatch:
+    def collate(self, samples: list[tuple[Protein, list[int]]], collate_fn: Collate | None) -> Any:
         truth, gaps = torch.zeros(2, len(samples), len(self.labels), dtype=torch.bool)
         for row, (_, places) in enumerate(samples):
             truth[row, [place for place in places if place >= 0]] = True
             gaps[row, [~place for place in places if place < 0]] = True
-        return LabelledBatch(self._join([protein for protein, _ in samples]), truth, ~gaps if gaps.any() else None)
+        graph = self._join([protein for protein, _ in samples])
+        return BatchWithGaps(graph, truth, ~gaps) if gaps.any() else LabelledBatch(graph, truth)
 
     def _loss(self, logits: Tensor, truth: Tensor, known: Tensor | None = None) -> Tensor:
         smoothing = self._spec_settings["label_smoothing"] if self.training else 0.0
@@ -176,13 +184,14 @@ class ProteinClassifier(SupervisedProteinModel):
         return functional.cross_entropy(logits, truth, reduction="sum", label_smoothing=smoothing)
 
     def losses(self, batch: LabelledBatch) -> dict[str, Tensor]:
-        return {"labels": self._loss(self(batch.graph), batch.truth, batch.known)}
+        return {"labels": self._loss(self(batch.graph), batch.truth, getattr(batch, "known", None))}
 
     def metrics(self, batch: LabelledBatch) -> dict[str, SumAndCount | Rows]:
         logits = self(batch.graph)
         scores = logits if self.multi_label else logits.log_softmax(dim=1)  # probabilities would round to ties
-        known = torch.ones_like(batch.truth) if batch.known is None else batch.known
-        loss = self._loss(logits, batch.truth, batch.known)
+        known = getattr(batch, "known", None)
+        loss = self._loss(logits, batch.truth, known)
+        known = torch.ones_like(batch.truth) if known is None else known
         return {"scores": [(scores, batch.truth)], "known": [known], "loss_labels": (loss, len(logits))}
 
     def metrics_of_rows(self, rows: Mapping[str, Rows]) -> dict[str, float]:
@@ -191,6 +200,8 @@ class ProteinClassifier(SupervisedProteinModel):
         if self.frequencies.any():  # the authors' files have none
             rankings[BASELINE] = np.tile(self.frequencies.numpy(force=True), (len(truth), 1))
         known = np.concatenate(rows["known"]) if "known" in rows else True
+        if self.by_label:
+            return self._metrics_by_label(predicted, truth, np.broadcast_to(known, truth.shape))
         metrics: dict[str, float] = {}
         for prefix, scores in rankings.items():
             scores = np.where(known, scores, scores.min() - 1)  # a gap is never predicted
@@ -199,12 +210,26 @@ class ProteinClassifier(SupervisedProteinModel):
             metrics |= {prefix + name: float(x) if np.isfinite(scores).all() else np.nan for name, x in values.items()}
         return metrics
 
+    def _metrics_by_label(self, logits: np.ndarray, truth: np.ndarray, known: np.ndarray) -> dict[str, float]:
+        """A label that is always yes or always no in this set has no scores, and is left out of the means."""
+        by_label = {}
+        for label, own, true, rows in zip(self.labels, logits.T, truth.T, known.T, strict=True):
+            own, true = own[rows], true[rows]
+            if (area := auroc(own, true)) is not None:
+                scores = {"auroc": area, "aupr": aupr(own, true), "mcc": mcc(confusion(own >= 0, true, 2))}
+                by_label[label] = scores if np.isfinite(own).all() else dict.fromkeys(scores, np.nan)
+                by_label[label] |= {BASELINE + "auroc": 0.5, BASELINE + "aupr": true.mean(), BASELINE + "mcc": 0.0}
+        if not by_label:
+            log.warning("no label has both a yes and a no in this set, so its AUROC is given as 0.5.")
+            return {"auroc": 0.5}
+        return means_and_each(by_label)
+
     def chosen_labels(self, probabilities: np.ndarray) -> list[str]:
         order = np.argsort(-probabilities, kind="stable")
         return [self.labels[n] for n in (order[probabilities[order] >= 0.5] if self.multi_label else order[:1])]
 
     def _outputs(self, embeddings: Embeddings, graph: ProteinGraph) -> dict[str, Sequence[Any]]:
-        logits = self._logits(embeddings.proteins)
+        logits = self._head_outputs(embeddings, graph)
         probabilities = list((logits.sigmoid() if self.multi_label else logits.softmax(dim=1)).numpy(force=True))
         chosen = list(map(self.chosen_labels, probabilities))
         named: dict[str, Sequence[Any]] = (

@@ -3,6 +3,8 @@
 A threshold never falls between equal scores, so no result depends on the order of proteins or labels.
 """
 
+from collections.abc import Mapping
+
 import numpy as np
 from scipy.stats import rankdata
 
@@ -75,3 +77,10 @@ def spearman(predicted: np.ndarray, truth: np.ndarray) -> float:
     """The correlation of two lists of numbers' ranks. It is 0 if either is constant."""
     first, second = (rankdata(each) - (len(each) + 1) / 2 for each in (predicted, truth))
     return float(first @ second / max(np.sqrt((first @ first) * (second @ second)), 1e-12))
+
+
+def means_and_each(by_label: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
+    """Return each score's mean over the labels, and then each label's own, as in `mae_tm`."""
+    keys = next(iter(by_label.values()), {})
+    means = {key: float(np.mean([each[key] for each in by_label.values()])) for key in keys}
+    return means | {f"{key}_{label}": float(x) for label, each in by_label.items() for key, x in each.items()}

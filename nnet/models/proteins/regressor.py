@@ -12,8 +12,8 @@ from torch.nn import functional
 from nnet.datasets.proteins.sets import Proteins
 from nnet.errors import UserError
 from nnet.geometry.residue_graph import ProteinGraph
-from nnet.models.proteins.metrics import spearman
-from nnet.models.proteins.supervised import LabelledBatch, SupervisedProteinModel, labels_to_learn
+from nnet.models.proteins.metrics import means_and_each, spearman
+from nnet.models.proteins.supervised import BatchWithGaps, SupervisedProteinModel, labels_to_learn
 from nnet.networks.proteins.gearnet.network import Embeddings, ProteinNetwork
 from nnet.training.data.sources import describe
 from nnet.training.evaluation import BASELINE
@@ -73,19 +73,11 @@ class ProteinRegressor(SupervisedProteinModel):
         self.register_buffer("deviations", torch.zeros(len(self.labels), dtype=torch.float64))
         self.units = {"mae": "", "spearman": ""}  # so that a validation's line shows them
 
-    def _scaled(self, embeddings: Embeddings, graph: ProteinGraph) -> Tensor:
+    def _head_inputs(self, embeddings: Embeddings, graph: ProteinGraph) -> Tensor:
         """A mean over residues has lost their number, on which most measurements depend."""
         ones = torch.ones_like(embeddings.residues[:, :1])
         lengths = ones.new_zeros(graph.proteins, 1).index_add(0, graph.protein, ones)
-        return self._logits(torch.cat([embeddings.proteins, (lengths / TYPICAL_LENGTH).log()], dim=1))
-
-    def forward(self, graph: ProteinGraph) -> Tensor:
-        """Return the values in deviations from the training set's means, [proteins, targets].
-
-        Args:
-            graph: A batch of proteins.
-        """
-        return self._scaled(self.network(graph), graph)
+        return torch.cat([embeddings.proteins, (lengths / TYPICAL_LENGTH).log()], dim=1)
 
     def _unscaled(self, scaled: Tensor) -> Tensor:
         return scaled.double() * self.deviations + self.means
@@ -115,20 +107,17 @@ class ProteinRegressor(SupervisedProteinModel):
             self.means.copy_(torch.from_numpy(np.nanmean(values, axis=0)))
             self.deviations.copy_(torch.from_numpy(np.nanstd(values, axis=0)))
 
-    def counts(self, batch: LabelledBatch) -> dict[str, float]:
-        assert batch.known is not None
+    def counts(self, batch: BatchWithGaps) -> dict[str, float]:
         return {"values": int(batch.known.sum())}
 
-    def _loss(self, scaled: Tensor, batch: LabelledBatch) -> Tensor:
-        assert batch.known is not None
+    def _loss(self, scaled: Tensor, batch: BatchWithGaps) -> Tensor:
         truth = ((batch.truth - self.means) / self.deviations).to(scaled.dtype)
         return (functional.huber_loss(scaled, truth, reduction="none") * batch.known).sum()
 
-    def losses(self, batch: LabelledBatch) -> dict[str, Tensor]:
+    def losses(self, batch: BatchWithGaps) -> dict[str, Tensor]:
         return {"values": self._loss(self(batch.graph), batch)}
 
-    def metrics(self, batch: LabelledBatch) -> dict[str, SumAndCount | Rows]:
-        assert batch.known is not None
+    def metrics(self, batch: BatchWithGaps) -> dict[str, SumAndCount | Rows]:
         scaled = self(batch.graph)
         rows = [(self._unscaled(scaled), batch.truth, batch.known)]
         return {"values": rows, "loss_values": (self._loss(scaled, batch), batch.known.sum())}
@@ -141,14 +130,10 @@ class ProteinRegressor(SupervisedProteinModel):
                 own, true = predicted[known[:, place], place], truth[known[:, place], place]
                 trivial = {BASELINE + key: value for key, value in errors_of(mean, true).items()}
                 by_target[name] = errors_of(own, true) | {"spearman": spearman(own, true)} | trivial
-        keys = next(iter(by_target.values()), {})
-        metrics = {key: float(np.mean([each[key] for each in by_target.values()])) for key in keys}
-        if len(self.labels) > 1:
-            metrics |= {f"{key}_{name}": value for name, each in by_target.items() for key, value in each.items()}
-        return metrics
+        return means_and_each(by_target) if len(self.labels) > 1 else next(iter(by_target.values()), {})
 
     def _outputs(self, embeddings: Embeddings, graph: ProteinGraph) -> dict[str, Sequence[Any]]:
-        return {"values": list(self._unscaled(self._scaled(embeddings, graph)).numpy(force=True))}
+        return {"values": list(self._unscaled(self._head_outputs(embeddings, graph)).numpy(force=True))}
 
 
 def errors_of(predicted: np.ndarray | float, truth: np.ndarray) -> dict[str, float]:

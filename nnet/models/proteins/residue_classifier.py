@@ -14,7 +14,7 @@ from nnet.errors import UserError
 from nnet.geometry.residue_graph import ProteinGraph
 from nnet.models.proteins.base import per_protein
 from nnet.models.proteins.metrics import aupr, auroc, confusion, mcc
-from nnet.models.proteins.supervised import LabelledBatch, SupervisedProteinModel, labels_to_learn
+from nnet.models.proteins.supervised import BatchWithGaps, SupervisedProteinModel, labels_to_learn
 from nnet.networks.proteins.gearnet.network import Embeddings, ProteinNetwork
 from nnet.training.data.sources import describe
 from nnet.training.evaluation import BASELINE
@@ -84,13 +84,8 @@ class ResidueClassifier(SupervisedProteinModel):
         frequencies = self.frequencies.tolist()
         return min((0, 1), key=lambda place: (self.labels[place].lower() in NEGATIVE, frequencies[place]))
 
-    def forward(self, graph: ProteinGraph) -> Tensor:
-        """Return the logits, [residues, classes].
-
-        Args:
-            graph: A batch of proteins.
-        """
-        return self._logits(self.network(graph).residues)
+    def _head_inputs(self, embeddings: Embeddings, graph: ProteinGraph) -> Tensor:
+        return embeddings.residues
 
     def _truth_of(self, sample: Any) -> np.ndarray:
         origin = getattr(sample, "origin", "a protein")
@@ -117,13 +112,13 @@ class ResidueClassifier(SupervisedProteinModel):
         positive = "" if self._positive is None else f" The positive class is '{self.labels[self._positive]}'."
         log.info("%s labelled residues: %s.%s", f"{int(counts.sum()):,}", shares, positive)
 
-    def counts(self, batch: LabelledBatch) -> dict[str, float]:
+    def counts(self, batch: BatchWithGaps) -> dict[str, float]:
         return {"labels": int(batch.truth.sum())}
 
-    def losses(self, batch: LabelledBatch) -> dict[str, Tensor]:
+    def losses(self, batch: BatchWithGaps) -> dict[str, Tensor]:
         return {"labels": -(self(batch.graph).log_softmax(dim=1) * batch.truth.bool()).sum()}
 
-    def metrics(self, batch: LabelledBatch) -> dict[str, SumAndCount | Rows]:
+    def metrics(self, batch: BatchWithGaps) -> dict[str, SumAndCount | Rows]:
         scores = self(batch.graph).log_softmax(dim=1)  # probabilities would round to ties
         truth = batch.truth.bool()
         return {"scores": [(scores, truth)], "loss_labels": (-(scores * truth).sum(), truth.sum())}
@@ -148,7 +143,7 @@ class ResidueClassifier(SupervisedProteinModel):
         return probabilities.max(axis=1) if self._positive is None else probabilities[:, self._positive]
 
     def _outputs(self, embeddings: Embeddings, graph: ProteinGraph) -> dict[str, Sequence[Any]]:
-        probabilities = per_protein(self._logits(embeddings.residues).softmax(dim=1), graph)
+        probabilities = per_protein(self._head_outputs(embeddings, graph).softmax(dim=1), graph)
         return {
             "residue_labels": [[self.labels[place] for place in each.argmax(axis=1)] for each in probabilities],
             "residue_probabilities": probabilities,

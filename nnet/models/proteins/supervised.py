@@ -1,6 +1,8 @@
 """What the tasks with labels share: a head on the encoder, augmentation, and the encoder's own learning rate."""
 
+import logging
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -13,17 +15,27 @@ from nnet.errors import UserError
 from nnet.geometry.residue_graph import MASKED, Protein, ProteinGraph
 from nnet.models.proteins.base import ProteinModel, as_sample, window
 from nnet.networks.proteins.gearnet.layers import MLP, BatchNorm
+from nnet.networks.proteins.gearnet.network import Embeddings
 from nnet.options import earlier_run
 from nnet.training.data.sources import open_source
 from nnet.training.protocol import Collate, Dataset
 
+log = logging.getLogger(__name__)
+
+# The weight of the prediction without ESM, over its share of training. It was chosen on folds and on enzyme classes.
+STRUCTURE_WEIGHT = 0.6
 MAX_COUNTED = 100_000  # samples of a user's own dataset, for the statistics of its labels
 
 
 class LabelledBatch(NamedTuple):
     graph: ProteinGraph
     truth: Tensor  # [proteins or residues, labels]
-    known: Tensor | None = None  # the same shape: where the truth has no gap. None if it has none
+
+
+class BatchWithGaps(NamedTuple):
+    graph: ProteinGraph
+    truth: Tensor  # 0 at a gap
+    known: Tensor  # the same shape: where there is no gap
 
 
 class SupervisedProteinModel(ProteinModel):
@@ -63,8 +75,27 @@ class SupervisedProteinModel(ProteinModel):
         self.network.train(mode and self._spec_settings["lr_ratio"] > 0)
         return self
 
-    def _logits(self, embeddings: Tensor) -> Tensor:
-        return self.head(self.norm(embeddings)).to(embeddings.dtype)
+    def forward(self, graph: ProteinGraph) -> Tensor:
+        """Return the head's outputs: logits, or values in deviations from the training set's means.
+
+        Args:
+            graph: A batch of proteins.
+        """
+        return self._head_outputs(self.network(graph), graph)
+
+    def _head_outputs(self, embeddings: Embeddings, graph: ProteinGraph) -> Tensor:
+        """A network that trains both with and without sequences is two models, whose mean is better than either."""
+        outputs = self._logits(self._head_inputs(embeddings, graph))
+        if self.training or not (share := STRUCTURE_WEIGHT * self.network.esm_dropout):
+            return outputs
+        from_structure = self.network(replace(graph, chains=()))
+        return outputs.lerp(self._logits(self._head_inputs(from_structure, graph)), share)
+
+    def _head_inputs(self, embeddings: Embeddings, graph: ProteinGraph) -> Tensor:
+        return embeddings.proteins
+
+    def _logits(self, inputs: Tensor) -> Tensor:
+        return self.head(self.norm(inputs)).to(inputs.dtype)
 
     def _truth_of(self, sample: Any) -> np.ndarray:
         """Return a sample's labels as numbers, [1 or residues, labels], with NaN for a gap."""
@@ -74,7 +105,9 @@ class SupervisedProteinModel(ProteinModel):
         """Return the truth of a sample to predict. It need not have labels, nor ones that the model knows."""
         try:
             return self._truth_of(sample)
-        except UserError:
+        except UserError as error:
+            if any(getattr(sample, name, None) for name in ("labels", "residue_labels")):
+                log.warning("%s Its true label is left empty.", error)
             return None
 
     def _labelled_samples(self, dataset: Dataset) -> Iterator[Any]:
@@ -102,10 +135,10 @@ class SupervisedProteinModel(ProteinModel):
         truth = self._truth_of(sample)
         return self._augmented(as_sample(sample)), truth
 
-    def collate(self, samples: list[Any], collate_fn: Collate | None) -> LabelledBatch:
+    def collate(self, samples: list[Any], collate_fn: Collate | None) -> Any:
         proteins, truths = zip(*samples, strict=True)
         truth = torch.from_numpy(np.concatenate(truths))
-        return LabelledBatch(self._join(proteins), truth.nan_to_num(), ~truth.isnan())
+        return BatchWithGaps(self._join(proteins), truth.nan_to_num(), ~truth.isnan())
 
 
 def labels_to_learn(given: Proteins | Sequence[str], kind: str, task: str) -> list[str]:

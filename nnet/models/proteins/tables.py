@@ -15,7 +15,9 @@ Record = Mapping[str, Any]
 
 def as_text(cell: str) -> str:
     """A spreadsheet would run these as formulas. A sign, alone or before a number, is none."""
-    is_formula = cell.startswith(("=", "+", "-", "@", "\t", "\r")) and not re.fullmatch(r"[+-][\d.]*", cell)
+    is_formula = cell.startswith(("=", "+", "-", "@", "\t", "\r")) and not re.fullmatch(
+        r"[+-]([\d.]+(e[+-]\d+)?)?", cell
+    )
     return f"'{cell}" if is_formula else cell
 
 

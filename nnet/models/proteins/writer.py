@@ -55,7 +55,8 @@ class ProteinWriter(PredictionWriter[ProteinModel]):
         sample = as_sample(sample)
         truth = self.model._known_truth(sample) if isinstance(self.model, SupervisedProteinModel) else None
         protein = self.model._input_of(sample, str(number))
-        return Prepared(protein, truth, "".join(protein.graph.chains), getattr(sample, "entry", None))
+        letters = np.array(list("".join(protein.graph.chains)))[protein.graph.chain_places]
+        return Prepared(protein, truth, "".join(letters), getattr(sample, "entry", None))
 
     def records(self, numbers: Sequence[int], samples: list[Prepared]) -> list[Record]:
         rows = self.model._predict_inputs([each.protein for each in samples], self.budget)

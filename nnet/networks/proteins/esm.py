@@ -80,7 +80,12 @@ class ESM(nn.Module):
         config = transformers.EsmConfig(**sizes, **ESM_2, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
         with torch.random.fork_rng(devices=[]):  # how many numbers it draws depends on the library's version
             self.model = transformers.EsmModel(config, add_pooling_layer=False)
+        # What ESM-2 does not use, and constants, differ between the library's versions. Checkpoints leave them out.
         del self.model.contact_head
+        self.model.embeddings.position_embeddings = None
+        for module in self.model.modules():
+            for name, buffer in list(module.named_buffers(recurse=False)):
+                module.register_buffer(name, buffer, persistent=False)
         self.writes_cache = False  # predictions only read it, or millions of them would fill the disk
         self._folder: Path | None = None
 
@@ -93,7 +98,8 @@ class ESM(nn.Module):
                 )
         except Exception as error:
             raise _unavailable(source, error) from None
-        self.load_state_dict({name: trained.state_dict()[name.removeprefix("model.")] for name in self.state_dict()})
+        weights = trained.state_dict()
+        self.load_state_dict({name: weights[name.removeprefix("model.")] for name in self.state_dict()})
 
     def _load_from_state_dict(self, *given: Any, **named: Any) -> None:
         self._folder = None

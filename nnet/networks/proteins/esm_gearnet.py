@@ -1,5 +1,6 @@
 """ESM-GearNet (Zhang et al. 2023): GearNet on the residue states of a protein language model."""
 
+import logging
 import math
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,6 +17,8 @@ from nnet.networks.proteins.gearnet.layers import EDGE_FEATURES, Convolution, Ed
 from nnet.networks.proteins.gearnet.network import Embeddings, GearNet
 from nnet.options import earlier_run, only_help
 
+log = logging.getLogger(__name__)
+
 
 class ESMGearNet(GearNet):
     """ESM-GearNet (Zhang et al. 2023). It needs the package `transformers`.
@@ -25,7 +28,7 @@ class ESMGearNet(GearNet):
     half. A checkpoint holds ESM's weights, so it opens with no network connection.
 
     Args:
-        esm: An ESM-2's name on Hugging Face, or its folder. Its weights are read when training starts.
+        esm: An ESM-2's name on Hugging Face, or its folder. Its weights are read at its first use.
         lr_ratio: ESM's learning rate over GearNet's. With 0 it is frozen, and each sequence's states are cached.
         blocks: The number of relational convolutions.
         channels: The width of each layer.
@@ -33,7 +36,8 @@ class ESMGearNet(GearNet):
             through a linear layer of that width first.
         readout: How residues are pooled into a protein's embedding: `"sum"` or `"mean"`.
         esm_dropout: The chance that training hides all of ESM's states of a protein, so that GearNet must learn from
-            the structure even where the sequence would do.
+            the structure even where the sequence would do. A task then predicts both with and without them, and takes
+            a weighted mean.
         esm_sizes: The sizes in ESM's `config.json`, as a checkpoint keeps them. By default they are read from `esm`.
         **graph: `radius`, `most_in_radius`, `nearest` and `least_apart`, as for `GearNet`.
 
@@ -69,7 +73,7 @@ class ESMGearNet(GearNet):
         self._spec_arguments["esm_sizes"] = sizes
         self._spec_settings |= {"esm": self.source, "lr_ratio": self.lr_ratio, "esm_dropout": self.esm_dropout}
         self.esm = ESM(sizes)
-        self.register_buffer("has_weights", torch.tensor(False))
+        self._loaded_from: str | None = None
         # An edge's first message is as wide as its residues' input, and ESM's width would make the line graph slow.
         inputs = channels if edge_messages else sizes["hidden_size"]
         self.projection = nn.Linear(sizes["hidden_size"], inputs, bias=False) if edge_messages else nn.Identity()
@@ -85,16 +89,28 @@ class ESMGearNet(GearNet):
         self.esm.requires_grad_(requires_grad and self.lr_ratio > 0)
         return self
 
+    def get_extra_state(self) -> dict[str, Any]:
+        return {"loaded_from": self._loaded_from}
+
+    def set_extra_state(self, state: Any) -> None:
+        self._loaded_from = state["loaded_from"]
+        if self._loaded_from and Path(self._loaded_from).name != Path(self.source).name:
+            log.warning("the checkpoint holds the weights of %s, so %s is not used.", self._loaded_from, self.source)
+
     def _load_pretrained(self) -> None:
-        if not self.get_buffer("has_weights"):
+        if not self._loaded_from:
             self.esm.load_pretrained(self.source)
-            self.get_buffer("has_weights").fill_(True)
+            self._loaded_from = self.source
 
     def _before_step(self) -> None:
         self.esm.writes_cache = True
 
     def forward(self, graph: ProteinGraph) -> Embeddings:
-        states = self.esm(graph.chains).index_select(0, graph.chain_places)
+        self._load_pretrained()
+        if graph.chains:
+            states = self.esm(graph.chains).index_select(0, graph.chain_places)
+        else:  # the structure alone is asked for
+            states = next(self.parameters()).new_zeros(len(graph.types), self.esm.model.config.hidden_size)
         if self.training and self.esm_dropout:
             kept = torch.rand(graph.proteins, 1, device=states.device) >= self.esm_dropout
             states = states * kept[graph.protein]

@@ -120,7 +120,8 @@ def test_scores_land_on_the_residues_that_were_read_in_real_files(outside, tmp_p
         text, extension = with_scores(content, "", scores)
         (written := tmp_path / f"scored{extension}").write_text(text)
         assert residue_names(text.encode()) == residue_names(content), path
-        carbons = [site.atom for site in gemmi.read_structure(str(written))[0].all() if site.atom.name == "CA"]
+        structure = gemmi.read_structure(str(written))  # its atoms live only as long as it does
+        carbons = [site.atom for site in structure[0].all() if site.atom.name == "CA"]
         found = [carbons[place].b_iso for place in KDTree([x.pos.tolist() for x in carbons]).query(protein.pos)[1]]
         np.testing.assert_allclose(found, 100 * scores, atol=0.01, err_msg=str(path))
     assert len(paths) == 16
@@ -182,3 +183,9 @@ def test_variants_of_one_protein_are_still_split_with_a_warning(tmp_path, messag
         shutil.copy(tmp_path / "0.pdb", tmp_path / f"{number}.pdb")
     (tmp_path / "labels.csv").write_text("\n".join(["file,label", *(f"{n}.pdb,{n}" for n in range(20))]))
     assert len(Proteins(tmp_path, kind="numbers").validation) == 2 and "one or two families" in messages.text
+
+
+def test_classes_that_are_one_family_each_stay_in_training(tmp_path, messages):
+    rows = [f"{write_protein(tmp_path / f'{n}.pdb', residues=40, seed=n % 8).name},{n % 8}" for n in range(80)]
+    (tmp_path / "labels.csv").write_text("\n".join(["file,label", *rows]))
+    assert len({entry.labels for entry in Proteins(tmp_path).training.entries}) == 8 and "families" in messages.text

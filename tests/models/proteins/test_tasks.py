@@ -14,6 +14,7 @@ from proteins import labelled_folder, write_protein
 
 import nnet
 from nnet.models.proteins.metrics import auroc, confusion, mcc, spearman
+from nnet.models.proteins.tables import as_text
 from nnet.networks.proteins import esm
 
 CLASSIFY, REGRESS, RESIDUES = (("-c", f"configs/proteins/{name}.py") for name in ("classify", "regress", "residues"))
@@ -92,19 +93,24 @@ def test_residues_are_learned_and_written_as_a_table_and_as_b_factors(cli, data,
     rows = predicted(run)
     assert [(row["chain"], row["residue"]) for row in rows] == [("A", str(number)) for number in range(101, 113)]
     assert max(rows, key=lambda row: float(row["p(1)"])) in (rows[0], rows[-1]) and "true_label" not in rows[0]
-    b_factors = [site.atom.b_iso for site in gemmi.read_structure(str(run / "results/structures/a.pdb"))[0].all()]
+    structure = gemmi.read_structure(str(run / "results/structures/a.pdb"))
+    b_factors = [site.atom.b_iso for site in structure[0].all()]
     assert b_factors == pytest.approx([100 * float(row["p(1)"]) for row in rows], abs=0.01)
     cli(*RESIDUES, "--callback_path", run, "--mode", "prediction").succeeded()
     assert [row["true_label"] for row in predicted(run)[-3:]] == ["0", "", "1"]
     cli(*RESIDUES, "--callback_path", run, "--mode", "report").succeeded()
     assert reported(run)["scores_test"]["verdict"] == "pass"
+    (tmp_path / "moved.csv").write_text((data / "labels.csv").read_text().replace("?1", "1?"))
+    (tmp_path / "structures").symlink_to(data / "structures")
+    cli(*RESIDUES, "--callback_path", run, "--load_last", "data=moved.csv").refused("other")
 
 
 def test_yes_or_no_columns_train_without_their_gaps_and_stay_text(cli, data, tmp_path):
     words = *CLASSIFY, "--callback_path", "run"
     cli(*words, f"data={data}", "column==sheet,long", "epochs=3", "batch_size=8").succeeded()
     model = nnet.load(tmp_path / "run")
-    assert model.labels == ["=sheet", "long"] and model.multi_label
+    assert model.labels == ["=sheet", "long"] and model.main_metric == "auroc"
+    assert {"auroc_long", "mcc_=sheet"} < scores_on_test(tmp_path / "run").keys()
     sample = nnet.datasets.Proteins(data, column="=sheet,long").training[0]
     assert sample.unknown_labels == ["long"]
     model.requires_grad_().losses(model.collate([model.preprocess(sample)], None))["labels"].backward()
@@ -128,6 +134,14 @@ def test_the_cases_of_copies_and_chains_give_their_pairs_and_their_rows(cli, out
     np.testing.assert_equal(*embeddings)
     cli(*words, "--mode", "report").succeeded()
     assert reported(tmp_path / "run")["split"]["verdict"] == "caution"
+
+
+def test_a_classifiers_batch_is_still_a_pair_and_small_numbers_stay_numbers(data):
+    proteins = nnet.datasets.Proteins(data)
+    model = nnet.models.ProteinClassifier(nnet.networks.GearNet(blocks=1, channels=2), proteins)
+    _, truth = model.collate([model.preprocess(proteins.training[0])], None)
+    assert truth.tolist() == [[True, False]]
+    assert [as_text(cell) for cell in ("-2.5e-05", "-", "-2+A1")] == ["-2.5e-05", "-", "'-2+A1"]
 
 
 def test_of_equal_accuracies_the_best_checkpoint_has_the_lowest_loss(cli, data, tmp_path):

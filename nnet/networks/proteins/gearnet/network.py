@@ -26,6 +26,7 @@ class ProteinNetwork(HasArchitectureSpec, nn.Module):
     """The base class of the encoders. Each holds the settings of its graph, so that the two cannot disagree."""
 
     lr_ratios: Mapping[str, float] = {}  # factors on the learning rate, by the name of a submodule
+    esm_dropout = 0.0  # the share of training in which a language model's states are hidden
 
     def __init__(self, blocks: int, channels: int, edge_messages: bool, readout: str, graph: dict[str, Any]) -> None:
         super().__init__()
