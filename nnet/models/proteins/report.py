@@ -70,7 +70,7 @@ def write_report(
                 sections += [_parity(model, compared), _worst_values(model, compared)]
             else:
                 sections += [_classes(model, compared), _worst_classes(model, compared)]
-        write_page("Report on a model of proteins", lines, [*sections, _split(datasets)], about, folder)
+    write_page("Report on a model of proteins", lines, [*sections, _split(datasets)], about, folder)
 
 
 def _compare(model: SupervisedProteinModel, name: str, dataset: Dataset) -> Compared:
@@ -182,7 +182,7 @@ def _worst_classes(model: SupervisedProteinModel, compared: Compared) -> Section
         header = ["protein", "true", "predicted", "highest probability"]
         rows = zip(compared.protein, truth, chosen, predicted, strict=True)
         cells = [[compared.proteins[n], names(true == 1), names(own), f"{p.max():.2f}"] for n, true, own, p in rows]
-        rule = "By how sure the model was. A sure mistake is often a wrong label."
+        rule = "By how far the probabilities are from the truth. A sure mistake is often a wrong label."
     finding = f"{np.count_nonzero(errors):,} of {len(compared.proteins):,} proteins have a mistake."
     return _worst(compared, finding, rule, header, cells, errors)
 
