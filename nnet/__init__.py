@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from nnet.models.importing import import_checkpoint
     from nnet.models.model import Model
     from nnet.options import option
+    from nnet.simulation.active_learning.settings import ActiveLearning
     from nnet.simulation.calculator import Calculator
     from nnet.simulation.relaxation.callback import RelaxationCheck
     from nnet.simulation.relaxation.relax import relax
@@ -28,6 +29,7 @@ else:
 __all__ = [
     "SGD",
     "SOAP",
+    "ActiveLearning",
     "AdamW",
     "Calculator",
     "Callback",

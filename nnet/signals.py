@@ -23,6 +23,11 @@ def received() -> int:
     return _received[0] if _received else 0
 
 
+def stop_if_asked() -> None:
+    if number := received():
+        raise Stopped(number)
+
+
 @contextmanager
 def deferred() -> Iterator[None]:
     """Only take note of the stop signals. A second Ctrl-C acts at once, and one that was not acted on, at the end."""

@@ -21,4 +21,8 @@ def dispatch(command: Command) -> int:
         return sweep(command, resources)
     resolved, config = resolve(command)
     refuse_early(resolved, config)
+    if resolved.collects_labels and command.mode == "training" and "load_last" not in command.flags:
+        from nnet.cli.active_learning import as_new_or_resumed
+
+        resolved = as_new_or_resumed(resolved)
     return launch(resolved, config) if resources is None else submit(resolved, resources)

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nnet.architecture import differences, task_of
 from nnet.cli.arguments import Command
@@ -27,6 +27,9 @@ from nnet.training.checkpointing.provenance import Provenance
 from nnet.training.checkpointing.run_folder import DATE_FORMAT, RunFolder, checkpoint_in, sweep_folders
 from nnet.training.data.attributes import attributes_of
 from nnet.training.settings import Settings, Trait, settings_with
+
+if TYPE_CHECKING:
+    from nnet.simulation.active_learning.settings import ActiveLearning
 
 log = logging.getLogger(__name__)
 
@@ -49,12 +52,15 @@ class ResolvedCommand:
     source: bytes | None = None  # the config as it was: a job may start days later, after an edit for another
     earlier: EarlierRun = field(default_factory=EarlierRun)
     model_override: Path | None = None  # a file whose model replaces the config's
+    collects_labels: bool = False  # whether the config has an `ActiveLearning`
 
     def run_config(self) -> Config:
         seed = whole_number("--seed", self.flags.get("seed", 0), 0)
-        return self.with_model(run_config(self.config, Options(self.options, self.earlier), seed, self.source))
+        return self.applied_to(run_config(self.config, Options(self.options, self.earlier), seed, self.source))
 
-    def with_model(self, config: Config) -> Config:
+    def applied_to(self, config: Config) -> Config:
+        if loop := active_learning_of(config):
+            loop._keep_in(self.folder)
         if self.model_override is None:
             return config
         is_pretrained = "checkpoint" not in self.flags and self.options.get("config")
@@ -79,7 +85,15 @@ class ResolvedCommand:
             "of_first_release": self.earlier.of_first_release,
             "split": attributes_of(config.get("training_dataset")).stored_split if with_split else None,
         }
-        return Provenance(config.path, config.source, config.options.plain_values() | absolute, self.flags, remembered)
+        options = config.options.plain_values() | absolute
+        return Provenance(config.path, config.source, options, self.flags, remembered, self.collects_labels)
+
+
+def active_learning_of(config: Config) -> "ActiveLearning | None":
+    loops = {each for each in config.names.values() if getattr(type(each), "_collects_labels", False)}
+    if len(loops) > 1:
+        raise UserError(f"{config.path} has {len(loops)} ActiveLearning loops, and a run folder holds one. Keep one.")
+    return next(iter(loops), None)
 
 
 def resolve(
@@ -105,12 +119,12 @@ def resolve(
     if isinstance(trial, UserError) and (same_options or override):
         raise trial
     if isinstance(trial, Config) and same_options and resolved.flags == typed.flags:
-        config = resolved.with_model(trial)
+        config = resolved.applied_to(trial)
     else:
         config = resolved.run_config()
     config.options.refuse_unknown(list(command.options), command.config)
     _announce_remembered(command, resolved, config)
-    return replace(resolved, source=config.source), config
+    return replace(resolved, source=config.source, collects_labels=bool(active_learning_of(config))), config
 
 
 def _as_typed(command: Command) -> ResolvedCommand:

@@ -225,7 +225,7 @@ def _take_over(
     history = RunFolder(source.parent).read_metrics() if source and run.step else []
     if source and in_place:
         folder.set_aside_damaged(newer_than=source)
-    else:
+    elif not provenance.has_folder:
         folder.move_old_run_aside(keep=provenance.config)
     # A validation that was cut short is done again, and so is whatever came after it.
     return [line for line in history if line["step"] + (run.validating and line["split"] != "train") <= run.step]

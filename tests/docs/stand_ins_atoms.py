@@ -52,6 +52,7 @@ def molecules_with_charges(path):
 
 
 STAND_INS = {
+    "start.cif": lambda path: ase.io.write(path, ase.build.bulk("AuCu", "cesiumchloride", a=3.1)),
     "molecules.extxyz": molecules_with_charges,
     "pbe.extxyz": lambda path: ase.io.write(path, rattled_crystals(20)),
     "ccsd.extxyz": lambda path: ase.io.write(path, rattled_crystals(10, seed=1)),

@@ -32,6 +32,7 @@ SHORTER = {
     "relaxation": {"relaxation_steps": 3},
     "report": {"md_steps": 10},
 }
+TINY_ROUNDS = ["labels=8", "rounds=1", "committee=2", "committee_epochs=2", "md_steps=20", "min_atoms=8"]
 
 
 def opening_example(page):
@@ -64,6 +65,7 @@ def shortened(words):
     """Add the flags that shorten the command's mode, except those that it sets itself."""
     command = parse(words)
     flags = SHORTER.get(command.mode, {})
+    words = [*words, *TINY_ROUNDS] if "structures" in command.options else words
     return [*words, *(f"--{name}={value}" for name, value in flags.items() if name not in command.flags)]
 
 

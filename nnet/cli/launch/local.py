@@ -2,6 +2,7 @@
 
 import math
 import sys
+from dataclasses import replace
 
 from nnet.cli.launch.spawn import spawn
 from nnet.cli.modes.run import run_mode
@@ -16,6 +17,12 @@ def launch(command: ResolvedCommand, config: Config | None = None, seconds_to_st
     """Return the exit status, or raise `Stopped`. Without a `config`, even one rank gets a process of its own."""
     cluster = ClusterEnvironment.current()
     processes = _processes_here(command, cluster)
+    if command.collects_labels and command.mode == "training":
+        from nnet.cli.active_learning import collect_labels
+
+        if not collect_labels(command, config or command.run_config()):
+            return 0
+        command = replace(command, flags=command.flags | {"load_last": True})  # an earlier run is out of the way
     if processes > 1 or config is None:
         return spawn(command, cluster.variables(processes), seconds_to_stop)
     try:

@@ -13,6 +13,13 @@ log = logging.getLogger(__name__)
 def run(command: ResolvedCommand, config: Config) -> None:
     model = config.model
     config.warn_of_ignored_names()
+    if command.collects_labels:
+        from nnet.cli.active_learning import checked_inputs
+
+        starts, _ = checked_inputs(command, config, builds_teacher=True)
+        log.info("structures: %d, of up to %d atoms", len(starts), max(map(len, starts)))
+        log.info("Ready. The run folder is %s", command.folder)
+        return
     to_relax = {f"relaxation {name}": each for name, each in config.relaxation_sets.items() if not is_generated(each)}
     to_open = config.all_sets | to_relax
     sources = {}

@@ -44,10 +44,12 @@ def run(command: ResolvedCommand, config: Config) -> None:
             report.write_report(model, datasets, training, weights, folder)
         else:
             from nnet.models.atoms.force_field import require_force_field
+            from nnet.simulation.active_learning import scores, store
             from nnet.simulation.report.build import write_report
 
             potential = require_force_field(config.model, "--mode report")
-            write_report(potential, datasets, _training(weights), weights, folder, md_steps)
+            rounds = scores.sections(store.Store(Path(weights["checkpoint"]).parent))
+            write_report(potential, datasets, [*rounds, _training(weights)], weights, folder, md_steps)
 
 
 def _training(weights: WeightsInfo, *scores: str) -> Section:

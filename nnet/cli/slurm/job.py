@@ -18,7 +18,7 @@ from nnet.errors import UserError
 from nnet.files import atomic_write
 from nnet.inference.journal import journal_bytes
 from nnet.signals import Stopped
-from nnet.training.checkpointing.run_folder import RunFolder, find_last_checkpoint
+from nnet.training.checkpointing.run_folder import ACTIVE_LEARNING, RunFolder, find_last_checkpoint
 from nnet.training.distributed.context import usable_gpus
 from nnet.training.distributed.environment import ClusterEnvironment
 
@@ -80,7 +80,9 @@ class Job:
         return 128 + number
 
     def _progress(self) -> object:
-        return find_last_checkpoint(self.command.folder), journal_bytes(RunFolder(self.command.folder).results)
+        folder = self.command.folder
+        stages = {*folder.glob(f"{ACTIVE_LEARNING}/**/*.extxyz"), *folder.glob(f"{ACTIVE_LEARNING}/**/*.ckpt")}
+        return find_last_checkpoint(folder), journal_bytes(RunFolder(folder).results), stages
 
     def _is_stuck(self, advanced: bool) -> bool:
         tally = self.command.folder / LOGS / f"{_job_id()}_idle_starts.txt"

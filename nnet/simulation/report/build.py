@@ -45,7 +45,7 @@ MAX_MD_ATOMS = 200
 def write_report(
     model: ForceField,
     datasets: Mapping[str, Dataset],
-    training: Section,
+    training: Sequence[Section],
     about: Mapping[str, Any],
     folder: Path,
     md_steps: int | None,
@@ -55,7 +55,7 @@ def write_report(
     Args:
         model: The potential, with the checkpoint's weights.
         datasets: The frames to score it on, by name.
-        training: The section on the training curves.
+        training: The sections on how it was trained.
         about: What identifies the weights, with at least `checkpoint` and `step`. The JSON repeats it.
         folder: Where the files go.
         md_steps: The length of the molecular dynamics run. With 0 it is skipped, and with None it has the default.
@@ -81,7 +81,7 @@ def write_report(
         )
         log.info(lines[-1])
     sections = [
-        training,
+        *training,
         errors.parity(frames),
         *([errors.extra_parity(frames, model.extra_targets)] if model.extra_targets else []),
         errors.by_element(frames),

@@ -27,6 +27,7 @@ class Provenance:
     options: dict[str, Any] = field(default_factory=dict)  # every option's value
     flags: dict[str, Any] = field(default_factory=dict)  # those typed
     remembered: dict[str, Any] = field(default_factory=dict)  # what later commands reapply
+    has_folder: bool = False  # whether the folder's files are this run's even before its first checkpoint
 
     def write(self, folder: RunFolder, step: int, devices: list[str]) -> None:
         """Record this start. Earlier starts of the same run stay listed, and keep their configs."""

@@ -18,10 +18,13 @@ log = logging.getLogger(__name__)
 
 CHECKPOINTS_KEPT = 3
 SWEEP = "sweep.json"
+ACTIVE_LEARNING = "active_learning"
 DATE_FORMAT = "%Y-%m-%d_%H-%M-%S"
 _CHECKPOINT = re.compile(r"checkpoints_epoch_\d+_step_(\d+)\.ckpt")
-_RECORDS = ("run.json", "metrics.jsonl", "best.ckpt", "config.py", "evaluation.json", "log.txt", "train_stats.pdf")
-_BESIDE_RECORDS = ("logs", "results", "wandb", "wandb_id.txt", "config_before_start_*.py", "*.ckpt.damaged")
+_OF_THE_MODEL = ("metrics.jsonl", "best.ckpt", "evaluation.json", "train_stats.pdf")
+_RECORDS = ("run.json", "config.py", "log.txt", *_OF_THE_MODEL)
+_CURVES = ("logs", "wandb", "wandb_id.txt")
+_BESIDE_RECORDS = (*_CURVES, "results", "config_before_start_*.py", "*.ckpt.damaged")
 
 
 def find_last_checkpoint(folder: str | Path) -> Path | None:
@@ -126,9 +129,16 @@ class RunFolder:
             return None
         if self.record in old:
             old += [path for pattern in _BESIDE_RECORDS for path in self.path.glob(pattern)]
+            old += [path.parent for path in self.path.glob(f"{ACTIVE_LEARNING}/loop.json")]  # not a tag of that name
         aside = move_aside(old, self.path)
         log.info("Moved the earlier run in %s to %s", self.path, aside)
         return aside
+
+    def move_model_aside(self) -> None:
+        """Make way for a model on more labels. The record of the run stays, and so do its labels."""
+        old = [*self.checkpoints(), *filter(Path.exists, (self.path / name for name in (*_OF_THE_MODEL, *_CURVES)))]
+        if old:
+            log.info("Moved the model on the earlier labels to %s", move_aside(old, self.path))
 
     def read_record(self) -> dict[str, Any]:
         try:

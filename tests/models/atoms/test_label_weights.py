@@ -21,7 +21,6 @@ from nnet.datasets import Structures
 from nnet.datasets.atoms.frame import frame_from_atoms
 from nnet.datasets.atoms.labels import LabelKeys
 from nnet.datasets.atoms.sample import to_sample
-from nnet.inference.html import Section
 from nnet.models import DeNS, ForceField, NoisyNodes, Property, RelaxedEnergy, RelaxedPositions
 from nnet.models.atoms import statistics_report
 from nnet.simulation.report.build import write_report
@@ -143,7 +142,7 @@ def test_compute_stats_and_the_report_leave_out_labels_of_weight_zero(tmp_path):
     assert [found[name]["count"] for name in ("energy", "forces", "stress", "atoms")] == [2, 24, 12, 3]
 
     about = {"checkpoint": str(tmp_path / "last.ckpt"), "step": 0}
-    write_report(model, {"val": samples}, Section("curves", "Training", "skipped", ""), about, tmp_path, md_steps=2)
+    write_report(model, {"val": samples}, [], about, tmp_path, md_steps=2)
     finding = json.loads((tmp_path / "report.json").read_text())["checks"]["parity"]["finding"]
     assert f"Forces are off by {1000 * model.evaluate(samples[:2])['forces_mae']:.1f} meV/Å" in finding
 

@@ -1,0 +1,1 @@
+"""A potential from a few structures and a teacher: rounds of training, exploring, choosing and labelling."""
