@@ -115,7 +115,8 @@ def test_patience_is_counted_across_a_resume_and_a_run_that_ended_early_stays_en
         """,
     )
     toy_ranks(processes, "epochs=8", "--patience", 3, "--max_steps", 33)
-    assert "Best score at step 24" in toy_ranks(processes, "--load_last").out
+    # The sixth score equals the fourth with a lower loss: its checkpoint is the best, but the wait goes on.
+    assert "Best score at step 36" in toy_ranks(processes, "--load_last").out
     assert last_checkpoint(toy_folder)["epoch"] == 7
     before = contents(toy_folder)
     assert "Nothing to do: the run has finished early" in toy_ranks(processes, "--load_last").out

@@ -54,12 +54,12 @@ class ValidationCallback(Callback):
         value = metrics[main]
         sign = -1 if run.model.higher_is_better else 1
         run.optimization.rates.observe(value, run.model.higher_is_better)
-        run.validations_since_best += 1
+        best = run.best or {"value": sign * math.inf}
+        improves = math.isfinite(value) and sign * value < sign * best["value"]
+        run.validations_since_best = 0 if improves else run.validations_since_best + 1
         # An accuracy on a small set often repeats, and the loss then decides. In the first release, the earlier won.
         loss = None if run.legacy else metrics.get("loss")
-        best = run.best or {"value": sign * math.inf}
         wins_tie = value == best["value"] and loss is not None and loss < best.get("loss", -math.inf)
-        if math.isfinite(value) and (sign * value < sign * best["value"] or wins_tie):
+        if improves or wins_tie:
             run.best = {"step": run.step, "metric": main, "value": value, "higher_is_better": sign < 0}
             run.best |= {} if loss is None else {"loss": loss}
-            run.validations_since_best = 0

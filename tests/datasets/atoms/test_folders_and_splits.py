@@ -144,7 +144,7 @@ def test_a_run_of_the_first_release_goes_on_without_the_files_that_it_passed_ove
     for path in (tmp_path / "run").glob("*.ckpt"):
         checkpoint = torch.load(path)
         del checkpoint["remembered"]["of_first_release"]
-        torch.save(checkpoint, path)
+        torch.save(checkpoint | {"nnet": "0.1.0"}, path)
     shutil.copy(Path(__file__).parent / "cases/gaussian_standard_orientation/water.log", tmp_path / "data")
     for step in (2, 3):
         assert "passed over 1 files" in cli(*POTENTIAL, "--load_last", "--max_steps", step).succeeded().err
