@@ -221,6 +221,22 @@ def test_killed_ten_times_a_loop_ends_with_the_labels_and_the_model_of_an_uninte
     assert_same_run(run, tmp_path / "whole")
 
 
+@pytest.mark.slow
+def test_a_submitted_loop_on_a_molecule_adds_earlier_labels_and_ends_on_two_ranks(loop, tmp_path):
+    ase.build.molecule("CH3OH").write(tmp_path / "methanol.xyz")
+    earlier = [ase.build.molecule("CH4", calculator=EMT()) for _ in range(3)]
+    for seed, atoms in enumerate(earlier):
+        atoms.rattle(0.05, seed=seed)
+        atoms.get_forces()
+    ase.io.write(tmp_path / "earlier.extxyz", earlier)
+    words = "structures=methanol.xyz", "data=earlier.extxyz", "labels=8", "rounds=1", "temperatures=300"
+    loop(*words, "--submit", "--cpu", "--world_size", 2, PATH=tmp_path, PYTHONPATH=ROOT).wait().succeeded()
+    assert_emt_labels(labels_in(tmp_path / "run"))
+    assert last_checkpoint(tmp_path / "run/active_learning/round_1/member_0")["training"]["data"]["size"] == 2 + 3
+    final = last_checkpoint(tmp_path / "run")["training"]
+    assert (final["data"]["size"], final["recipe"]["processes"]) == (6 + 3, 2)
+
+
 def run_by_hand(request, folder):
     """As VASP's users do: sorted by element, wrapped, and under a name of their own."""
     atoms = ase.build.sort(ase.io.read(request))

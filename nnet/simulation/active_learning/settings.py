@@ -23,7 +23,7 @@ from nnet.simulation.active_learning.teacher import Teacher
 from nnet.training.length import Epochs, checked_epochs
 
 MIN_LABELS = 6
-MAX_LABELS = 100_000
+MAX_LABELS = 20_000
 ATOMS_PER_BATCH = 64
 FIXED = "fixed"
 _SET_BY_NNET = ("job-name", "array", "output", "error", "open-mode", "wrap")
@@ -39,13 +39,13 @@ class ActiveLearning:
         structures: A file, folder or glob of structures to start from.
         teacher: An ASE calculator, a function that returns one, or the name of either as "MODULE:NAME" or
             "FILE.py:NAME". With None, each round writes its frames and stops, and the next start reads the outputs.
-        labels: The most frames to label, the held-out ones included. A resume may raise it.
+        labels: The most frames to label, the held-out ones included, up to 20,000. A resume may raise it.
         temperatures: The temperatures to explore at, in K, as a list or as a text with commas.
         pressures: The pressures to explore at, in GPa. "fixed" among them stands for dynamics in a fixed cell. The
             default is 0 and "fixed". Only a periodic cell without vacuum or fixed atoms can change.
         rounds: The number of rounds among which the labels are divided, after the first copies.
         committee: The number of models in a committee.
-        committee_epochs: The length of a member's training, in any form that a config's `epochs` has but a time.
+        committee_epochs: The epochs of a member's training, or a function of the steps in an epoch that returns them.
         md_steps: The steps of each trajectory.
         tolerance: A frame is new if the members' forces on one of its atoms spread by more than this, in eV/Å.
             The loop ends early if a round finds no new frame.

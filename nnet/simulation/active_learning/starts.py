@@ -25,7 +25,8 @@ CLOSEST_IN_A_COPY = 0.75  # of the structure's own closest contact
 VACUUM = 5.5  # Å without an atom
 FAR = 2.0  # times the sum of two covalent radii
 # What a file says of one geometry, and would be wrong for another.
-_STALE = ("momenta", "spacegroup", "spacegroup_kinds", "unit_cell", "occupancy", "frame", "round", "held_out", "spread")
+_STALE = ("momenta", "spacegroup", "spacegroup_kinds", "unit_cell", "occupancy")
+_OURS = ("frame", "round", "held_out", "spread", "stopped")
 
 
 def read_starts(path: str | Path, model: ForceField, min_atoms: int) -> list[ase.Atoms]:
@@ -46,7 +47,7 @@ def read_starts(path: str | Path, model: ForceField, min_atoms: int) -> list[ase
         if len(atoms) == 1 and not atoms.pbc.any():
             raise UserError(f"{origin_of(sample)} is one atom without a periodic cell. Give its cell, or remove it.")
         for values in (atoms.info, atoms.arrays):
-            for name in [name for name in values if name in _STALE or name.startswith("REF_")]:
+            for name in [name for name in values if name in (*_STALE, *_OURS) or name.startswith("REF_")]:
                 del values[name]
         starts.append(_supercell(atoms, min_atoms))
         if len(starts[-1]) > len(atoms) and (frame.charge or (frame.spin or 0) > 1):
