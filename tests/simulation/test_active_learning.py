@@ -6,6 +6,7 @@ import random
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from collections import Counter
 from pathlib import Path
@@ -25,6 +26,7 @@ from nnet.simulation.active_learning.exploration import Condition, Trajectory, e
 from nnet.simulation.active_learning.selection import choose, descriptor
 from nnet.simulation.active_learning.starts import closest_contact, rattled, read_starts
 from nnet.simulation.active_learning.teacher_process import calculate
+from nnet.simulation.active_learning.workers import Workers
 
 CONFIG = "configs/custom/active_learning.py"
 TINY = "structures=start.cif", "min_atoms=8", "cutoff=3.5", "labels=12", "rounds=2", "committee=2", "md_steps=60"
@@ -441,3 +443,20 @@ def test_a_collapsing_trajectory_stops_and_keeps_only_physical_frames(tmp_path):
     start, *frames = ase.io.read(tmp_path / "out.extxyz", ":")
     assert start.info["stopped"] == "two atoms came too close"
     assert frames and min(each.get_distance(0, 1) for each in frames) > 1.6
+
+
+def leave_a_folder_in_a_reference_cycle(parent):
+    """As a compiled calculator leaves its unpacked kernels."""
+    cycle = [tempfile.TemporaryDirectory(dir=parent)]
+    cycle.append(cycle)
+    return Path(cycle[0].name)
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+def test_workers_leave_no_temporary_folders(tmp_path):
+    workers = Workers("cpu")
+    try:
+        folders = workers.map("exploring", "trajectory", leave_a_folder_in_a_reference_cycle, [tmp_path] * 3)
+    finally:
+        workers.close()
+    assert [folder.exists() for folder in folders] == [False] * 3

@@ -3,6 +3,7 @@
 Each has one thread, so no result depends on how many there are.
 """
 
+import gc
 import logging
 import multiprocessing
 import os
@@ -65,6 +66,7 @@ def _start() -> None:
     follow_parent()
     keep_freed_memory()
     torch.set_num_threads(1)
+    gc.freeze()  # so that the collection after each task is quick
     logger = logging.getLogger("nnet")  # a member's messages go to its own log.txt alone
     logger.handlers = [logging.NullHandler()]
     logger.setLevel(logging.INFO)
@@ -77,3 +79,5 @@ def _work(function: Callable[[Any], T], task: Any) -> T:
         return function(task)
     except signals.Stopped:
         os._exit(1)
+    finally:
+        gc.collect()  # a calculator deletes its unpacked kernels from the temporary folder only when it is collected
