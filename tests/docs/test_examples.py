@@ -65,6 +65,8 @@ def shortened(words):
     """Add the flags that shorten the command's mode, except those that it sets itself."""
     command = parse(words)
     flags = SHORTER.get(command.mode, {})
+    if command.mode == "report" and command.config.startswith("configs/proteins/"):
+        flags = {}  # it has no dynamics
     words = [*words, *TINY_ROUNDS] if "structures" in command.options else words
     return [*words, *(f"--{name}={value}" for name, value in flags.items() if name not in command.flags)]
 
