@@ -74,16 +74,17 @@ model = nnet.models.ForceField(
     per_atom=True,
     energy_weight=10,
     force_weight=10,
-    stress_weight=100,
+    stress_weight=300,  # for the elastic constants
     clip_norm=100,
     optimizer=nnet.SOAP(
         lr=nnet.option("lr", recipe["lr"], help="peak learning rate"), weight_decay=recipe["weight_decay"]
     ),
     schedule=nnet.WarmupLinear(),
 )
-model.main_metric = "loss"  # so that the best checkpoint is judged on all labels together
+model.main_metric = "loss"  # of all labels together
 ema_tau = 0.999
 
 epochs = nnet.option("epochs", 0, help="passes of the final model; 0 suits them to the data") or epochs_that_suit
-eval_period_step = saving_period_step = 500
-eval_period_epoch = saving_period_epoch = 0
+# The held-out frames are scored at the end alone. They are few, so one odd frame would choose half-trained weights.
+eval_period_step = eval_period_epoch = 0
+saving_period_step, saving_period_epoch = 500, 0
