@@ -48,6 +48,9 @@ def curves(
         finding = f"Undertrained: the run has stopped at step {last:,} of {total_steps:,}. Continue with --load_last."
     elif last < MIN_STEPS:  # a falling rate flattens any curve
         finding = f"Undertrained: {last} steps are too few, however flat the curve. Raise epochs=."
+    elif len(losses) == 1 and step == total_steps:
+        verdict = "skipped"
+        finding = "The run was validated only at its end, which cannot show whether the error has levelled off."
     elif len(losses) < 3:
         finding = f"Perhaps undertrained: {len(losses)} validations cannot show a curve level off. Raise epochs=."
     elif (fall := 1 - losses[-1] / losses[-1 - max(1, len(losses) // 5)]) > STILL_FALLING:

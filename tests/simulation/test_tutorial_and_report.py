@@ -20,6 +20,7 @@ from real_lammps import PROGRAMS, lmp
 from structures import rattled_crystals
 
 import nnet
+from nnet.inference.curves import curves
 
 POTENTIAL = "-c", "configs/custom/potential.py"
 MARKUP = "</td><script>alert('$x$ & y')</script>"
@@ -127,3 +128,9 @@ def test_several_checkpoints_give_their_mean_and_spread(tmp_path):
         values = [model.predict([atoms])[0][name] for model in models]
         np.testing.assert_allclose(calculator.get_property(name, atoms), np.mean(values, axis=0))
         np.testing.assert_allclose(calculator.get_property(f"{name}_std", atoms), np.std(values, axis=0, ddof=1))
+
+
+@pytest.mark.parametrize(("steps", "verdict"), [([6000], "skipped"), ([3000, 6000], "caution")])
+def test_a_long_run_that_validates_only_at_its_end_is_not_called_undertrained(steps, verdict):
+    records = [{"split": "val", "samples": 30, "step": step, "forces_mae": 0.02} for step in steps]
+    assert curves(records, step=6000, total_steps=6000).verdict == verdict
